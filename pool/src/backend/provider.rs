@@ -1,0 +1,131 @@
+//! Sources of coarse memory.
+
+use std::any::Any;
+
+use super::{DriverError, DriverResult};
+use crate::{DevicePtr, MemoryKind};
+
+/// A piece of physical memory, which has no address until it is mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct RawPage(pub usize);
+
+/// The memory that a pool wants from its provider.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemorySpec {
+    /// Where it lives.
+    pub kind: MemoryKind,
+    /// A hint that kernels never write it. Fills and copies still may.
+    pub read_only: bool,
+}
+
+impl MemorySpec {
+    /// Writable memory of one kind.
+    pub fn new(kind: MemoryKind) -> Self {
+        Self { kind, read_only: false }
+    }
+}
+
+/// How much of a provider's memory there is, for all processes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryInfo {
+    /// Bytes that could still be allocated.
+    pub free: usize,
+    /// Bytes in all.
+    pub total: usize,
+}
+
+/// Supplies one kind of memory as slabs, and perhaps as pages.
+///
+/// # Safety
+///
+/// Memory must be valid for its size, overlap nothing else and hold initialised bytes of any
+/// value. A failed call must change nothing.
+pub unsafe trait Provider: Any + Send + Sync {
+    /// Allocates a slab, best aligned to 256 bytes or more. Must not disturb a graph capture.
+    fn alloc(&self, size: usize) -> DriverResult<DevicePtr>;
+
+    /// Frees a slab. May wait for the device if [`free_waits`](Self::free_waits) says so.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` and `size` are those of one `alloc`, and no work can still touch the slab.
+    unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()>;
+
+    /// Free and total bytes. Must not disturb a graph capture.
+    fn memory_info(&self) -> DriverResult<MemoryInfo>;
+
+    /// Whether [`free`](Self::free) waits for unrelated work, as `cuMemFree` does.
+    fn free_waits(&self) -> bool {
+        false
+    }
+
+    /// The largest slab or page that the driver allows.
+    fn max_alloc(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Whether the driver grants more than it has. The pool then keeps within
+    /// [`memory_info`](Self::memory_info) by itself.
+    fn overcommits(&self) -> bool {
+        false
+    }
+
+    /// Whether the host can read and write this memory through its pointers.
+    fn host_accessible(&self) -> bool {
+        false
+    }
+
+    /// Lets the device with ordinal `peer` reach all slabs, present and future.
+    fn allow_peer(&self, _peer: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("allow_peer", "this memory has no peer access"))
+    }
+
+    /// Virtual memory, if the driver has it for this kind.
+    fn pages(&self) -> Option<&dyn Pages> {
+        None
+    }
+}
+
+/// Physical pages that can be mapped at any reserved address, and at several at once.
+///
+/// Every size and address is a multiple of the granularity. A page maps and unmaps whole. No call
+/// waits for the device or disturbs a graph capture.
+///
+/// # Safety
+///
+/// As for [`Provider`]. Callers of the `unsafe` methods must pass live pages and reserved
+/// addresses, map only where nothing is mapped, unmap only what no work can still touch, and
+/// release or unreserve only what has no mapping.
+#[allow(clippy::missing_safety_doc)]
+pub unsafe trait Pages: Send + Sync {
+    /// The smallest page, a power of two.
+    fn granularity(&self) -> usize;
+
+    /// Whether pools use pages without being told to.
+    fn by_default(&self) -> bool {
+        true
+    }
+
+    /// Reserves addresses, with no memory behind them.
+    fn reserve(&self, size: usize) -> DriverResult<DevicePtr>;
+
+    /// Gives back one whole reservation.
+    unsafe fn unreserve(&self, base: DevicePtr, size: usize) -> DriverResult<()>;
+
+    /// Makes a page of `size` bytes.
+    fn create(&self, size: usize) -> DriverResult<RawPage>;
+
+    /// Returns a page's memory to the driver.
+    unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()>;
+
+    /// Maps a page. Nothing touches it there before [`grant`](Self::grant).
+    unsafe fn map(&self, at: DevicePtr, page: RawPage, size: usize) -> DriverResult<()>;
+
+    /// Opens a run of whole mappings to the provider's device, and to the devices in `peers`.
+    unsafe fn grant(&self, at: DevicePtr, size: usize, peers: &[usize]) -> DriverResult<()>;
+
+    /// Removes one mapping.
+    unsafe fn unmap(&self, at: DevicePtr, size: usize) -> DriverResult<()>;
+}

@@ -1,0 +1,3 @@
+//! A stream-ordered memory pool for accelerators.
+
+pub use streampool_pool::*;
