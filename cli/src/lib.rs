@@ -1,0 +1,3 @@
+//! The `streampool` command, and the parts of it that benchmarks reuse.
+
+pub mod trace;

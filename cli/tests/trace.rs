@@ -1,0 +1,143 @@
+//! The trace reader, on clean files and on files as spreadsheets and Windows save them.
+
+use std::io::{self, Read, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use streampool_cli::trace::Operation::{Alloc, Free};
+use streampool_cli::trace::{MAX_STREAMS, Trace};
+
+const HEADER: &str = "op,id,bytes,stream\n";
+const CLEAN: &str =
+    "op,id,bytes,stream\nalloc,7,1000,3\nalloc,8,24,0\nfree,7,1000,0\nalloc,7,500,3\n";
+
+fn read(text: impl AsRef<[u8]>) -> Trace {
+    Trace::read(text.as_ref()).unwrap()
+}
+
+#[track_caller]
+fn assert_refused(source: impl Read, expected: &str) {
+    let message = Trace::read(source).unwrap_err().to_string();
+    assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn ids_and_streams_become_dense_indices() {
+    let trace = read(CLEAN);
+    let expected = [
+        Alloc { slot: 0, stream: 0, bytes: 1000 },
+        Alloc { slot: 1, stream: 1, bytes: 24 },
+        Free { slot: 0, stream: 1 },
+        Alloc { slot: 0, stream: 0, bytes: 500 },
+    ];
+    assert_eq!(trace.operations(), expected);
+    assert_eq!(trace.cleanup(), [Free { slot: 0, stream: 0 }, Free { slot: 1, stream: 1 }]);
+    assert_eq!((trace.slots(), trace.streams(), trace.peak_live_bytes()), (2, 2, 1024));
+}
+
+#[test]
+fn other_ways_of_saving_give_the_same_trace() {
+    let quoted = CLEAN.lines().map(|line| format!("\"{}\"\r\n", line.replace(',', "\",\"")));
+    let reversed = CLEAN.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n");
+    let texts = [
+        format!("\u{feff}{CLEAN}"),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace(',', ";"),
+        CLEAN.replace(',', "\t"),
+        CLEAN.to_uppercase(),
+        CLEAN.replace(',', " , "),
+        format!("\n,,,\n{}", CLEAN.replace('\n', "\n\n , ,,\r\n")),
+        CLEAN.replace('\n', ",note\n"),
+        CLEAN.replace("free,7,1000", "free,7,"),
+        CLEAN.trim_end().to_owned(),
+        quoted.collect(),
+        reversed.collect(),
+    ];
+    for text in texts {
+        assert_eq!(read(&text), read(CLEAN), "{text:?}");
+    }
+    let utf16: Vec<u8> =
+        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read(&utf16), read(CLEAN));
+    assert_eq!(read(gzip(&utf16)), read(CLEAN));
+    let (front, back) = CLEAN.as_bytes().split_at(30);
+    assert_eq!(read([gzip(front), gzip(back)].concat()), read(CLEAN));
+}
+
+#[test]
+fn an_rmm_log_is_read() {
+    let log = "Thread,Time,Action,Pointer,Size,Stream\n\
+        1,09:41:07.250318,allocate,0x7f3a5c000000,1000,0x55d1c8a4e2f0\n\
+        2,09:41:07.250319,allocate,0x7f3a5c000400,24,0\n\
+        2,09:41:07.250320,allocate failure,(nil),99999999999,0\n\
+        2,09:41:07.250321,allocate,(nil),0,0\n\
+        2,09:41:07.250322,free,(nil),0,0\n\
+        1,09:41:07.250323,free,0x7f3a5c000000,1000,0x0\n\
+        1,09:41:07.250324,allocate,0x7f3a5c000000,500,0x55d1c8a4e2f0\n";
+    assert_eq!(read(log), read(CLEAN));
+}
+
+#[test]
+fn a_bad_row_is_named_by_line_and_cause() {
+    let cases = [
+        ("resize,1,8,0", "`op` is \"resize\""),
+        ("alloc,2,1.5E+08,0", "`bytes` is \"1.5E+08\""),
+        ("alloc,2,\"1,024\",0", "`bytes` is \"1,024\""),
+        ("alloc,2,1,024,0", "the header has 4 columns, but this row has 5"),
+        ("alloc,2,8", "the header has 4 columns, but this row has 3"),
+        ("alloc,2,-8,0", "`bytes` is \"-8\""),
+        ("alloc,2,8,", "`stream` is \"\""),
+        ("alloc,2,18446744073709551615,0", "18446744073709551615 more bytes would pass"),
+        ("alloc,1,8,0", "block 1 (0x1) is allocated again"),
+        ("free,2,8,0", "block 2 (0x2) is freed, but was never allocated"),
+        ("free,1,9,0", "block 1 has 8 bytes, but is freed as 9"),
+    ];
+    for (row, cause) in cases {
+        for (line_end, tail) in [("\n", ""), ("\n", "\nfree,1,8,0\n"), ("\r\n", "\n")] {
+            let text = format!("{HEADER}alloc,1,8,0\n\n{row}{tail}").replace('\n', line_end);
+            assert_refused(text.as_bytes(), &format!("line 4: {cause}"));
+        }
+    }
+    assert_refused(format!("{HEADER}alloc,\"1,8,0\nfree,1,8,0\n").as_bytes(), "line 2: ");
+}
+
+#[test]
+fn a_bad_file_is_named_by_cause() {
+    assert_refused(&b""[..], "no operations");
+    assert_refused(HEADER.as_bytes(), "no operations");
+    assert_refused(&b"alloc,1,8,0\n"[..], "line 1: expected the header");
+    assert_refused(&b"op,id,size,stream\n"[..], "no `bytes` column");
+    assert_refused(&b"op,id,bytes,stream,id\n"[..], "two `id` columns");
+    assert_refused(CLEAN.replace('\n', "\r").as_bytes(), "carriage return");
+    let whole = gzip(CLEAN.as_bytes());
+    assert_refused(&whole[..whole.len() - 4], "damaged or cut short");
+}
+
+#[test]
+fn endless_input_is_refused() {
+    for byte in [b'7', b'\n', b',', 0] {
+        assert_refused(HEADER.as_bytes().chain(io::repeat(byte)), "line 2: no row ends within");
+    }
+    assert_refused((HEADER.to_owned() + &",\n".repeat(2_000_001)).as_bytes(), "more blank rows");
+}
+
+#[test]
+fn the_stream_limit_is_exact() {
+    let rows = |count| (0..count).map(|n| format!("alloc,{n},8,{n}\n")).collect::<String>();
+    assert_eq!(read(HEADER.to_owned() + &rows(MAX_STREAMS)).streams(), MAX_STREAMS);
+    assert_refused((HEADER.to_owned() + &rows(MAX_STREAMS + 1)).as_bytes(), "more streams");
+}
+
+#[test]
+fn a_gzip_bomb_of_valid_rows_is_refused() {
+    let padding = "x".repeat(60_000);
+    let rows = gzip(format!("alloc,1,8,0,{padding}\nfree,1,8,0,{padding}\n").as_bytes());
+    let bomb = [gzip(b"op,id,bytes,stream,note\n"), rows.repeat(100_000)].concat();
+    assert_refused(&bomb[..], "expands past the limit");
+}
