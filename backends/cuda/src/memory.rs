@@ -1,0 +1,136 @@
+//! Slabs of device, pinned host and managed memory.
+
+use std::ffi::c_uint;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUmemAttach_flags, CUresult};
+use streampool_pool::backend::{
+    DriverError, DriverErrorKind, DriverResult, MemoryInfo, Pages, Provider,
+};
+use streampool_pool::{DevicePtr, MemoryKind};
+
+use crate::driver::{Attribute, CudaDriver, address};
+use crate::pages::CudaPages;
+use crate::status::{check, cu};
+
+pub(crate) struct CudaProvider {
+    driver: CudaDriver,
+    kind: MemoryKind,
+    pages: Option<CudaPages>,
+}
+
+impl CudaProvider {
+    pub(crate) fn new(driver: CudaDriver, kind: MemoryKind) -> DriverResult<Self> {
+        let pages = match kind {
+            MemoryKind::Device => CudaPages::on_device(driver)?,
+            MemoryKind::Host => CudaPages::on_host(driver)?,
+            MemoryKind::Shared if driver.attribute(Attribute::ManagedMemory)? != 0 => None,
+            _ => {
+                let why = format!("this device has no {kind} memory");
+                return Err(DriverError::unsupported("cuDeviceGetAttribute", why));
+            }
+        };
+        Ok(Self { driver, kind, pages })
+    }
+}
+
+impl CudaDriver {
+    /// # Safety
+    ///
+    /// `ptr` starts an allocation of this kind, which no work can still touch.
+    pub(crate) unsafe fn free_slab(&self, ptr: DevicePtr, kind: MemoryKind) -> DriverResult<()> {
+        // SAFETY: as the caller promises.
+        self.context.enter_relaxed(|| unsafe {
+            match kind {
+                MemoryKind::Host => cu!(cuMemFreeHost(ptr.as_ptr())),
+                _ => cu!(cuMemFree_v2(address(ptr))),
+            }
+        })
+    }
+}
+
+/// The machine's memory. `MemAvailable` counts the page cache, which gives way to pinned pages.
+fn host_memory() -> DriverResult<MemoryInfo> {
+    let failed = |why: String| DriverError::new(DriverErrorKind::Other, "/proc/meminfo", 0, why);
+    let text = std::fs::read_to_string("/proc/meminfo").map_err(|why| failed(why.to_string()))?;
+    let bytes = |field: &str| {
+        let value = text.split_whitespace().skip_while(|&word| word != field).nth(1);
+        let kib = value.and_then(|kib| kib.parse::<usize>().ok());
+        kib.map(|kib| kib * 1024).ok_or_else(|| failed(format!("it has no {field}")))
+    };
+    Ok(MemoryInfo { free: bytes("MemAvailable:")?, total: bytes("MemTotal:")? })
+}
+
+// SAFETY: slabs come straight from the driver, aligned to 256 bytes or more.
+unsafe impl Provider for CudaProvider {
+    fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
+        let (mut device, mut host) = (0, null_mut());
+        // SAFETY: the driver writes only to the pointer that it is given.
+        self.driver.context.enter_relaxed(|| unsafe {
+            match self.kind {
+                MemoryKind::Host => {
+                    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+                    cu!(cuMemHostAlloc(&mut host, size, flags))?;
+                    return Ok(DevicePtr::from_ptr(host));
+                }
+                MemoryKind::Shared => {
+                    let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as c_uint;
+                    cu!(cuMemAllocManaged(&mut device, size, flags))?;
+                }
+                _ => cu!(cuMemAlloc_v2(&mut device, size))?,
+            }
+            Ok(DevicePtr::new(device as usize))
+        })
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, _size: usize) -> DriverResult<()> {
+        // SAFETY: the slab came from `alloc`, and is no longer used.
+        unsafe { self.driver.free_slab(ptr, self.kind) }
+    }
+
+    fn memory_info(&self) -> DriverResult<MemoryInfo> {
+        if self.kind == MemoryKind::Host {
+            return host_memory();
+        }
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the driver writes only to the two locals.
+        let query = || unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) };
+        self.driver.context.enter_relaxed(query)?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    fn free_waits(&self) -> bool {
+        true
+    }
+
+    fn host_accessible(&self) -> bool {
+        match self.kind {
+            MemoryKind::Host => true,
+            // Without this, the host faults on managed memory while any kernel runs.
+            MemoryKind::Shared => {
+                self.driver.attribute(Attribute::ConcurrentManagedAccess).is_ok_and(|has| has != 0)
+            }
+            _ => false,
+        }
+    }
+
+    fn allow_peer(&self, peer: usize) -> DriverResult<()> {
+        // Every device reaches portable and managed memory already.
+        if self.kind != MemoryKind::Device || peer == self.driver.context.ordinal {
+            return Ok(());
+        }
+        let peer = self.driver.library.contexts.get(peer).ok_or_else(|| {
+            DriverError::unsupported("cuCtxEnablePeerAccess", "there is no such device")
+        })?;
+        let owner = self.driver.context.primary()?;
+        // SAFETY: primary contexts are never released.
+        peer.enter_relaxed(|| match unsafe { sys::cuCtxEnablePeerAccess(owner, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            status => check("cuCtxEnablePeerAccess", status),
+        })
+    }
+
+    fn pages(&self) -> Option<&dyn Pages> {
+        self.pages.as_ref().map(|pages| pages as _)
+    }
+}
