@@ -1,9 +1,9 @@
 //! Pages of device memory behind reserved addresses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use parking_lot::Mutex;
-use streampool_pool::backend::{DriverResult, Pages, RawPage};
+use streampool_pool::backend::{DriverError, DriverResult, Pages, RawPage};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::LevelZero;
@@ -15,8 +15,14 @@ pub(crate) struct Virtual {
     context: ze_context_handle_t,
     device: LevelZero,
     granularity: usize,
-    /// The size of each mapping, since residency is asked for one mapping at a time.
-    mappings: Mutex<BTreeMap<DevicePtr, usize>>,
+    mappings: Mutex<Mappings>,
+}
+
+#[derive(Default)]
+struct Mappings {
+    /// Each mapping's page and size, since residency is asked for one mapping at a time.
+    at: BTreeMap<DevicePtr, (RawPage, usize)>,
+    mapped: HashSet<RawPage>,
 }
 
 impl Virtual {
@@ -85,11 +91,17 @@ unsafe impl Pages for Virtual {
     }
 
     unsafe fn map(&self, at: DevicePtr, page: RawPage, size: usize) -> DriverResult<()> {
-        let (page, access) =
+        let mut mappings = self.mappings.lock();
+        if mappings.mapped.contains(&page) {
+            let why = "Intel's driver maps a page at one address at a time";
+            return Err(DriverError::unsupported("zeVirtualMemMap", why));
+        }
+        let (handle, access) =
             (ze_physical_mem_handle_t(page.0), ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE);
         // SAFETY: the caller's page is live, and the addresses are reserved and vacant.
-        unsafe { self.api.zeVirtualMemMap(self.context, at.as_ptr(), size, page, 0, access)? };
-        self.mappings.lock().insert(at, size);
+        unsafe { self.api.zeVirtualMemMap(self.context, at.as_ptr(), size, handle, 0, access)? };
+        mappings.mapped.insert(page);
+        mappings.at.insert(at, (page, size));
         Ok(())
     }
 
@@ -97,7 +109,7 @@ unsafe impl Pages for Virtual {
         for &peer in peers {
             self.device.peer(peer, MemoryKind::Device)?;
         }
-        for (&mapping, &size) in self.mappings.lock().range(at..at.offset(size)) {
+        for (&mapping, &(_, size)) in self.mappings.lock().at.range(at..at.offset(size)) {
             for &on in std::iter::once(&self.device.ordinal).chain(peers) {
                 // SAFETY: the caller's mappings are live, and each device can reach them.
                 unsafe { self.device.make_resident(on, mapping, size)? };
@@ -110,7 +122,9 @@ unsafe impl Pages for Virtual {
         let mut mappings = self.mappings.lock();
         // SAFETY: the caller gives up one idle mapping.
         unsafe { self.api.zeVirtualMemUnmap(self.context, at.as_ptr(), size)? };
-        mappings.remove(&at);
+        if let Some((page, _)) = mappings.at.remove(&at) {
+            mappings.mapped.remove(&page);
+        }
         Ok(())
     }
 }
