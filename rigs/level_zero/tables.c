@@ -29,7 +29,7 @@ TABLE(CommandList, command_list, F(CommandList, CreateImmediate) F(CommandList, 
       F(CommandList, AppendMemAdvise) F(CommandList, AppendMemoryPrefetch))
 TABLE(EventPool, event_pool, F(EventPool, Create) F(EventPool, Destroy))
 TABLE(Event, event, F(Event, Create) F(Event, Destroy) F(Event, QueryStatus)
-      F(Event, HostSynchronize) F(Event, HostReset))
+      F(Event, HostSynchronize) F(Event, HostReset) F(Event, HostSignal))
 TABLE(Mem, mem, F(Mem, AllocDevice) F(Mem, AllocHost) F(Mem, AllocShared) F(Mem, Free)
       F(Mem, GetAllocProperties) F(Mem, GetAddressRange))
 TABLE(PhysicalMem, physical_mem, F(PhysicalMem, Create) F(PhysicalMem, Destroy))

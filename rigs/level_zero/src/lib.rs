@@ -7,4 +7,4 @@ mod driver;
 mod process;
 
 pub use driver::{Config, Log, Rig};
-pub use process::{Report, headers, is_installed, run, run_in_child};
+pub use process::{Report, headers, run, run_in_child, under_rig};

@@ -7,18 +7,14 @@ use std::process::Command;
 use crate::driver::{Config, FINDING, REFUSAL, Rig};
 
 const CHILD: &str = "STREAMPOOL_LEVEL_ZERO_RIG";
+pub(crate) const DRIVER: &str = "libze_test_driver.so";
 
-fn installed(path: &str) -> PathBuf {
+pub(crate) fn installed(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.rigs/level-zero").join(path)
 }
 
-pub(crate) fn driver_library() -> PathBuf {
-    installed("libze_test_driver.so")
-}
-
-/// Whether `.ci/rigs/level-zero` has been run.
-pub fn is_installed() -> bool {
-    driver_library().exists()
+pub(crate) fn is_child() -> bool {
+    std::env::var_os(CHILD).is_some()
 }
 
 /// The directory that holds `ze_api.h`.
@@ -51,36 +47,39 @@ impl Report {
         complaints
     }
 
-    /// Fails if there is any complaint.
-    pub fn assert_clean(&self) {
-        let complaints = self.complaints();
-        let output: Vec<_> = self.output.lines().filter(|l| !l.contains("NOT_READY")).collect();
-        assert!(complaints.is_empty(), "{complaints:#?}\n{}", output.join("\n"));
+    /// What the process printed, without the log of routine failures and of the loader's start.
+    pub fn printed(&self) -> String {
+        let routine = |line: &&str| line.contains("NOT_READY") || line.contains("[info]");
+        self.output.lines().filter(|line| !routine(line)).collect::<Vec<_>>().join("\n")
     }
 }
 
 /// Runs the calling test's `body` over the test driver, and fails on any complaint.
 pub fn run(config: Config, body: impl FnOnce(&Rig)) {
-    let thread = std::thread::current();
-    if let Some(report) = run_in_child(thread.name().expect("a test's thread"), config, body) {
-        report.assert_clean();
+    if let Some(report) = run_in_child(config, body) {
+        let complaints = report.complaints();
+        assert!(complaints.is_empty(), "{complaints:#?}\n{}", report.printed());
     }
 }
 
-/// Runs the test `name` of this program again, in a child. There, runs `body` and gives `None`.
-pub fn run_in_child(name: &str, config: Config, body: impl FnOnce(&Rig)) -> Option<Report> {
-    if std::env::var_os(CHILD).is_some() {
-        let rig = Rig::start(config);
+/// Runs the calling test again, in a child. There, runs `body` and gives `None`.
+pub fn run_in_child(config: Config, body: impl FnOnce(&Rig)) -> Option<Report> {
+    if let Some(rig) = Rig::start(config) {
         body(rig);
         rig.finish();
         return None;
     }
-    assert!(is_installed(), "the Level Zero rig is missing: run .ci/rigs/level-zero");
-    let child = Command::new(std::env::current_exe().expect("the test program"))
-        .args([name, "--exact", "--include-ignored", "--nocapture"])
+    let mut test = Command::new(std::env::current_exe().expect("the test program"));
+    test.arg(std::thread::current().name().expect("a test's thread has its name"));
+    Some(under_rig(test.args(["--exact", "--include-ignored", "--nocapture"])))
+}
+
+/// Runs a program that calls [`Rig::start`], with the loader's checks on.
+pub fn under_rig(command: &mut Command) -> Report {
+    assert!(installed(DRIVER).exists(), "the Level Zero rig is missing: run .ci/rigs/level-zero");
+    let child = command
         .env(CHILD, "1")
-        .env("LD_LIBRARY_PATH", installed("loader/lib"))
-        .env("ZE_ENABLE_ALT_DRIVERS", driver_library())
+        .env("ZE_ENABLE_ALT_DRIVERS", installed(DRIVER))
         .env("ZE_ENABLE_VALIDATION_LAYER", "1")
         .env("ZE_ENABLE_PARAMETER_VALIDATION", "1")
         .env("ZEL_ENABLE_BASIC_LEAK_CHECKER", "1")
@@ -88,7 +87,7 @@ pub fn run_in_child(name: &str, config: Config, body: impl FnOnce(&Rig)) -> Opti
         .env("ZEL_LOADER_LOG_CONSOLE", "1")
         .env("ZEL_LOADER_LOGGING_LEVEL", "trace")
         .output()
-        .expect("the test program starts");
+        .expect("the program starts");
     let output = String::from_utf8_lossy(&[child.stdout, child.stderr].concat()).into_owned();
-    Some(Report { passed: child.status.success(), output })
+    Report { passed: child.status.success(), output }
 }

@@ -92,6 +92,7 @@ functions! {
     zeEventDestroy(event: ze_event_handle_t);
     zeEventQueryStatus(event: ze_event_handle_t);
     zeEventHostSynchronize(event: ze_event_handle_t, timeout: u64);
+    zeEventHostSignal(event: ze_event_handle_t);
     zeEventHostReset(event: ze_event_handle_t);
     zeMemAllocDevice(
         context: ze_context_handle_t, desc: *const ze_device_mem_alloc_desc_t, size: usize,

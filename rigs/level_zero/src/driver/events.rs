@@ -2,6 +2,7 @@
 
 use streampool_level_zero::sys::*;
 use streampool_pool::backend::RawEvent;
+use streampool_sim::Hold;
 
 use super::{Failure, Outcome, Rig, State, plain};
 
@@ -11,6 +12,7 @@ pub(super) struct EventPool {
     taken: Vec<bool>,
 }
 
+#[derive(Default)]
 pub(super) struct Event {
     pool: ze_event_pool_handle_t,
     index: usize,
@@ -18,6 +20,9 @@ pub(super) struct Event {
     pub source: Option<Source>,
     /// Each command that names it, and that command's list.
     pub commands: Vec<(ze_command_list_handle_t, usize)>,
+    /// The lists that wait for the host to signal it.
+    pub holds: Vec<Hold>,
+    pub signalled_by_host: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +74,7 @@ impl Rig {
         if let Some(source) = event.source {
             self.device(source.device).destroy_event(source.event)?;
         }
-        (event.source, event.commands) = (None, Vec::new());
+        (event.source, event.commands, event.signalled_by_host) = (None, Vec::new(), false);
         Ok(())
     }
 }
@@ -110,7 +115,7 @@ entry_points! {
         require!(taken.get(index) == Some(&false), "the index is taken or outside the pool");
         taken[index] = true;
         *out = ze_event_handle_t(state.new_handle());
-        state.events.insert(*out, Event { pool, index, source: None, commands: Vec::new() });
+        state.events.insert(*out, Event { pool, index, ..Event::default() });
         Ok(())
     }
 
@@ -126,9 +131,20 @@ entry_points! {
         rig.reset(&mut rig.state.lock(), event)
     }
 
+    fn zeEventHostSignal(event: ze_event_handle_t) {
+        let mut state = rig.state.lock();
+        let event = state.event(event)?;
+        require!(event.source.is_none(), "a command signals the event");
+        event.signalled_by_host = true;
+        event.holds.clear();
+        Ok(())
+    }
+
     fn zeEventQueryStatus(event: ze_event_handle_t) {
         let mut state = rig.state.lock();
-        match state.event(event)?.source {
+        let event = state.event(event)?;
+        match event.source {
+            None if event.signalled_by_host => Ok(()),
             Some(source) if rig.device(source.device).is_complete(source.event)? => {
                 state.see(source);
                 Ok(())

@@ -132,7 +132,11 @@ entry_points! {
         rig.append(list, |Command { state, driver, queue, device, number, .. }| {
             for at in 0..count as usize {
                 let event = state.event_for(list, *waits.add(at))?;
-                driver.wait(*queue, event.source.ok_or("nothing will fire the event")?.event)?;
+                match event.source {
+                    Some(source) => driver.wait(*queue, source.event)?,
+                    None if event.signalled_by_host => {}
+                    None => event.holds.push(rig.sim.hold(*queue)),
+                }
                 event.commands.push((list, *number));
             }
             if signal.0 == 0 {
@@ -140,7 +144,7 @@ entry_points! {
             }
             let in_order = state.list(list)?.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0;
             let signal = state.event_for(list, signal)?;
-            require!(signal.source.is_none(), "the event was not reset");
+            require!(signal.source.is_none() && !signal.signalled_by_host, "the event was not reset");
             let event = driver.create_event()?;
             if let Err(error) = driver.record(event, *queue) {
                 driver.destroy_event(event)?;

@@ -41,10 +41,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{CStr, c_char};
 use std::sync::{Arc, OnceLock};
 
+use libloading::Library;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use streampool_level_zero::sys::*;
 use streampool_pool::backend::{Driver, DriverError, DriverErrorKind};
 use streampool_sim::Sim;
+
+use crate::process::{DRIVER, installed};
 
 /// Starts a printed line about a broken rule.
 pub(crate) const FINDING: &str = "test driver finding:";
@@ -99,7 +102,7 @@ pub struct Rig {
     pub sim: Sim,
     config: Config,
     state: Mutex<State>,
-    _library: libloading::Library,
+    _libraries: [Library; 2],
 }
 
 #[derive(Default)]
@@ -177,13 +180,19 @@ unsafe extern "C" fn find(name: *const c_char) -> *const () {
 }
 
 impl Rig {
-    pub(crate) fn start(config: Config) -> &'static Self {
+    /// Starts the driver, once, if this process runs [`under_rig`](crate::under_rig).
+    pub fn start(config: Config) -> Option<&'static Self> {
+        crate::process::is_child().then(|| RIG.get_or_init(|| Self::new(config)))
+    }
+
+    fn new(config: Config) -> Self {
         type Connect = unsafe extern "C" fn(unsafe extern "C" fn(*const c_char) -> *const ());
-        // SAFETY: the library is built from `tables.c`, which has this function.
-        let library = unsafe {
-            let library = libloading::Library::new(crate::process::driver_library()).unwrap();
-            library.get::<Connect>("connect_test_driver").unwrap()(find);
-            library
+        // SAFETY: one library is built from `tables.c`, which has this function. The other is the
+        // loader, which the back end then finds by its name.
+        let _libraries = unsafe {
+            let driver = Library::new(installed(DRIVER)).unwrap();
+            driver.get::<Connect>("connect_test_driver").unwrap()(find);
+            [driver, Library::new(installed("loader/lib").join(LOADER)).unwrap()]
         };
         let sim = Sim::builder()
             .devices(config.devices.max(1))
@@ -192,7 +201,7 @@ impl Rig {
             .overcommit(true)
             .free_waits(false)
             .build();
-        RIG.get_or_init(|| Self { sim, config, state: Mutex::default(), _library: library })
+        Self { sim, config, state: Mutex::default(), _libraries }
     }
 
     /// Makes a finding if the simulator found a fault, or something is left in it.

@@ -5,9 +5,8 @@ use streampool_level_zero_rig::{Config, Rig, run_in_child};
 use crate::user::User;
 
 fn expect_complaint(word: &str, misuse: impl FnOnce(&Rig, User)) {
-    let thread = std::thread::current();
     let body = |rig: &Rig| misuse(rig, User::new());
-    if let Some(report) = run_in_child(thread.name().unwrap(), Config::default(), body) {
+    if let Some(report) = run_in_child(Config::default(), body) {
         let complaints = report.complaints();
         assert!(complaints.iter().any(|line| line.contains(word)), "{complaints:?}");
     }
