@@ -72,8 +72,8 @@ unsafe impl Natives for LevelZero {
 
     unsafe fn free(&self, block: ForeignBlock) -> DriverResult<()> {
         // Unlike `cuMemFree`, `zeMemFree` does not wait for the work that uses the memory.
-        self.context.synchronize(block.device)?;
-        // SAFETY: the caller gives up an allocation of this context, and its device is idle.
+        (0..self.context.devices.len()).try_for_each(|device| self.context.synchronize(device))?;
+        // SAFETY: the caller gives up an allocation of this context, whose devices are idle.
         unsafe { self.context.api.zeMemFree(self.context.handle, block.base.as_ptr()) }
     }
 }
