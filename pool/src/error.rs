@@ -1,0 +1,183 @@
+//! Exhaustion, misuse and driver failure, as distinct values.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use crate::DevicePtr;
+use crate::backend::{DriverError, DriverErrorKind};
+
+/// The result of a fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The pool stays usable, and loses nothing.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit the limit or the device.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The arguments break the call's rules. Nothing was changed.
+    #[error(transparent)]
+    Misuse(#[from] Misuse),
+    /// A driver call failed.
+    #[error(transparent)]
+    Driver(#[from] DriverError),
+    /// The back end has no driver or no such device on this machine.
+    #[error("the {backend} back end is unavailable: {reason}")]
+    Unavailable {
+        /// The back end's name.
+        backend: String,
+        /// What is missing.
+        reason: String,
+    },
+    /// The back end cannot do what was asked.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A setting is unknown, or has a value that cannot be used.
+    #[error("bad setting `{name}`: {reason}")]
+    Setting {
+        /// The setting's name.
+        name: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// This process was forked after the back end had started.
+    #[error("the back end was started before this process was forked; spawn the process instead")]
+    Forked,
+}
+
+impl Error {
+    pub(crate) fn setting(name: &str, reason: impl fmt::Display) -> Self {
+        Self::Setting { name: name.to_owned(), reason: reason.to_string() }
+    }
+
+    /// Whether the driver is out of reach for good, so that there is nothing left to free.
+    pub(crate) fn is_after_the_end(&self) -> bool {
+        match self {
+            Self::Driver(error) => error.kind == DriverErrorKind::ShutDown,
+            other => matches!(other, Self::Forked),
+        }
+    }
+}
+
+/// A call that broke the rules.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Misuse {
+    /// The address is the pool's, but no live block holds it.
+    #[error("{0} is not allocated: it has been freed already, or was never handed out")]
+    DoubleFree(DevicePtr),
+    /// The address is not the pool's.
+    #[error("{0} did not come from this pool")]
+    ForeignPointer(DevicePtr),
+    /// The address is inside a block, and the call needs its start.
+    #[error("{ptr} points inside the block at {base}, not at its start")]
+    InteriorPointer {
+        /// The address that was passed.
+        ptr: DevicePtr,
+        /// The start of its block.
+        base: DevicePtr,
+    },
+    /// The queue belongs to another device.
+    #[error("the queue is on device {found}, but device {expected} is needed")]
+    WrongDevice {
+        /// The ordinal that the call needs.
+        expected: usize,
+        /// The ordinal that it got.
+        found: usize,
+    },
+    /// The handle belongs to another back end, or another instance of it.
+    #[error("a handle of one platform ({found}) was passed to another ({expected})")]
+    WrongPlatform {
+        /// The platform that was called.
+        expected: String,
+        /// The platform of the handle.
+        found: String,
+    },
+    /// The size, with its alignment, is more than any address space holds.
+    #[error("a size of {0} bytes overflows when aligned")]
+    SizeOverflow(usize),
+    /// The alignment is not a power of two.
+    #[error("the alignment {0} is not a power of two")]
+    BadAlignment(usize),
+    /// The range does not lie inside the block.
+    #[error("{len} bytes at offset {offset} do not fit a block of {size}")]
+    OutOfBounds {
+        /// Where the range starts in the block.
+        offset: usize,
+        /// The length of the range.
+        len: usize,
+        /// The size of the block.
+        size: usize,
+    },
+    /// The per-thread default stream was wrapped as one queue.
+    #[error("the per-thread default stream is a different queue on each thread; pass it bare")]
+    PerThreadQueue,
+    /// The call would end a graph capture in error.
+    #[error("cannot {0} during a graph capture")]
+    Capturing(&'static str),
+}
+
+/// The state of a pool that could not serve a request. All figures are bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// What was asked for.
+    pub requested: usize,
+    /// In blocks that are not freed.
+    pub live: usize,
+    /// Freed, but work or a graph may still touch it.
+    pub pending: usize,
+    /// Free, but in pieces that share a page or slab with other memory, or too little.
+    pub cached: usize,
+    /// In pinned pages or slabs, whatever they hold.
+    pub pinned: usize,
+    /// Held for graphs, live or pending.
+    pub graph_owned: usize,
+    /// All that the pool holds.
+    pub reserved: usize,
+    /// The pool's limit.
+    pub limit: Option<usize>,
+    /// What the driver says is free.
+    pub device_free: Option<usize>,
+}
+
+impl OutOfMemory {
+    fn remedies(&self) -> Vec<&'static str> {
+        let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.requested) > l);
+        let stranded = self.cached >= self.requested;
+        let remedies = [
+            (true, "free blocks or ask for less"),
+            (at_limit, "raise the pool's limit"),
+            (!at_limit, "lower `headroom` or stop other users of the device"),
+            (self.pinned > 0, "unpin blocks"),
+            (self.graph_owned > 0, "release graphs' memory"),
+            (stranded, "use pages with a smaller `slack`, as the cached bytes are in pieces"),
+        ];
+        remedies.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |bytes: usize| ByteSize(bytes as u64).to_string();
+        write!(
+            f,
+            "out of memory: asked for {}; the pool holds {} ({} live, {} pending, {} cached; \
+             {} pinned, {} held for graphs); limit {}; free on the device {}. Try: {}",
+            size(self.requested),
+            size(self.reserved),
+            size(self.live),
+            size(self.pending),
+            size(self.cached),
+            size(self.pinned),
+            size(self.graph_owned),
+            self.limit.map_or("none".to_owned(), size),
+            self.device_free.map_or("unknown".to_owned(), size),
+            self.remedies().join("; "),
+        )
+    }
+}
+
+impl std::error::Error for OutOfMemory {}

@@ -1,0 +1,158 @@
+//! Whole pages and slabs: giving them back, pinning them, and opening them to peers.
+
+use std::ops::Range;
+
+use super::pages::{Mapping, PageId};
+use super::{Heap, NodeId, State, Supply, Zone};
+use crate::DevicePtr;
+use crate::backend::{DriverError, DriverResult, Provider};
+use crate::link::count_call;
+
+impl Heap {
+    pub fn provider(&self) -> Option<&crate::sync::Arc<dyn Provider>> {
+        match &self.supply {
+            Supply::Pages(store) => Some(&store.provider),
+            Supply::Slabs(store) => Some(&store.provider),
+            Supply::Fixed => None,
+        }
+    }
+
+    /// Whether giving memory back waits for the device.
+    pub fn release_waits(&self) -> bool {
+        matches!(&self.supply, Supply::Slabs(slabs) if slabs.provider.free_waits())
+    }
+
+    /// The pages or slabs that overlap `range`, which has memory behind all of it.
+    fn extents(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        if let Supply::Pages(store) = &self.supply {
+            return store.overlapping(range).map(|(at, mapping)| at..at + mapping.size).collect();
+        }
+        let region = self.ranges.regions.range(..=range.start).next_back();
+        region.map(|(&start, &(end, _))| start..end).into_iter().collect()
+    }
+
+    /// Keeps the pages or slab under `range` where they are, until [`Self::unpin`].
+    pub fn pin(&mut self, range: Range<usize>) {
+        for extent in self.extents(range) {
+            self.pins.entry(extent.start).or_insert((extent.len(), 0)).1 += 1;
+        }
+    }
+
+    pub fn unpin(&mut self, range: Range<usize>) {
+        for extent in self.extents(range) {
+            let (_, count) = self.pins.get_mut(&extent.start).expect("pinned memory stays put");
+            *count -= 1;
+            if *count == 0 {
+                self.pins.remove(&extent.start);
+            }
+        }
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.pins.values().map(|(size, _)| size).sum()
+    }
+
+    pub fn allow_peer(&mut self, peer: usize) -> DriverResult<()> {
+        match &mut self.supply {
+            Supply::Pages(store) => store.allow_peer(peer),
+            Supply::Slabs(slabs) => {
+                count_call();
+                slabs.provider.allow_peer(peer)
+            }
+            Supply::Fixed => {
+                Err(DriverError::unsupported("allow_peer", "the pool's memory is the user's own"))
+            }
+        }
+    }
+
+    /// Releases clean pages or slabs, from short ranges first, until at most `keep` bytes are held.
+    pub fn trim(&mut self, keep: usize) -> DriverResult<()> {
+        let least = match &self.supply {
+            Supply::Pages(store) => store.granularity,
+            Supply::Slabs(_) => 0,
+            Supply::Fixed => return Ok(()),
+        };
+        let mut idle = Vec::new();
+        for zone in Zone::ALL.into_iter().rev() {
+            for id in self.ranges.clean[zone as usize].from(&self.ranges.nodes, least) {
+                let range = self.ranges[id].addr..self.ranges[id].end();
+                let whole = |extent: &Range<usize>| {
+                    extent.start >= range.start
+                        && extent.end <= range.end
+                        && !self.pins.contains_key(&extent.start)
+                };
+                idle.extend(self.extents(range.clone()).into_iter().rev().filter(whole));
+            }
+        }
+        for extent in idle {
+            if self.budget.reserved <= keep {
+                break;
+            }
+            if let Supply::Slabs(slabs) = &mut self.supply {
+                slabs.release(&mut self.ranges, &mut self.budget, extent.start)?;
+                continue;
+            }
+            let page = self.store().mappings[&extent.start].page;
+            if self.has_idle_aliases(page) {
+                let node = self.ranges.carve_at(extent).node;
+                self.release_page(page, node)?;
+            }
+        }
+        if let Supply::Pages(store) = &mut self.supply {
+            while let Some(page) = store.strays.pop() {
+                self.budget.reserved -= store.release(page)?;
+            }
+            self.unreserve_empty()?;
+        }
+        Ok(())
+    }
+
+    fn is_idle(&self, alias: &Mapping) -> bool {
+        alias.fences.iter().all(|fence| self.timelines.poll(fence, false))
+    }
+
+    /// Whether no work can reach `page` through an old address.
+    pub(super) fn has_idle_aliases(&self, page: PageId) -> bool {
+        let Supply::Pages(store) = &self.supply else { return true };
+        store.page(page).addresses.iter().all(|at| self.is_idle(&store.mappings[at]))
+    }
+
+    /// Releases an idle page, whose range `node` has been taken.
+    pub(super) fn release_page(&mut self, page: PageId, node: NodeId) -> DriverResult<()> {
+        self.ranges.put(node, State::Gap);
+        self.store().deactivate(page, Default::default(), 0);
+        self.budget.reserved -= self.store().release(page)?;
+        Ok(())
+    }
+
+    /// Unmaps idle aliases, oldest first, until at most `keep` mappings are left.
+    pub(super) fn unmap_aliases(&mut self, keep: usize) -> DriverResult<()> {
+        let Supply::Pages(store) = &self.supply else { return Ok(()) };
+        let known_idle =
+            |alias: &Mapping| alias.fences.iter().all(|f| self.timelines.is_complete(f));
+        let idle = store.aliases().filter(|(_, alias)| known_idle(alias));
+        let mut idle: Vec<_> = idle.map(|(at, alias)| (alias.left_at, at)).collect();
+        idle.sort_unstable();
+        idle.truncate(store.mappings.len().saturating_sub(keep));
+        idle.into_iter().try_for_each(|(_, at)| self.store().unmap(at))
+    }
+
+    /// Gives back the reservations that nothing is mapped in.
+    fn unreserve_empty(&mut self) -> DriverResult<()> {
+        let Supply::Pages(store) = &self.supply else { return Ok(()) };
+        let regions = self.ranges.regions.iter().map(|(&base, &(end, _))| base..end);
+        let empty = |region: &Range<usize>| store.mappings.range(region.clone()).next().is_none();
+        for region in regions.filter(empty).collect::<Vec<_>>() {
+            // SAFETY: it is one whole reservation, with no mapping.
+            unsafe { store.driver().unreserve(DevicePtr::new(region.start), region.len()) }?;
+            self.ranges.remove_region(region.start);
+        }
+        Ok(())
+    }
+
+    /// Whether the heap holds nothing of the driver's.
+    pub fn is_empty(&self) -> bool {
+        matches!(self.supply, Supply::Fixed)
+            || self.ranges.regions.is_empty() && self.budget.reserved == 0
+    }
+}

@@ -1,0 +1,322 @@
+//! Serving a miss with memory from elsewhere: moved pages, new pages or a new slab.
+
+use super::pages::{PageId, PageStore};
+use super::plan::{Fill, Plan, Planner, Terms};
+use super::{Heap, Reach, State, Supply, Taken, Wanted, Zone};
+use crate::backend::{DriverError, DriverErrorKind, DriverResult};
+use crate::link::Link;
+use crate::order::Fences;
+use crate::{Error, Result};
+
+/// A reservation is this many times the most that the pool could hold, to leave room for gaps.
+const ADDRESS_FACTOR: usize = 4;
+const SMALL_ZONE_ADDRESSES: usize = 4 << 30;
+
+/// Aliases that are kept for each page, on average.
+const ALIASES_PER_PAGE: usize = 2;
+
+/// How hard a miss tries to save memory rather than time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Large pages or slabs, and slack.
+    Normal,
+    /// The least new memory.
+    Frugal,
+    /// No new memory.
+    MoveOnly,
+}
+
+/// What [`Heap::supply`] needs to know of its pool.
+pub(crate) struct Supplied<'a> {
+    pub link: &'a Link,
+    /// The pool's alignment.
+    pub unit: usize,
+    /// Allocations so far.
+    pub allocs: u64,
+}
+
+impl Heap {
+    /// Makes a range for `wanted` and takes it. `None`, if there is no room, changes nothing.
+    pub fn supply(
+        &mut self,
+        wanted: Wanted,
+        reach: Reach,
+        effort: Effort,
+        pool: &Supplied,
+    ) -> Result<Option<Taken>> {
+        let supplied = match &mut self.supply {
+            Supply::Pages(_) => self.supply_pages(wanted, reach, effort, pool).map_err(Error::from),
+            Supply::Slabs(_) if effort != Effort::MoveOnly => {
+                self.supply_slab(wanted, reach, effort, pool.unit)
+            }
+            _ => Ok(None),
+        };
+        match supplied {
+            Err(Error::Driver(error)) if error.kind == DriverErrorKind::OutOfMemory => {
+                self.budget.forget();
+                Ok(None)
+            }
+            other => other,
+        }
+    }
+
+    fn supply_slab(
+        &mut self,
+        wanted: Wanted,
+        reach: Reach,
+        effort: Effort,
+        unit: usize,
+    ) -> Result<Option<Taken>> {
+        let Supply::Slabs(slabs) = &mut self.supply else { unreachable!("the caller matched") };
+        // Only a provider that turns out to align worse than it did needs another try.
+        while slabs.grow(
+            &mut self.ranges,
+            &mut self.budget,
+            wanted,
+            unit,
+            effort != Effort::Normal,
+        )? {
+            if let Some(taken) = self.ranges.take_run(wanted, reach) {
+                self.counts.growths += 1;
+                return Ok(Some(taken));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn store(&mut self) -> &mut PageStore {
+        let Supply::Pages(store) = &mut self.supply else { unreachable!("the caller matched") };
+        store
+    }
+
+    /// Whether `bytes` more would take the heap past its slack, with `demand` bytes live.
+    pub fn is_tight(&self, demand: usize, bytes: usize) -> bool {
+        self.budget.reserved + bytes > self.tuning.target(usize::MAX).max(demand + demand / 32)
+    }
+
+    /// Takes a pool's initial size. Says if there was room.
+    pub fn prefill(&mut self, bytes: usize, unit: usize, link: &Link) -> Result<bool> {
+        let (size, effort) = match &self.supply {
+            Supply::Pages(store) => {
+                let most = self.budget.limit.map_or(usize::MAX, |l| l & !(store.granularity - 1));
+                (bytes.next_multiple_of(store.granularity).min(most), Effort::Normal)
+            }
+            Supply::Slabs(_) => (bytes & !(unit - 1), Effort::Frugal),
+            Supply::Fixed => (0, Effort::MoveOnly),
+        };
+        if size == 0 {
+            return Ok(true);
+        }
+        let timelines = self.timelines.clone();
+        let reach = Reach { view: &timelines.completed_view(), waits: false, thorough: false };
+        let wanted = Wanted { size, align: unit, zone: Zone::Large };
+        self.tuning.initial = size;
+        // A slab cannot lend pages to small blocks, so they lie in it too.
+        self.one_zone = effort == Effort::Frugal;
+        let taken = self.supply(wanted, reach, effort, &Supplied { link, unit, allocs: 0 })?;
+        self.counts.growths = 0;
+        Ok(taken.map(|taken| self.ranges.put(taken.node, State::Clean)).is_some())
+    }
+
+    fn supply_pages(
+        &mut self,
+        wanted: Wanted,
+        reach: Reach,
+        effort: Effort,
+        pool: &Supplied,
+    ) -> DriverResult<Option<Taken>> {
+        let provider = self.store().provider.clone();
+        let room = match effort {
+            Effort::MoveOnly => 0,
+            _ => self.budget.room(&*provider, wanted.size)?,
+        };
+        let reserved = self.budget.reserved;
+        let capacity = reserved.saturating_add(room);
+        if wanted.size > capacity {
+            return Ok(None);
+        }
+        let granularity = self.store().granularity;
+        let frugal = effort != Effort::Normal;
+        let target = self.tuning.target(capacity);
+        let small = wanted.zone == Zone::Small;
+        let page_size = match frugal || small {
+            true => granularity,
+            false => self.tuning.page_size(wanted.size, capacity, granularity),
+        };
+        let mut terms = Terms {
+            slack: if frugal { 0 } else { target.saturating_sub(reserved) },
+            room,
+            page_size: page_size.min(1 << provider.max_alloc().max(granularity).ilog2()),
+            frugal,
+            // A few small blocks would hold a large page for ever, so it moves only if it must.
+            largest_donor: if small && !frugal { granularity } else { usize::MAX },
+        };
+        self.poll_aliases();
+
+        let Some(mut plan) = self.plan(wanted, reach, terms, capacity)? else { return Ok(None) };
+        if plan.growth > terms.slack && !plan.spare.is_empty() {
+            // Free pages of the wrong size pay for the new ones.
+            let owed = plan.growth - terms.slack;
+            let paid = reserved > self.tuning.initial && self.exchange(&plan, owed, pool.link);
+            if !paid && small && reserved + plan.growth > target + target / 64 {
+                terms.largest_donor = usize::MAX;
+                plan = self.plan(wanted, reach, terms, capacity)?.unwrap_or(plan);
+            }
+        }
+        let pages = self.map_planned(&plan, pool.link)?;
+        self.commit(&plan, &pages, pool);
+        Ok(Some(self.ranges.carve_at(plan.start..plan.start + wanted.size)))
+    }
+
+    /// Plans a miss, reserving more addresses if no window is wide enough.
+    fn plan(
+        &mut self,
+        wanted: Wanted,
+        reach: Reach,
+        terms: Terms,
+        capacity: usize,
+    ) -> DriverResult<Option<Plan>> {
+        loop {
+            let Supply::Pages(store) = &self.supply else { unreachable!("the caller matched") };
+            let planner = Planner { ranges: &self.ranges, store, wanted, reach, terms };
+            let donors = planner.donors(|at| !self.pins.contains_key(&at));
+            if let Some(start) = planner.window(&donors) {
+                return Ok(planner.plan(start, donors));
+            }
+            self.reserve(wanted, capacity)?;
+        }
+    }
+
+    fn reserve(&mut self, wanted: Wanted, capacity: usize) -> DriverResult<()> {
+        let store = self.store();
+        let granularity = store.granularity;
+        let padding = wanted.align.saturating_sub(granularity);
+        let least = (wanted.size + padding).next_multiple_of(granularity);
+        let ample = match wanted.zone {
+            Zone::Small => capacity.min(SMALL_ZONE_ADDRESSES),
+            Zone::Large => capacity.min(1 << 40) * ADDRESS_FACTOR,
+        };
+        let mut size = least.max(ample.next_multiple_of(granularity));
+        loop {
+            match store.driver().reserve(size) {
+                Ok(base) => {
+                    self.ranges.add_region(
+                        base.addr()..base.addr() + size,
+                        wanted.zone,
+                        State::Gap,
+                    );
+                    return Ok(());
+                }
+                Err(DriverError { kind: DriverErrorKind::OutOfMemory, .. }) if size > least => {
+                    size = least.max((size / 4).next_multiple_of(granularity));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Learns which aliases no work uses any more.
+    fn poll_aliases(&mut self) {
+        for fence in self.alias_fences().iter() {
+            self.timelines.poll(fence, false);
+        }
+    }
+
+    /// The latest fence of each timeline that an alias waits for.
+    pub fn alias_fences(&self) -> Fences {
+        let mut fences = Fences::default();
+        if let Supply::Pages(store) = &self.supply
+            && store.mappings.len() + store.strays.len() > store.pages.len()
+        {
+            fences.extend(store.aliases().flat_map(|(_, alias)| alias.fences.iter()));
+        }
+        fences
+    }
+
+    /// Releases spare donors worth `owed` bytes, if no work is left on them. Says if it could.
+    fn exchange(&mut self, plan: &Plan, owed: usize, link: &Link) -> bool {
+        let goal = self.budget.reserved.saturating_sub(owed);
+        for donor in &plan.spare {
+            if self.budget.reserved <= goal {
+                break;
+            }
+            let Taken { node, fences } = self.ranges.carve_at(donor.at..donor.at + donor.size);
+            let idle = fences.iter().all(|fence| self.timelines.poll(fence, false));
+            if idle && self.has_idle_aliases(donor.page) {
+                link.note(self.release_page(donor.page, node));
+            } else {
+                self.give_back_after(node, fences);
+                break;
+            }
+        }
+        self.budget.reserved <= goal
+    }
+
+    /// Makes the plan's driver calls, and returns the page of each step. A failure undoes them.
+    fn map_planned(&mut self, plan: &Plan, link: &Link) -> DriverResult<Vec<PageId>> {
+        let Self { supply: Supply::Pages(store), budget, .. } = self else { unreachable!() };
+        let mut pages = Vec::with_capacity(plan.steps.len());
+        let mut run = || {
+            let mut ungranted: Option<std::ops::Range<usize>> = None;
+            for step in &plan.steps {
+                let range = step.at..step.at + step.size;
+                let page = match step.fill {
+                    Fill::Revived(page) | Fill::Moved(page) => page,
+                    Fill::New => store.create(step.size).inspect(|_| budget.add(step.size))?,
+                };
+                pages.push(page);
+                if matches!(step.fill, Fill::Revived(_)) {
+                    continue;
+                }
+                let in_the_way: Vec<_> =
+                    store.overlapping(range.clone()).map(|(at, _)| at).collect();
+                in_the_way.into_iter().try_for_each(|at| store.unmap(at))?;
+                store.map(page, step.at)?;
+                ungranted = Some(match ungranted {
+                    Some(run) if run.end == range.start => run.start..range.end,
+                    Some(run) => store.grant(run).map(|()| range)?,
+                    None => range,
+                });
+            }
+            ungranted.map_or(Ok(()), |run| store.grant(run))
+        };
+        let Err(error) = run() else { return Ok(pages) };
+        for (step, page) in plan.steps.iter().zip(pages) {
+            match step.fill {
+                Fill::New => budget.reserved -= link.note(store.release(page)).unwrap_or(0),
+                Fill::Moved(_) if store.page(page).addresses.contains(&step.at) => {
+                    link.note(store.unmap(step.at));
+                }
+                _ => {}
+            }
+        }
+        Err(error)
+    }
+
+    /// Tells the ranges of the pages that are now mapped. Each page takes its fences along.
+    fn commit(&mut self, plan: &Plan, pages: &[PageId], pool: &Supplied) {
+        let now = self.counts.moves;
+        for (step, &page) in plan.steps.iter().zip(pages) {
+            let mut fences = Fences::default();
+            if let Some(from) = self.store().page(page).active {
+                let taken = self.ranges.carve_at(from..from + step.size);
+                self.ranges.put(taken.node, State::Gap);
+                fences = taken.fences;
+                self.store().deactivate(page, fences.clone(), now);
+            }
+            self.store().activate(page, step.at);
+            let node = self.ranges.carve_at(step.at..step.at + step.size).node;
+            self.give_back_after(node, fences);
+        }
+        let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
+        self.tuning.note_moves(moved, pool.allocs);
+        self.counts.moves += u64::from(plan.steps.iter().any(|step| step.fill != Fill::New));
+        self.counts.growths += u64::from(plan.growth > 0);
+
+        let store = self.store();
+        let most = store.pages.len() * (1 + ALIASES_PER_PAGE) + 64;
+        if store.mappings.len() > most {
+            pool.link.note(self.unmap_aliases(most - most / 8));
+        }
+    }
+}

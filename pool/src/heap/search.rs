@@ -1,0 +1,164 @@
+//! Searches that look past single ranges: runs of neighbours, and the cheapest window in them.
+
+use std::ops::Range;
+
+use super::{NodeId, Ranges, State, Taken, Zone};
+use crate::order::View;
+
+/// A request, rounded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted {
+    pub size: usize,
+    pub align: usize,
+    pub zone: Zone,
+}
+
+/// The free ranges that a search may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach<'a> {
+    pub view: &'a View<'a>,
+    /// Also those that the queue would have to wait for.
+    pub waits: bool,
+    /// Look at every range, however small.
+    pub thorough: bool,
+}
+
+/// Part of a stretch of addresses, and what each of its bytes costs to use.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece {
+    pub start: usize,
+    pub end: usize,
+    pub price: u64,
+}
+
+impl Ranges {
+    /// How much waiting a range needs, or `None` if it is out of reach.
+    pub(super) fn price(&self, id: NodeId, reach: Reach) -> Option<u64> {
+        if !self[id].is_free() {
+            return None;
+        }
+        let mut pending = self.fences(id).filter(|&fence| !reach.view.is_after(fence));
+        pending.try_fold(0, |price: u64, fence| {
+            let distance = reach.waits.then(|| reach.view.distance(fence)).flatten()?;
+            Some(price.max(distance.clamp(1, 1 << 16)))
+        })
+    }
+
+    /// Every free range of `zone` with at least `size` bytes.
+    pub(super) fn free_from(&self, zone: Zone, size: usize) -> impl Iterator<Item = NodeId> {
+        let shelves = self.stocked().map(|(_, shelf)| &shelf.bins);
+        let waiting = self.waiting.iter().map(|(_, (id, _))| *id);
+        (shelves.chain([&*self.clean]))
+            .flat_map(move |bins| bins[zone as usize].from(&self.nodes, size))
+            .chain(waiting.filter(move |&id| self[id].zone == zone && self[id].size >= size))
+    }
+
+    /// The first node of the run of `member`s round `seed`, unless an earlier seed is in it.
+    pub(super) fn run_start(
+        &self,
+        seed: NodeId,
+        member: impl Fn(NodeId) -> bool,
+        is_seed: impl Fn(NodeId) -> bool,
+    ) -> Option<NodeId> {
+        let mut first = seed;
+        while let Some(prev) = self[first].prev.get().filter(|&prev| member(prev)) {
+            if is_seed(prev) {
+                return None;
+            }
+            first = prev;
+        }
+        Some(first)
+    }
+
+    /// `first` and the nodes after it.
+    pub(super) fn onward(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(first), |&id| self[id].next.get())
+    }
+
+    /// Calls `visit` on runs of ranges in reach that may add up to `size`, with their first node.
+    pub(super) fn for_each_run(
+        &self,
+        zone: Zone,
+        size: usize,
+        reach: Reach,
+        mut visit: impl FnMut(NodeId, &[Piece]),
+    ) {
+        // A quick search finds only the runs that have a sizeable member.
+        let least = match (self.seams[zone as usize], reach.thorough) {
+            (false, _) => size,
+            (true, false) => size / 16,
+            (true, true) => 0,
+        };
+        let member = |id| self.price(id, reach).is_some();
+        let mut pieces = Vec::new();
+        for seed in self.free_from(zone, least).filter(|&id| member(id)) {
+            let Some(first) = self.run_start(seed, member, |id| self[id].size >= least) else {
+                continue;
+            };
+            pieces.clear();
+            pieces.extend(self.onward(first).map_while(|id| {
+                let price = self.price(id, reach)?;
+                Some(Piece { start: self[id].addr, end: self[id].end(), price })
+            }));
+            if span(&pieces).len() >= size {
+                visit(first, &pieces);
+            }
+        }
+    }
+
+    /// Takes `wanted` from the run that needs the least waiting, and of those the shortest.
+    pub fn take_run(&mut self, wanted: Wanted, reach: Reach) -> Option<Taken> {
+        let mut best = None;
+        self.for_each_run(wanted.zone, wanted.size, reach, |first, pieces| {
+            if let Some((cost, start)) = cheapest_window(pieces, wanted) {
+                let key = (cost, span(pieces).len(), start);
+                if best.is_none_or(|(least, _)| key < least) {
+                    best = Some((key, first));
+                }
+            }
+        });
+        let ((_, _, start), first) = best?;
+        let from = self.onward(first).find(|&id| self[id].end() > start)?;
+        Some(self.carve(from, start..start + wanted.size))
+    }
+
+    /// Whether `id` is a gap.
+    pub(super) fn is_gap(&self, id: NodeId) -> bool {
+        self[id].state == State::Gap
+    }
+}
+
+/// The addresses that adjacent pieces cover.
+pub(super) fn span(pieces: &[Piece]) -> Range<usize> {
+    match pieces {
+        [] => 0..0,
+        [first, ..] => first.start..pieces[pieces.len() - 1].end,
+    }
+}
+
+/// The cost and start of the cheapest window for `wanted` in adjacent pieces; the lowest on a tie.
+///
+/// Cost changes evenly between the pieces' edges, so the best window touches one.
+pub(super) fn cheapest_window(pieces: &[Piece], wanted: Wanted) -> Option<(u128, usize)> {
+    let Wanted { size, align, .. } = wanted;
+    let all = span(pieces);
+    if all.len() < size {
+        return None;
+    }
+    let cost = |piece: &Piece, end: usize| u128::from(piece.price) * (end - piece.start) as u128;
+    let before: smallvec::SmallVec<[u128; 16]> = (pieces.iter())
+        .scan(0, |sum, piece| Some(std::mem::replace(sum, *sum + cost(piece, piece.end))))
+        .collect();
+    let cost_up_to = |addr: usize| {
+        let index = pieces.partition_point(|piece| piece.end < addr);
+        before[index] + cost(&pieces[index], addr)
+    };
+    let starts = pieces.iter().flat_map(|piece| {
+        let ending_here = piece.end.checked_sub(size).map(|start| start & !(align - 1));
+        [piece.start.checked_next_multiple_of(align), ending_here]
+    });
+    (starts.flatten())
+        .filter(|&start| start >= all.start && start <= all.end - size)
+        .map(|start| (cost_up_to(start + size) - cost_up_to(start), start))
+        .min()
+}

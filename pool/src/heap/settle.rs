@@ -1,0 +1,179 @@
+//! Ranges coming back: filing them by their fences, and cleaning those whose fences are complete.
+
+use smallvec::SmallVec;
+
+use super::{Heap, NodeId, State, Zone};
+use crate::order::{Fence, Fences, Slot, Timeline, View};
+
+/// Free bytes that work or a graph may still touch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pending {
+    pub bytes: usize,
+    pub graph_owned: usize,
+}
+
+impl Heap {
+    /// Frees a range whose one fence is `epoch` of `timeline`.
+    #[inline]
+    pub fn give_back(&mut self, node: NodeId, timeline: &Timeline, epoch: u64) {
+        let fence = timeline.fence(epoch);
+        if epoch <= timeline.completed() {
+            self.ranges.put(node, State::Clean);
+        } else if !timeline.is_in_order() {
+            self.ranges.park(node, fence.into());
+        } else if timeline.is_contended() && !timeline.is_graph() {
+            self.give_back_contended(node, timeline, fence);
+        } else {
+            // Clean memory that a quiet queue takes in is one event away for the others.
+            self.ranges.shelve(node, fence, !timeline.is_graph());
+        }
+    }
+
+    /// Others want this queue's memory while it is busy, so its epochs close early.
+    fn give_back_contended(&mut self, node: NodeId, timeline: &Timeline, fence: Fence) {
+        let size = self.ranges[node].size;
+        self.ranges.shelve(node, fence, false);
+        let shelf = self.ranges.shelves[fence.slot.index()].as_mut().expect("it was just shelved");
+        shelf.unsealed_bytes += size;
+        if shelf.unsealed_bytes >= self.tuning.epoch_bytes() {
+            (shelf.unsealed_bytes, shelf.sealed) = (0, shelf.newest);
+            timeline.fence_early(shelf.newest);
+        }
+    }
+
+    /// Frees a range with any number of fences.
+    pub fn give_back_after(&mut self, node: NodeId, mut fences: Fences) {
+        fences.retain(|fence| !self.timelines.is_complete(fence));
+        match *fences.as_slice() {
+            [] => self.ranges.put(node, State::Clean),
+            [only] => {
+                let timeline = self.timelines.get(only.slot).clone();
+                self.give_back(node, &timeline, only.epoch);
+            }
+            _ => self.ranges.park(node, fences),
+        }
+    }
+
+    /// The latest fence of each timeline that free memory or an old address waits for.
+    pub fn awaited(&self) -> Fences {
+        let mut fences = Fences::default();
+        let shelves = self.ranges.stocked();
+        fences.extend(shelves.map(|(slot, shelf)| Fence { slot, epoch: shelf.newest }));
+        fences.extend(self.ranges.waiting.iter().flat_map(|(_, (_, fences))| fences.iter()));
+        fences
+    }
+
+    /// Asks how far other queues than `asker` have got, and cleans what they have finished with.
+    pub fn poll(&mut self, asker: Option<&Timeline>, under_pressure: bool) {
+        let own = asker.filter(|timeline| timeline.is_in_order()).map(|timeline| timeline.slot);
+        for fence in self.awaited().iter().filter(|fence| Some(fence.slot) != own) {
+            let timeline = self.timelines.get(fence.slot);
+            if fence.epoch > timeline.completed() {
+                let complete = self.timelines.poll(fence, under_pressure);
+                if asker.is_some() {
+                    timeline.note_contention(!complete);
+                }
+            }
+        }
+        self.settle();
+    }
+
+    /// Cleans the ranges whose fences are known to be complete. Makes no driver call.
+    pub fn settle(&mut self) {
+        let Self { ranges, timelines, .. } = self;
+        let mut finished = SmallVec::<[NodeId; 32]>::new();
+        let mut oldest = SmallVec::<[(Slot, u64); 8]>::new();
+        for (slot, shelf) in ranges.stocked() {
+            let completed = timelines.get(slot).completed();
+            if shelf.oldest <= completed {
+                let all = shelf.bins.iter().flat_map(|bins| bins.from(&ranges.nodes, 0));
+                finished.extend(all.filter(|&id| ranges.fences(id).all(|f| f.epoch <= completed)));
+                oldest.push((slot, completed + 1));
+            }
+        }
+        for (slot, epoch) in oldest {
+            ranges.shelves[slot.index()].as_mut().expect("it is stocked").oldest = epoch;
+        }
+        let mut simplified = Vec::new();
+        for (_, (id, fences)) in &mut ranges.waiting {
+            fences.retain(|fence| !timelines.is_complete(fence));
+            match *fences.as_slice() {
+                [] => finished.push(*id),
+                [only] if timelines.get(only.slot).is_in_order() => simplified.push((*id, only)),
+                _ => {}
+            }
+        }
+        // Cleaning merges only with clean ranges, so it leaves the other ids in these lists valid.
+        for id in finished {
+            ranges.unfile(id);
+            ranges.put(id, State::Clean);
+        }
+        for (id, fence) in simplified {
+            ranges.unfile(id);
+            ranges.shelve(id, fence, false);
+        }
+    }
+
+    /// Lets a quiet queue's ranges take in the clean ones beside them, so that its next requests
+    /// find whole runs without a search.
+    pub fn gather(&mut self, timeline: &Timeline, zone: Zone) {
+        let ranges = &mut self.ranges;
+        if !ranges.seams[zone as usize] || timeline.is_graph() {
+            return;
+        }
+        let mut own = SmallVec::<[NodeId; 32]>::new();
+        let mut seams = false;
+        for id in ranges.free_from(zone, 0) {
+            let beside = [ranges[id].prev, ranges[id].next];
+            if beside.into_iter().filter_map(NodeId::get).any(|other| ranges[other].is_free()) {
+                seams = true;
+                if matches!(ranges[id].state, State::Shelved { slot, .. } if slot == timeline.slot)
+                {
+                    own.push(id);
+                }
+            }
+        }
+        ranges.seams[zone as usize] = seams;
+        if timeline.is_contended() {
+            return;
+        }
+        for id in own {
+            // An earlier one may have taken this one in.
+            if let Some(&super::ranges::Node { state: State::Shelved { slot, epoch }, .. }) =
+                ranges.nodes.get(id.index())
+            {
+                ranges.unfile(id);
+                ranges.shelve(id, Fence { slot, epoch }, true);
+            }
+        }
+    }
+
+    /// Free bytes that `view` could have only by waiting for another queue.
+    pub fn behind_waits(&self, view: &View) -> usize {
+        let needs_wait = |fence: Fence| !view.is_after(fence);
+        let can_wait = |fence: Fence| !self.timelines.get(fence.slot).is_graph();
+        let shelved = (self.ranges.stocked())
+            .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf.bytes))
+            .filter(|&(fence, _)| needs_wait(fence) && can_wait(fence))
+            .map(|(_, bytes)| bytes);
+        let parked = (self.ranges.waiting.iter())
+            .filter(|(_, (_, fences))| fences.iter().any(needs_wait) && fences.iter().all(can_wait))
+            .map(|(_, (id, _))| self.ranges[*id].size);
+        shelved.chain(parked).sum()
+    }
+
+    /// Free ranges that are not known to be complete.
+    pub fn pending(&self) -> Pending {
+        let Self { ranges, timelines, .. } = self;
+        let mut pending = Pending::default();
+        for id in Zone::ALL.into_iter().flat_map(|zone| ranges.free_from(zone, 0)) {
+            if !ranges.fences(id).all(|fence| timelines.is_complete(fence)) {
+                pending.bytes += ranges[id].size;
+                if ranges.fences(id).any(|fence| timelines.is_held_by_graph(fence)) {
+                    pending.graph_owned += ranges[id].size;
+                }
+            }
+        }
+        pending
+    }
+}

@@ -1,0 +1,102 @@
+//! Plain driver allocations, each a region of its own.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{Budget, Ranges, State, Wanted, Zone};
+use crate::backend::{DriverResult, Provider};
+use crate::link::count_call;
+use crate::sync::Arc;
+use crate::{DevicePtr, Error, Result};
+
+/// Drivers round slabs to this anyway.
+const SLAB_STEP: usize = 2 << 20;
+
+pub(crate) struct SlabStore {
+    pub provider: Arc<dyn Provider>,
+    /// By the start of its region, which is aligned: each slab as the provider gave it.
+    slabs: BTreeMap<usize, Range<usize>>,
+    /// The alignment that the provider has kept to so far.
+    alignment: usize,
+    small_bytes: usize,
+}
+
+impl SlabStore {
+    pub fn new(provider: Arc<dyn Provider>) -> Self {
+        Self { provider, slabs: BTreeMap::new(), alignment: 256, small_bytes: 0 }
+    }
+
+    /// Adds a slab for `wanted`, whose region is a multiple of `unit`. Says if there was room.
+    ///
+    /// Slabs grow with the pool unless `frugal`, since a slab can serve only what fits inside it.
+    pub fn grow(
+        &mut self,
+        ranges: &mut Ranges,
+        budget: &mut Budget,
+        wanted: Wanted,
+        unit: usize,
+        frugal: bool,
+    ) -> Result<bool> {
+        let least = wanted.size + wanted.align.saturating_sub(self.alignment);
+        let largest = self.provider.max_alloc();
+        if least > largest {
+            return Err(Error::Unsupported(format!(
+                "{least} bytes is more than the device allows in one allocation ({largest}); \
+                 a pool on pages can build it from pieces"
+            )));
+        }
+        let ahead = match wanted.zone {
+            _ if frugal => 0,
+            Zone::Small => (self.small_bytes / 8).min(32 << 20),
+            Zone::Large => (budget.reserved / 8).clamp(16 << 20, 1 << 30),
+        };
+        let room = budget.room(&*self.provider, least.max(ahead))?;
+        if least > room {
+            return Ok(false);
+        }
+        let size = least.max(ahead.min(room / 8)).next_multiple_of(SLAB_STEP);
+        let size = if size <= room.min(largest) { size } else { least };
+
+        count_call();
+        let base = self.provider.alloc(size)?.addr();
+        budget.add(size);
+        self.alignment = self.alignment.min(1 << base.trailing_zeros().min(8));
+        let start = base.next_multiple_of(unit);
+        let end = (base + size) & !(unit - 1);
+        if start >= end {
+            budget.reserved -= size;
+            count_call();
+            // SAFETY: it was just allocated, and nobody has seen it.
+            unsafe { self.provider.free(DevicePtr::new(base), size) }?;
+            return Ok(true);
+        }
+        self.slabs.insert(start, base..base + size);
+        self.small_bytes += if wanted.zone == Zone::Small { size } else { 0 };
+        ranges.add_region(start..end, wanted.zone, State::Clean);
+        Ok(true)
+    }
+
+    /// Frees the slab of the region at `start`, which is one clean range.
+    pub fn release(
+        &mut self,
+        ranges: &mut Ranges,
+        budget: &mut Budget,
+        start: usize,
+    ) -> DriverResult<()> {
+        let slab = self.slabs[&start].clone();
+        count_call();
+        // SAFETY: the slab is whole, and a clean range has no work left on it.
+        unsafe { self.provider.free(DevicePtr::new(slab.start), slab.len()) }?;
+        if ranges[ranges.regions[&start].1].zone == Zone::Small {
+            self.small_bytes -= slab.len();
+        }
+        self.slabs.remove(&start);
+        ranges.remove_region(start);
+        budget.reserved -= slab.len();
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.slabs.values().map(Range::len).sum()
+    }
+}

@@ -1,0 +1,160 @@
+//! The pool's connection to one device's driver: counts calls and collects stray failures.
+
+use std::cell::Cell;
+
+use crate::backend::{Driver, DriverResult};
+use crate::fork::Process;
+use crate::sync::{Arc, AtomicBool, AtomicUsize, Lock, Ordering};
+use crate::{Error, Misuse, Result};
+
+thread_local! {
+    static CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Notes that this thread is about to enter a driver.
+#[inline]
+pub(crate) fn count_call() {
+    CALLS.set(CALLS.get() + 1);
+}
+
+/// Runs `work`, and takes the count of the driver calls that it made.
+#[inline]
+pub(crate) fn counting_calls<T>(work: impl FnOnce() -> T) -> (T, u64) {
+    let outer = CALLS.replace(0);
+    let result = work();
+    (result, CALLS.replace(outer))
+}
+
+pub(crate) struct Link {
+    pub driver: Arc<dyn Driver>,
+    pub ordinal: usize,
+    /// Announced captures in progress. While there is one, no late fence is recorded.
+    pub announced: AtomicUsize,
+    pub reports: Arc<Reports>,
+    process: Process,
+}
+
+impl Link {
+    pub fn new(driver: Arc<dyn Driver>, ordinal: usize, reports: Arc<Reports>) -> Self {
+        let process = Process::current();
+        Self { driver, ordinal, announced: AtomicUsize::new(0), reports, process }
+    }
+
+    /// The driver, for one counted call.
+    #[inline]
+    pub fn call(&self) -> &dyn Driver {
+        count_call();
+        &*self.driver
+    }
+
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        !self.process.is_current()
+    }
+
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_forked() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        self.announced.load(Ordering::SeqCst) != 0
+    }
+
+    /// Checks that `other` is a device of the same platform.
+    #[inline]
+    pub fn check_platform(&self, other: &Link) -> Result<()> {
+        if Arc::ptr_eq(&self.reports, &other.reports) {
+            return Ok(());
+        }
+        let (expected, found) = (self.reports.platform.clone(), other.reports.platform.clone());
+        Err(Misuse::WrongPlatform { expected, found }.into())
+    }
+
+    /// Checks that `other` is this very device.
+    #[inline]
+    pub fn check_device(&self, other: &Link) -> Result<()> {
+        self.check_platform(other)?;
+        self.check_ordinal(other.ordinal)
+    }
+
+    #[inline]
+    pub fn check_ordinal(&self, found: usize) -> Result<()> {
+        if found == self.ordinal {
+            return Ok(());
+        }
+        Err(Misuse::WrongDevice { expected: self.ordinal, found }.into())
+    }
+
+    /// Keeps a failure that has no caller to return to.
+    pub fn note<T>(&self, result: DriverResult<T>) -> Option<T> {
+        result.map_err(|error| self.reports.keep(error.into())).ok()
+    }
+}
+
+type Handler = Arc<dyn Fn(&Error) + Send + Sync>;
+
+/// One platform's failures that have no caller. They are kept until no lock is held.
+pub(crate) struct Reports {
+    pub platform: String,
+    any: AtomicBool,
+    kept: Lock<Vec<Error>>,
+    handler: Lock<Option<Handler>>,
+}
+
+impl Reports {
+    pub fn new(platform: &str) -> Self {
+        let (any, kept, handler) = Default::default();
+        Self { platform: platform.to_owned(), any, kept, handler }
+    }
+
+    pub fn set_handler(&self, handler: Handler) {
+        let previous = self.handler.lock().replace(handler);
+        drop(previous);
+    }
+
+    pub fn keep(&self, error: Error) {
+        if !error.is_after_the_end() {
+            self.kept.lock().push(error);
+            self.any.store(true, Ordering::Release);
+        }
+    }
+
+    /// Hands the kept failures to the user. Call it with no lock held.
+    #[inline]
+    pub fn deliver(&self) {
+        if self.any.load(Ordering::Acquire) {
+            self.deliver_now();
+        }
+    }
+
+    #[cold]
+    fn deliver_now(&self) {
+        self.any.store(false, Ordering::Release);
+        let errors = std::mem::take(&mut *self.kept.lock());
+        let handler = self.handler.lock().clone();
+        for error in &errors {
+            match &handler {
+                Some(handler) => handler(error),
+                None => log::error!(target: "streampool", "{}: {error}", self.platform),
+            }
+        }
+    }
+
+    /// Reports the outcome of a drop. Call it with no lock held.
+    pub fn report<T>(&self, result: Result<T>) {
+        match result {
+            Err(Error::Forked) => return,
+            Err(error) => self.keep(error),
+            Ok(_) => {}
+        }
+        self.deliver();
+    }
+}
+
+impl Drop for Reports {
+    fn drop(&mut self) {
+        self.deliver();
+    }
+}

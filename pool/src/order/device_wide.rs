@@ -1,0 +1,119 @@
+//! Fences on all work of a device, for frees that name no queue.
+
+use super::{Fence, Source, Timeline, Timelines};
+use crate::backend::{DriverError, DriverErrorKind, DriverResult};
+use crate::link::Link;
+use crate::sync::{Arc, AtomicBool, Ordering, wait_until};
+use crate::{Misuse, Result};
+
+/// Stands in for device-wide events where the driver has none, by synchronising on a thread.
+#[derive(Default)]
+pub(super) struct Sweeper {
+    /// Both change only under the device-wide timeline's lock.
+    running: Arc<AtomicBool>,
+    wanted: Arc<AtomicBool>,
+}
+
+impl Sweeper {
+    fn request(&self, whole: &Arc<Timeline>) -> DriverResult<()> {
+        self.wanted.store(true, Ordering::SeqCst);
+        if self.running.load(Ordering::SeqCst) {
+            return Ok(());
+        }
+        let (whole, running, wanted) = (whole.clone(), self.running.clone(), self.wanted.clone());
+        let sweep = move || {
+            loop {
+                let state = whole.state.lock();
+                if whole.link.is_capturing() || !wanted.swap(false, Ordering::SeqCst) {
+                    running.store(false, Ordering::SeqCst);
+                    break drop(state);
+                }
+                let epoch = whole.advance();
+                drop(state);
+                if whole.link.note(whole.link.call().synchronize()).is_some() {
+                    whole.complete(epoch);
+                }
+            }
+        };
+        std::thread::Builder::new().name("streampool-sweep".into()).spawn(sweep).map_err(|e| {
+            DriverError::new(DriverErrorKind::Other, "pthread_create", 0, e.to_string())
+        })?;
+        self.running.store(true, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Blocks while the thread may be inside the driver.
+    pub fn wait(&self) {
+        wait_until(|| !self.running.load(Ordering::SeqCst));
+    }
+}
+
+impl Timelines {
+    /// A fence for all work now on the device.
+    ///
+    /// It is never recorded late, since a device-wide event ends any capture in error. During an
+    /// announced capture it stays open until that ends.
+    pub fn fence_device(&self, link: &Link) -> DriverResult<Fence> {
+        let whole = self.whole(link);
+        let sweeper = &self.devices[link.ordinal].sweeper;
+        let mut state = whole.state.lock();
+        if link.is_capturing() {
+            sweeper.wanted.store(true, Ordering::SeqCst);
+            return Ok(whole.open());
+        }
+        // SAFETY: the marks own the event.
+        let record = |event| unsafe { link.call().record_device(event) };
+        match whole.close_with(&mut state, true, record)? {
+            Some(fence) => {
+                sweeper.wanted.store(false, Ordering::SeqCst);
+                Ok(fence)
+            }
+            None => sweeper.request(whole).map(|()| whole.closed()),
+        }
+    }
+
+    /// A fence for all work now on the device, left open because a capture is in progress.
+    pub fn defer_device_fence(&self, link: &Link) -> Fence {
+        let whole = self.whole(link);
+        let _state = whole.state.lock();
+        self.devices[link.ordinal].sweeper.wanted.store(true, Ordering::SeqCst);
+        whole.open()
+    }
+
+    /// Such a fence for each device of the platform.
+    pub fn defer_all_devices(&self) -> super::Fences {
+        let links = (0..self.devices.len() as u32).map(|slot| &self.get(super::Slot(slot)).link);
+        let mut fences = super::Fences::default();
+        fences.extend(links.map(|link| self.defer_device_fence(link)));
+        fences
+    }
+
+    /// Records a device-wide fence that a capture put off, if no capture can be in progress.
+    pub fn resume_device_fence(&self, link: &Link) {
+        let device = &self.devices[link.ordinal];
+        if device.sweeper.wanted.load(Ordering::SeqCst) && device.captures.lock().is_quiet() {
+            link.note(self.fence_device(link));
+        }
+    }
+
+    /// Blocks until the device is idle, which completes every fence but those of graphs.
+    pub fn synchronize(&self, link: &Link) -> Result<()> {
+        if link.is_capturing() {
+            return Err(Misuse::Capturing("synchronise the device").into());
+        }
+        let ending = |timeline: &Timeline| match timeline.state.lock().source {
+            Source::Graph | Source::Follows(_) => None,
+            Source::Retired | Source::Bare => Some(timeline.closed()),
+            _ => Some(timeline.fence(timeline.advance())),
+        };
+        let fences: Vec<_> = self.on_device(link).filter_map(|timeline| ending(timeline)).collect();
+        link.call().synchronize()?;
+        for fence in fences {
+            self.get(fence.slot).complete(fence.epoch);
+        }
+        for timeline in self.on_device(link).filter(|timeline| timeline.is_graph()) {
+            self.poll(timeline.closed(), false);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,254 @@
+//! Where one call is ordered: its queue, resolved to a timeline.
+
+use super::bare::BareHold;
+use super::{Fence, Fences, Graph, Signal, Source, Timeline, Timelines};
+use crate::backend::{DefaultQueue, DriverResult, Identity, RawQueue};
+use crate::link::Link;
+use crate::sync::Arc;
+use crate::{Order, Result};
+
+/// A queue for the length of one call, during which its handle is alive.
+pub(crate) struct Site<'a> {
+    timelines: &'a Arc<Timelines>,
+    /// The device-wide timeline stands in where there is no queue, or it cannot be told apart.
+    pub timeline: &'a Timeline,
+    pub raw: Option<RawQueue>,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    /// A registered queue whose open epoch somebody can close later.
+    Late,
+    /// A registered queue that must be fenced during this call.
+    Eager,
+    Bare {
+        _hold: BareHold,
+    },
+    /// A bare stream with no id: each of its fences gets a timeline of its own.
+    Anonymous,
+    NoQueue,
+    Capturing {
+        graph: Arc<Graph>,
+        /// The timeline of the stream's work from before the capture, if it is registered.
+        outside: Option<&'a Timeline>,
+    },
+}
+
+/// A declared use of a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Use {
+    pub fence: Fence,
+    /// Whether it also covers the timeline's later work, up to the free.
+    pub until_free: bool,
+}
+
+impl<'a> Site<'a> {
+    /// A registered queue that is known not to be capturing, and can be fenced late.
+    #[inline]
+    pub fn late(timelines: &'a Arc<Timelines>, timeline: &'a Timeline, raw: RawQueue) -> Self {
+        Self { timelines, timeline, raw: Some(raw), kind: Kind::Late }
+    }
+
+    pub fn registered(
+        timelines: &'a Arc<Timelines>,
+        timeline: &'a Timeline,
+        source: Source,
+    ) -> Result<Self> {
+        let raw = source.queue().expect("a registered queue has a handle");
+        let link = &timeline.link;
+        let kind = match source {
+            // It cannot be captured itself, and an event on it would end others' captures.
+            Source::Barrier(_) => Kind::Late,
+            Source::Late(_) if !link.is_capturing() => Kind::Late,
+            _ => match link.capture_of(raw)? {
+                Some(capture) => {
+                    return Self::capturing(timelines, link, raw, capture, Some(timeline));
+                }
+                None => Kind::Eager,
+            },
+        };
+        Ok(Self { timelines, timeline, raw: Some(raw), kind })
+    }
+
+    #[inline]
+    pub fn bare(timelines: &'a Arc<Timelines>, link: &'a Arc<Link>, raw: RawQueue) -> Result<Self> {
+        if let Some(capture) = link.capture_of(raw)? {
+            return Self::capturing(timelines, link, raw, capture, None);
+        }
+        // SAFETY: the caller holds the stream alive, and it is not capturing.
+        let (timeline, kind) = match unsafe { link.call().identify(raw) }? {
+            Identity::Unique(id) => {
+                let hold = timelines.bare(link, raw, id)?;
+                (timelines.get(hold.slot()), Kind::Bare { _hold: hold })
+            }
+            Identity::Legacy => {
+                let legacy = link.driver.default_queue(DefaultQueue::Legacy).unwrap_or(raw);
+                (timelines.legacy(link, legacy), Kind::Late)
+            }
+            Identity::Unknown => {
+                link.describe(raw)?;
+                (timelines.whole(link), Kind::Anonymous)
+            }
+        };
+        Ok(Self { timelines, timeline, raw: Some(raw), kind })
+    }
+
+    pub fn no_queue(timelines: &'a Arc<Timelines>, link: &Link) -> Self {
+        Self { timelines, timeline: timelines.whole(link), raw: None, kind: Kind::NoQueue }
+    }
+
+    #[cold]
+    fn capturing(
+        timelines: &'a Arc<Timelines>,
+        link: &Arc<Link>,
+        raw: RawQueue,
+        capture: u64,
+        outside: Option<&'a Timeline>,
+    ) -> Result<Self> {
+        let in_order = outside.is_none_or(Timeline::is_in_order);
+        let order = if in_order { Order::InOrder } else { Order::OutOfOrder };
+        let (graph, timeline) = timelines.capturing(link, raw, capture, order)?;
+        Ok(Self { timelines, timeline, raw: Some(raw), kind: Kind::Capturing { graph, outside } })
+    }
+
+    #[inline]
+    pub fn link(&self) -> &'a Arc<Link> {
+        &self.timeline.link
+    }
+
+    #[inline]
+    pub fn is_capturing(&self) -> bool {
+        matches!(self.kind, Kind::Capturing { .. })
+    }
+
+    /// Whether the pool may make this queue wait for another.
+    pub fn can_wait(&self) -> bool {
+        self.raw.is_some() && !self.is_capturing()
+    }
+
+    /// A fence for the work so far, recording an event only if nobody could do so later.
+    #[inline]
+    pub fn stamp(&self) -> DriverResult<Fence> {
+        match (&self.kind, self.raw) {
+            (Kind::Late | Kind::Capturing { .. }, _) => Ok(self.timeline.open()),
+            (Kind::Anonymous, Some(raw)) => Ok(self.close_anonymous(raw)?.1),
+            (_, Some(raw)) => self.timeline.close(&mut self.timeline.state.lock(), raw, true),
+            (_, None) => self.timelines.fence_device(self.link()),
+        }
+    }
+
+    fn close_anonymous(&self, raw: RawQueue) -> DriverResult<(Arc<Signal>, Fence)> {
+        let timeline = self.timelines.acquire(self.link(), Source::Bare, Order::OutOfOrder, true);
+        let closed = close_and_hold(timeline, raw);
+        self.timelines.retire(timeline);
+        closed.map(|(signal, fence, _)| (signal, fence))
+    }
+
+    /// What a free in a capture must also wait for, unless the block was made in this graph: the
+    /// work that the stream had before the capture.
+    pub fn before_capture(&self, born: Option<Fence>) -> Option<Fence> {
+        let Kind::Capturing { graph, outside } = &self.kind else { return None };
+        let born_here = born.is_some_and(|f| graph.owns(f.slot) && !self.timelines.is_complete(f));
+        match outside {
+            _ if born_here => None,
+            Some(timeline) => Some(timeline.open()),
+            None => Some(self.timelines.defer_device_fence(self.link())),
+        }
+    }
+
+    /// Declares a use by the work on this queue.
+    pub fn declare(&self) -> DriverResult<Use> {
+        Ok(match self.kind {
+            Kind::Late | Kind::Eager | Kind::Capturing { .. } => {
+                Use { fence: self.timeline.open(), until_free: true }
+            }
+            _ => Use { fence: self.stamp()?, until_free: false },
+        })
+    }
+
+    /// Records an event for the user. Returns it, the fence that it closes, and what that is
+    /// ordered after.
+    pub fn record(&self, raw: RawQueue) -> DriverResult<(Arc<Signal>, Fence, Fences)> {
+        match self.kind {
+            Kind::Anonymous => {
+                self.close_anonymous(raw).map(|(signal, fence)| (signal, fence, Fences::default()))
+            }
+            Kind::Capturing { .. } => {
+                let signal = Signal::new(self.link())?;
+                let known = self.timeline.state.lock().known.clone();
+                let fence = self.timeline.fence(self.timeline.advance());
+                // SAFETY: the event is ours, and the queue is alive for this call.
+                unsafe { self.link().call().record(signal.raw, raw) }?;
+                Ok((signal, fence, known))
+            }
+            _ => close_and_hold(self.timeline, raw),
+        }
+    }
+
+    /// Remembers that this queue has been made to wait for `fences`.
+    pub fn learn(&self, fences: impl IntoIterator<Item = Fence>) {
+        // Order inside a graph says nothing about real queues, nor the other way round.
+        let applies = |fence: &Fence| match &self.kind {
+            Kind::Capturing { graph, .. } => graph.owns(fence.slot),
+            Kind::Anonymous | Kind::NoQueue => false,
+            _ => !self.timelines.get(fence.slot).is_graph(),
+        };
+        let fences: Vec<_> = fences.into_iter().filter(applies).collect();
+        self.timelines.learn(self.timeline, fences);
+    }
+
+    /// Makes this queue wait for `fence`, which has an event unless it is complete.
+    pub fn wait_for(&self, fence: Fence) -> DriverResult<()> {
+        let raw = self.raw.expect("only queues wait");
+        if let Some((signal, closed)) = self.timelines.get(fence.slot).signal(fence.epoch) {
+            // SAFETY: the signal holds the event, and the queue is alive for this call.
+            unsafe { self.link().call().wait(raw, signal.raw) }?;
+            self.learn([closed]);
+        }
+        Ok(())
+    }
+}
+
+fn close_and_hold(
+    timeline: &Timeline,
+    raw: RawQueue,
+) -> DriverResult<(Arc<Signal>, Fence, Fences)> {
+    let mut state = timeline.state.lock();
+    state.marks.forget(timeline.completed());
+    let fence = timeline.close(&mut state, raw, false)?;
+    let (signal, _) = state.marks.covering(fence.epoch).expect("it was just marked");
+    Ok((signal, fence, state.known.clone()))
+}
+
+impl Timelines {
+    /// Adds what a free that happens now must wait for because of `declared`.
+    pub fn settle_use(self: &Arc<Self>, declared: Use, fences: &mut Fences) -> Result<()> {
+        if !declared.until_free {
+            fences.add(declared.fence);
+            return Ok(());
+        }
+        let timeline = self.get(declared.fence.slot);
+        let link = &timeline.link;
+        let mut state = timeline.state.lock();
+        if declared.fence.epoch < state.born {
+            return Ok(());
+        }
+        // The lock keeps a registered queue alive for these calls.
+        let capture = match state.source {
+            Source::Late(raw) | Source::Eager(raw) if link.is_capturing() => {
+                link.capture_of(raw)?.map(|capture| (raw, capture))
+            }
+            _ => None,
+        };
+        fences.add(match state.source {
+            Source::Retired | Source::Follows(_) => timeline.closed(),
+            Source::Eager(raw) if !link.is_capturing() => timeline.close(&mut state, raw, false)?,
+            _ => timeline.open(),
+        });
+        drop(state);
+        if let Some((raw, capture)) = capture {
+            fences.add(Site::capturing(self, link, raw, capture, Some(timeline))?.timeline.open());
+        }
+        Ok(())
+    }
+}

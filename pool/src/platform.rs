@@ -1,0 +1,86 @@
+//! One back end's devices, and what they share.
+
+use std::fmt;
+
+use crate::backend::Driver;
+use crate::device::DeviceState;
+use crate::link::{Link, Reports};
+use crate::order::Timelines;
+use crate::sync::Arc;
+use crate::{Device, Error, Result};
+
+/// The devices of one back end. Their queues can wait for each other.
+///
+/// Dropping its last handle, with all its devices, queues, pools and buffers, waits for pending
+/// frees and returns their memory. The built-in back ends' platforms last as long as the process.
+#[derive(Clone)]
+pub struct Platform(pub(crate) Arc<PlatformState>);
+
+pub(crate) struct PlatformState {
+    pub devices: Vec<DeviceState>,
+    pub timelines: Arc<Timelines>,
+    pub reports: Arc<Reports>,
+}
+
+impl Platform {
+    /// Makes a platform of `drivers`, whose positions are their ordinals. Makes no driver call.
+    pub fn new(name: &str, drivers: Vec<Arc<dyn Driver>>) -> Self {
+        let reports = Arc::new(Reports::new(name));
+        let link = |(ordinal, driver)| Arc::new(Link::new(driver, ordinal, reports.clone()));
+        let links: Vec<_> = drivers.into_iter().enumerate().map(link).collect();
+        let timelines = Arc::new(Timelines::new(&links));
+        let devices = links.into_iter().map(DeviceState::new).collect();
+        Self(Arc::new(PlatformState { devices, timelines, reports }))
+    }
+
+    /// The back end's name.
+    pub fn name(&self) -> &str {
+        &self.0.reports.platform
+    }
+
+    /// All its devices.
+    pub fn devices(&self) -> Vec<Device> {
+        (0..self.0.devices.len()).map(|ordinal| Device::new(self.clone(), ordinal)).collect()
+    }
+
+    /// The device with this ordinal.
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        let count = self.0.devices.len();
+        if ordinal >= count {
+            let reason = format!("there is no device {ordinal}, as it has {count}");
+            return Err(Error::Unavailable { backend: self.name().to_owned(), reason });
+        }
+        Ok(Device::new(self.clone(), ordinal))
+    }
+
+    /// Sends failures that have no caller, as in a drop, to `handler` rather than to `log`.
+    ///
+    /// It runs with no pool lock held.
+    pub fn on_error(&self, handler: impl Fn(&Error) + Send + Sync + 'static) {
+        self.0.reports.set_handler(Arc::new(handler));
+    }
+}
+
+impl PartialEq for Platform {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Platform {}
+
+impl fmt::Debug for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Platform").field(&self.name()).finish()
+    }
+}
+
+impl Drop for PlatformState {
+    fn drop(&mut self) {
+        for device in self.devices.iter().filter(|device| !device.link.is_forked()) {
+            for core in device.registry.all() {
+                self.reports.report(core.tear_down());
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Allocation, from the fast path down to the heap's free ranges.
+
+use super::core::Core;
+use super::lane::OpenLane;
+use super::request::{LARGE, Shape};
+use crate::heap::{Heap, Zone};
+use crate::order::{Signal, Site};
+use crate::{DevicePtr, On, Order, Request, Result};
+
+impl Core {
+    /// The fast path: one uncontended lock, and no driver call or heap allocation.
+    #[inline]
+    pub fn alloc(&self, on: On, request: Request) -> Result<DevicePtr> {
+        let Some(queue) = on.direct(&self.link).filter(|_| request.is_plain(self.unit())) else {
+            return self.alloc_general(on, request);
+        };
+        let shape = Shape::of(request.size, self.shift);
+        let mut lane = self.lane(queue.timeline()).open();
+        match lane.reuse(shape).or_else(move || self.take_range(lane, shape)) {
+            Some(addr) => Ok(DevicePtr::new(addr)),
+            None => self.alloc_missed(queue, shape),
+        }
+    }
+
+    /// Serves a bucket miss from the queue's own ranges or the clean ones.
+    #[inline(never)]
+    fn take_range(&self, mut lane: OpenLane, shape: Shape) -> Option<usize> {
+        let timeline = &*lane.lane.timeline;
+        let mut heap = self.heap.lock();
+        if shape.class == LARGE {
+            lane.flush_recent(&mut heap);
+        }
+        let zone = if heap.one_zone { Zone::Large } else { shape.zone() };
+        let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot)?;
+        heap.counts.own_range_hits += u64::from(was_own);
+        heap.counts.completed_hits += u64::from(!was_own);
+        let addr = heap.ranges[node].addr;
+        lane.admit(shape, addr, node);
+        self.note_admission(&mut lane, &mut heap);
+        Some(addr)
+    }
+
+    /// Samples the peak, and passes on the limit for buckets that follows from it.
+    #[inline]
+    pub(super) fn note_admission(&self, lane: &mut OpenLane, heap: &mut Heap) {
+        // Other lanes' counters are read only when the ranges handed out could make a new peak.
+        if heap.ranges.handed_out > heap.budget.peak_used.min(heap.tuning.peak_live) {
+            heap.note_used(self.used());
+        }
+        lane.books.bucket_limit = heap.tuning.bucket_bytes();
+    }
+
+    #[cold]
+    fn alloc_missed(&self, queue: &crate::Queue, shape: Shape) -> Result<DevicePtr> {
+        let site = Site::late(&self.timelines, queue.timeline(), queue.raw());
+        self.metered(|| self.miss(&site, shape, self.unit()))
+    }
+
+    /// Checks a request against its queue, before anything is changed.
+    pub fn check(&self, on: On, request: Request) -> Result<()> {
+        request.check()?;
+        self.link.check_process()?;
+        on.device().map_or(Ok(()), |device| self.link.check_device(device.link()))
+    }
+
+    #[inline(never)]
+    fn alloc_general(&self, on: On, request: Request) -> Result<DevicePtr> {
+        self.check(on, request)?;
+        if request.size == 0 {
+            return Ok(DevicePtr::NULL);
+        }
+        self.metered(|| {
+            let site = on.site(&self.timelines, &self.link)?;
+            let shape = Shape::of(request.size, self.shift);
+            let found = (request.align <= self.unit()).then(|| {
+                let mut lane = self.lane(site.timeline).open();
+                lane.reuse(shape).or_else(move || self.take_range(lane, shape))
+            });
+            let ptr = match found.flatten() {
+                Some(addr) => DevicePtr::new(addr),
+                None => self.miss(&site, shape, request.align.max(self.unit()))?,
+            };
+            if site.is_capturing() {
+                let (mut lane, id, _) = self.locate(ptr, Some(site.timeline))?;
+                lane.tie(id).born = Some(site.timeline.open());
+            }
+            if request.zeroed {
+                self.zero(&site, ptr, request.size).inspect_err(|_| {
+                    self.free_at(&site, ptr).unwrap_or_else(|error| self.abandon(ptr, error));
+                })?;
+            }
+            Ok(ptr)
+        })
+    }
+
+    /// Zeroes a block so that all later work on its queue sees that, or with no queue, all work.
+    #[cold]
+    fn zero(&self, site: &Site, ptr: DevicePtr, len: usize) -> Result<()> {
+        let link = &self.link;
+        let fill = |raw, ordered: bool| {
+            // SAFETY: the queue is alive for this call, and nobody else has the block yet.
+            unsafe { link.call().fill(raw, ptr, 0, len) }?;
+            if ordered {
+                return Ok(None);
+            }
+            let signal = Signal::new(link)?;
+            // SAFETY: the event is ours.
+            unsafe { link.call().record(signal.raw, raw) }.map(|()| Some(signal))
+        };
+        if let Some(raw) = site.raw {
+            if let Some(signal) = fill(raw, site.timeline.is_in_order())? {
+                // SAFETY: both handles are alive.
+                unsafe { link.call().wait(raw, signal.raw) }?;
+            }
+            return Ok(());
+        }
+        // A queue of its own, so that the wait is for the fill alone.
+        let raw = link.call().create_queue(Order::InOrder)?;
+        self.heap.lock().counts.host_waits += 1;
+        let done = fill(raw, false).and_then(|signal| signal.map_or(Ok(()), |s| s.synchronize()));
+        // SAFETY: the queue was made above.
+        link.note(unsafe { link.call().destroy_queue(raw) });
+        Ok(done?)
+    }
+}

@@ -1,0 +1,211 @@
+//! The safe, owning buffer.
+
+use std::fmt;
+
+use super::core::Core;
+use crate::sync::Arc;
+use crate::{Device, DevicePtr, Event, Misuse, On, Queue, Result};
+
+/// Keeps a pool alive for one queue's buffers, in a cache line that other queues never write.
+#[repr(align(128))]
+pub(super) struct Lease {
+    core: Arc<Core>,
+    device: Device,
+}
+
+impl Lease {
+    pub fn new(core: Arc<Core>, device: Device) -> Self {
+        Self { core, device }
+    }
+}
+
+/// A block that is freed in queue order when dropped.
+///
+/// Its methods run on its own queue, in order even if that queue is not. A buffer from
+/// [`Pool::alloc_sync`](crate::Pool::alloc_sync) has no queue, and its methods block until they are
+/// done. Until it is written, a buffer holds whatever its memory last did.
+pub struct Buffer {
+    /// Null once it has been freed or given away.
+    ptr: DevicePtr,
+    len: usize,
+    queue: Option<Queue>,
+    lease: Arc<Lease>,
+}
+
+impl Buffer {
+    #[inline]
+    pub(super) fn new(lease: Arc<Lease>, queue: Option<Queue>, ptr: DevicePtr, len: usize) -> Self {
+        Self { ptr, len, queue, lease }
+    }
+
+    /// Its address, which is null if it is empty.
+    #[inline]
+    pub fn ptr(&self) -> DevicePtr {
+        self.ptr
+    }
+
+    /// The size that was asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether that size is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The queue that its methods and its free are ordered on.
+    pub fn queue(&self) -> Option<&Queue> {
+        self.queue.as_ref()
+    }
+
+    /// The device of its pool.
+    pub fn device(&self) -> &Device {
+        &self.lease.device
+    }
+
+    #[inline]
+    fn on(&self) -> On<'_> {
+        self.queue.as_ref().map_or(On::no_queue(), On::queue)
+    }
+
+    /// Runs `work` on the buffer's queue after its earlier work, or else on a new one to its end.
+    fn run(&self, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
+        match &self.queue {
+            Some(queue) => queue.barrier().and_then(|()| work(queue)),
+            None => {
+                let queue = self.device().create_queue()?;
+                work(&queue).and_then(|()| queue.record()?.synchronize())
+            }
+        }
+    }
+
+    fn range(&self, offset: usize, len: usize) -> Result<DevicePtr> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.len => Ok(self.ptr.offset(offset)),
+            _ => Err(Misuse::OutOfBounds { offset, len, size: self.len }.into()),
+        }
+    }
+
+    /// Sets every byte to `byte`.
+    pub fn fill(&mut self, byte: u8) -> Result<()> {
+        // SAFETY: the block is ours, and its free comes after this work.
+        self.run(|queue| unsafe { queue.fill(self.ptr, byte, self.len) })
+    }
+
+    /// Copies `bytes` in at `offset`, and waits for that.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let dst = self.range(offset, bytes.len())?;
+        // SAFETY: the range is inside our block.
+        self.run(|queue| unsafe { queue.write(dst, bytes) })
+    }
+
+    /// Copies out from `offset` into `bytes`, and waits for that.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let src = self.range(offset, bytes.len())?;
+        // SAFETY: the range is inside our block.
+        self.run(|queue| unsafe { queue.read(src, bytes) })
+    }
+
+    /// Copies all of `source` to the start of this buffer. If their queues differ, each waits for
+    /// the other, so that the copy comes between the source's earlier and later work.
+    pub fn copy_from(&mut self, source: &Buffer) -> Result<()> {
+        self.range(0, source.len)?;
+        self.lease.core.link.check_platform(&source.lease.core.link)?;
+        self.run(|queue| {
+            // SAFETY: both blocks are live and distinct, and the source is ordered round the copy.
+            let copy = || unsafe { queue.copy(self.ptr, source.ptr, source.len) };
+            let other = match &source.queue {
+                Some(other) if other == queue => return copy(),
+                Some(other) => queue.wait(&other.record()?).map(|()| Some(other))?,
+                None => None,
+            };
+            copy()?;
+            let ordered = queue.record().and_then(|copied| match other {
+                Some(other) => other.wait(&copied),
+                None => copied.synchronize(),
+            });
+            // The source must not change under the copy, even if ordering it failed.
+            ordered
+                .inspect_err(|_| self.lease.core.link.reports.report(queue.device().synchronize()))
+        })
+    }
+
+    /// Declares that `queue` uses the buffer, so that its free also waits for the work put there
+    /// until then. It does not order that work after the buffer's own.
+    pub fn record_use(&self, queue: &Queue) -> Result<()> {
+        self.lease.core.record_use(queue.into(), self.ptr, true)
+    }
+
+    /// Makes `queue` the buffer's queue, after making it wait for the present one.
+    pub fn move_to(&mut self, queue: &Queue) -> Result<()> {
+        self.lease.core.link.check_platform(queue.device().link())?;
+        match &self.queue {
+            Some(present) if present == queue => return Ok(()),
+            Some(present) => queue.wait(&present.record()?)?,
+            // Any queue may have been using it.
+            None => self.lease.core.record_use(On::no_queue(), self.ptr, false)?,
+        }
+        self.queue = Some(queue.clone());
+        Ok(())
+    }
+
+    /// Frees it as dropping does, but returns any error.
+    pub fn free(mut self) -> Result<()> {
+        self.lease.core.free(self.on(), self.ptr)?;
+        self.ptr = DevicePtr::NULL;
+        Ok(())
+    }
+
+    /// Frees it after the work on `queue` as well as on its own. Neither waits for the other.
+    pub fn free_on(self, queue: &Queue) -> Result<()> {
+        self.free_with(queue, |core, ptr| core.free(queue.into(), ptr))
+    }
+
+    /// As [`free_on`](Self::free_on), after making `queue` wait for `wait`. The event finishes when
+    /// `queue` has passed the free.
+    pub fn free_after(self, queue: &Queue, wait: &[Event]) -> Result<Event> {
+        self.free_with(queue, |core, ptr| core.free_after(queue.into(), ptr, wait))
+    }
+
+    fn free_with<T>(
+        mut self,
+        queue: &Queue,
+        free: impl FnOnce(&Core, DevicePtr) -> Result<T>,
+    ) -> Result<T> {
+        let core = &*self.lease.core;
+        if self.queue() != Some(queue) {
+            // If the free fails the buffer is dropped, and must still wait for `queue`.
+            core.record_use(queue.into(), self.ptr, false)?;
+            core.record_use(self.on(), self.ptr, false)?;
+        }
+        let freed = free(core, self.ptr)?;
+        self.ptr = DevicePtr::NULL;
+        Ok(freed)
+    }
+
+    /// Gives up ownership. The block is then freed with [`Pool::free_raw`](crate::Pool::free_raw).
+    #[must_use = "the block is leaked unless it is freed"]
+    pub fn into_raw(mut self) -> DevicePtr {
+        std::mem::take(&mut self.ptr)
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        let core = &self.lease.core;
+        if !self.ptr.is_null()
+            && let Err(error) = core.free(self.on(), self.ptr)
+        {
+            core.abandon(self.ptr, error);
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {} on {:?})", self.len, self.ptr, self.device())
+    }
+}

@@ -1,0 +1,256 @@
+//! Making a pool.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::core::{Core, OutOfMemoryHandler};
+use super::{Pool, PoolId};
+use crate::backend::{MemorySpec, Provider};
+use crate::heap::{Budget, Heap, Supply, Tuning};
+use crate::settings::Settings;
+use crate::sync::{Arc, Lock};
+use crate::{Backing, Device, DevicePtr, Error, MemoryKind, OutOfMemory, Result};
+
+const DEFAULT_ALIGNMENT: usize = 256;
+
+/// The settings of a new [`Pool`].
+///
+/// For device memory, what is not set here comes from the `STREAMPOOL` environment variable.
+#[must_use]
+pub struct PoolBuilder {
+    device: Device,
+    spec: MemorySpec,
+    settings: Settings,
+    origin: Origin,
+    on_out_of_memory: Option<OutOfMemoryHandler>,
+}
+
+enum Origin {
+    Device,
+    Provider(Arc<dyn Provider>),
+    Memory(Range<usize>),
+}
+
+impl PoolBuilder {
+    pub(super) fn new(device: &Device) -> Self {
+        let (device, (spec, settings)) = (device.clone(), Default::default());
+        Self { device, spec, settings, origin: Origin::Device, on_out_of_memory: None }
+    }
+
+    /// The kind of memory. The default is [`MemoryKind::Device`].
+    pub fn kind(mut self, kind: MemoryKind) -> Self {
+        self.spec.kind = kind;
+        self
+    }
+
+    /// Hints that kernels never write the pool's memory. Fills and copies still may.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.spec.read_only = read_only;
+        self
+    }
+
+    /// The most that the pool ever holds, even briefly. The default is no limit.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.settings.limit = Some(bytes);
+        self
+    }
+
+    /// Memory to take at once, so that early allocations need not grow the pool.
+    pub fn initial_size(mut self, bytes: usize) -> Self {
+        self.settings.initial_size = Some(bytes);
+        self
+    }
+
+    /// Trims the pool to `bytes` whenever a queue or the device is synchronised through this
+    /// library. By default the pool keeps what it has.
+    pub fn release_threshold(mut self, bytes: usize) -> Self {
+        self.settings.release_threshold = Some(bytes);
+        self
+    }
+
+    /// Device memory that growth leaves free, for libraries that call the driver themselves.
+    pub fn headroom(mut self, bytes: usize) -> Self {
+        self.settings.headroom = Some(bytes);
+        self
+    }
+
+    /// How many freed bytes may be pending on other queues before a request waits for them on the
+    /// device rather than grows the pool. The default is the peak of live bytes, or 256 MiB if
+    /// that is more.
+    pub fn pending_budget(mut self, bytes: usize) -> Self {
+        self.settings.pending_budget = Some(bytes);
+        self
+    }
+
+    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 256 B.
+    pub fn alignment(mut self, bytes: usize) -> Self {
+        self.settings.alignment = Some(bytes);
+        self
+    }
+
+    /// Pages or slabs.
+    pub fn backing(mut self, backing: Backing) -> Self {
+        self.settings.backing = Some(backing);
+        self
+    }
+
+    /// The trade between memory and time: the pool grows to this fraction above its peak of live
+    /// bytes before it moves pages. 0 holds the least, and more is faster.
+    ///
+    /// The default starts small, widens while moves keep recurring, and narrows as the device fills.
+    pub fn slack(mut self, fraction: f64) -> Self {
+        self.settings.slack = Some(Some(fraction));
+        self
+    }
+
+    /// Applies settings in text form, such as `limit=8GiB,backing=slabs`.
+    pub fn settings(mut self, text: &str) -> Result<Self> {
+        self.settings = self.settings.with(text)?;
+        if self.settings.late_fences.is_some() {
+            let reason = "it belongs to queues; set it in their options or the environment";
+            return Err(Error::setting("late_fences", reason));
+        }
+        Ok(self)
+    }
+
+    /// Takes memory from `provider` rather than from the device's own.
+    pub fn provider(mut self, provider: Arc<dyn Provider>) -> Self {
+        self.origin = Origin::Provider(provider);
+        self
+    }
+
+    /// Divides `len` bytes at `ptr` that the caller already has. The pool never grows or frees.
+    ///
+    /// # Safety
+    ///
+    /// The range is initialised memory of the pool's kind that the device's queues can reach, and
+    /// no work is pending on it. It stays valid, and is used only through the pool, until the pool
+    /// and its blocks are gone and their work is done.
+    pub unsafe fn over(mut self, ptr: DevicePtr, len: usize) -> Self {
+        self.origin = Origin::Memory(ptr.addr()..ptr.addr().wrapping_add(len));
+        self
+    }
+
+    /// Calls `handler`, with no pool lock held, before a request blocks the host or fails. If it
+    /// returns `true` the request is tried again, for as long as each call frees something.
+    pub fn on_out_of_memory(
+        mut self,
+        handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.on_out_of_memory = Some(Box::new(handler));
+        self
+    }
+
+    /// Makes the pool.
+    pub fn build(self) -> Result<Pool> {
+        let device = self.device.clone();
+        let core = self.build_core();
+        device.link().reports.deliver();
+        Ok(Pool::new(device, core?, true))
+    }
+
+    pub(super) fn build_core(self) -> Result<Arc<Core>> {
+        let Self { device, spec, mut settings, origin, on_out_of_memory } = self;
+        let link = device.link();
+        link.check_process()?;
+        let environment = Settings::from_environment()?;
+        if spec.kind == MemoryKind::Device && matches!(origin, Origin::Device) {
+            settings = settings.or(environment);
+        }
+        settings.check()?;
+        let unit = settings.alignment.unwrap_or(DEFAULT_ALIGNMENT);
+        let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
+        let new_heap = |supply| {
+            let budget = Budget::new(limit, settings.headroom.unwrap_or(0));
+            Heap::new(
+                supply,
+                budget,
+                Tuning::new(settings.slack.flatten()),
+                device.timelines().clone(),
+            )
+        };
+        let from_provider = |provider| {
+            let (supply, backing) = choose_supply(provider, settings.backing.unwrap_or_default())?;
+            Ok::<_, Error>((new_heap(supply), backing))
+        };
+        let (heap, backing) = match origin {
+            Origin::Device => from_provider(link.call().provider(spec)?)?,
+            Origin::Provider(provider) => from_provider(provider)?,
+            Origin::Memory(range) => {
+                let mut heap = new_heap(Supply::Fixed);
+                heap.adopt(usable_part(range, unit, &settings)?);
+                (heap, Backing::Slabs)
+            }
+        };
+        let core = Arc::new(Core {
+            link: link.clone(),
+            shift: unit.ilog2(),
+            lanes: Default::default(),
+            heap: Lock::new(heap).into(),
+            timelines: device.timelines().clone(),
+            registry: Arc::downgrade(&device.state().registry),
+            id: PoolId::next(),
+            kind: spec.kind,
+            backing,
+            release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
+            pending_budget: settings.pending_budget,
+            on_out_of_memory,
+            closed: false.into(),
+            driver_calls: Default::default(),
+        });
+        core.prefill(settings.initial_size.unwrap_or(0))?;
+        device.state().registry.add(core.clone());
+        Ok(core)
+    }
+}
+
+fn choose_supply(provider: Arc<dyn Provider>, backing: Backing) -> Result<(Supply, Backing)> {
+    match (backing, provider.pages().map(|pages| pages.by_default())) {
+        (Backing::Pages, None) => {
+            Err(Error::setting("backing", "the back end cannot map pages of this kind of memory"))
+        }
+        (Backing::Pages, _) | (Backing::Auto, Some(true)) => {
+            Ok((Supply::pages(provider), Backing::Pages))
+        }
+        _ => Ok((Supply::slabs(provider), Backing::Slabs)),
+    }
+}
+
+/// The aligned part of the user's memory, within the limit.
+fn usable_part(range: Range<usize>, unit: usize, settings: &Settings) -> Result<Range<usize>> {
+    if settings.backing == Some(Backing::Pages) {
+        return Err(Error::setting("backing", "a pool over the user's memory has no pages"));
+    }
+    let start = range.start.checked_next_multiple_of(unit).filter(|_| range.start != 0);
+    let len = start.map_or(0, |start| range.end.saturating_sub(start));
+    match (start, len.min(settings.limit.unwrap_or(usize::MAX)) & !(unit - 1)) {
+        (Some(start), len @ 1..) => Ok(start..start + len),
+        _ => Err(Error::setting("over", format!("the memory holds no block aligned to {unit}"))),
+    }
+}
+
+impl Core {
+    fn prefill(&self, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        crate::Request::new(bytes).check().map_err(|e| Error::setting("initial_size", e))?;
+        let (filled, calls) = crate::link::counting_calls(|| {
+            self.heap.lock().prefill(bytes, self.unit(), &self.link)
+        });
+        self.driver_calls.store(calls, crate::sync::Ordering::Relaxed);
+        if matches!(filled, Ok(true)) {
+            return Ok(());
+        }
+        self.link.note(self.heap.lock().trim(0));
+        Err(filled.err().unwrap_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(bytes)))))
+    }
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("PoolBuilder").field("device", &self.device).field("spec", &self.spec))
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,115 @@
+//! What a pool's handles and buffers share.
+
+use crossbeam_utils::CachePadded;
+
+use super::lane::{Block, BlockId, Lane, OpenLane, Status};
+use super::{BlockInfo, PoolId, Registry};
+use crate::heap::{Heap, State};
+use crate::link::{Link, counting_calls};
+use crate::order::{Timeline, Timelines};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Lock, Ordering, Table};
+use crate::{Backing, Device, DevicePtr, MemoryKind, Misuse, OutOfMemory, Result};
+
+pub(crate) type OutOfMemoryHandler = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+
+pub(crate) struct Core {
+    pub link: Arc<Link>,
+    /// The pool's alignment is `1 << shift`.
+    pub shift: u32,
+    /// By slot.
+    pub lanes: Table<Lane>,
+    pub heap: CachePadded<Lock<Heap>>,
+    pub timelines: Arc<Timelines>,
+    pub registry: std::sync::Weak<Registry>,
+    pub id: PoolId,
+    pub kind: MemoryKind,
+    pub backing: Backing,
+    pub release_threshold: usize,
+    pub pending_budget: Option<usize>,
+    pub on_out_of_memory: Option<OutOfMemoryHandler>,
+    /// Its last handle is gone, so it gives back all that it can.
+    pub closed: AtomicBool,
+    pub driver_calls: CachePadded<AtomicU64>,
+}
+
+impl Core {
+    #[inline]
+    pub fn unit(&self) -> usize {
+        1 << self.shift
+    }
+
+    #[inline]
+    pub fn lane(&self, timeline: &Timeline) -> &Lane {
+        let new = || Lane::new(self.timelines.get(timeline.slot).clone());
+        self.lanes.get_or_insert(timeline.slot.index(), new)
+    }
+
+    /// Live bytes, which are exact while no other thread is in the pool.
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.used()).sum()
+    }
+
+    /// Runs work that may call the driver: counts the calls, then reports stray failures.
+    /// No lock may be held when it returns.
+    #[inline]
+    pub fn metered<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (result, calls) = counting_calls(work);
+        if calls != 0 {
+            self.driver_calls.fetch_add(calls, Ordering::Relaxed);
+            self.link.reports.deliver();
+        }
+        result
+    }
+
+    /// The live block that holds `ptr`, with its lane locked. `likely` is tried first.
+    #[inline]
+    pub fn locate(
+        &self,
+        ptr: DevicePtr,
+        likely: Option<&Timeline>,
+    ) -> Result<(OpenLane<'_>, BlockId, Block), Misuse> {
+        let look = |slot: usize, addr| {
+            let lane = self.lanes.get(slot)?.open();
+            let (id, &block) = lane.find(addr)?;
+            Some((lane, id, block))
+        };
+        let found = match likely.and_then(|timeline| look(timeline.slot.index(), ptr.addr())) {
+            Some(found) => Some(found),
+            None => {
+                let mut heap = self.heap.lock();
+                let node = heap.ranges.find(ptr.addr()).ok_or(Misuse::ForeignPointer(ptr))?;
+                let (base, state) = (heap.ranges[node].addr, heap.ranges[node].state);
+                drop(heap);
+                if let State::Used(slot) = state { look(slot.index(), base) } else { None }
+            }
+        };
+        let holds = |b: &Block| b.status != Status::Cached && ptr.addr() - b.addr < b.size;
+        found.filter(|(_, _, block)| holds(block)).ok_or(Misuse::DoubleFree(ptr))
+    }
+
+    /// As [`Self::locate`], for calls that need the start of a block.
+    #[inline]
+    pub fn locate_start(
+        &self,
+        ptr: DevicePtr,
+        likely: Option<&Timeline>,
+    ) -> Result<(OpenLane<'_>, BlockId, Block), Misuse> {
+        let found = self.locate(ptr, likely)?;
+        let base = DevicePtr::new(found.2.addr);
+        if base == ptr { Ok(found) } else { Err(Misuse::InteriorPointer { ptr, base }) }
+    }
+
+    pub fn describe(&self, device: &Device, ptr: DevicePtr) -> Option<BlockInfo> {
+        self.link.check_process().ok()?;
+        let (_, _, block) = self.locate(ptr, None).ok()?;
+        Some(BlockInfo {
+            base: DevicePtr::new(block.addr),
+            size: block.requested(),
+            usable_size: block.size,
+            kind: self.kind,
+            device: device.clone(),
+            pool: self.id,
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! Frees and declared uses: which fences a block leaves with.
+
+use super::core::Core;
+use super::lane::{BlockId, OpenLane, Status};
+use crate::order::{Fences, Site, Use};
+use crate::sync::Ordering;
+use crate::{DevicePtr, Error, Event, On, Result};
+
+impl Core {
+    /// The fast path: a block with no declared use, freed on the queue that allocated it.
+    #[inline]
+    pub fn free(&self, on: On, ptr: DevicePtr) -> Result<()> {
+        if let Some(queue) = on.direct(&self.link)
+            && let Some(lane) = self.lanes.get(queue.timeline().slot.index())
+        {
+            let mut lane = lane.open();
+            if let Some((id, block)) = lane.find(ptr.addr())
+                && block.status == Status::Live
+            {
+                let epoch = queue.timeline().open().epoch;
+                lane.retire(id);
+                if !lane.cache(id, epoch) {
+                    self.spill(lane, id, epoch);
+                }
+                return Ok(());
+            }
+        }
+        self.free_general(on, ptr)
+    }
+
+    /// Gives the heap a block that its lane has no room for.
+    #[inline(never)]
+    fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
+        self.metered(move || {
+            let node = lane.evict(id).node;
+            let mut heap = self.heap.lock();
+            lane.flush_recent(&mut heap);
+            heap.give_back(node, &lane.lane.timeline, epoch);
+        });
+        self.reap_if_closed();
+    }
+
+    #[inline(never)]
+    fn free_general(&self, on: On, ptr: DevicePtr) -> Result<()> {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        let freed = self.metered(|| self.free_at(&on.site(&self.timelines, &self.link)?, ptr));
+        self.reap_if_closed();
+        freed.or_else(|error| if error.is_after_the_end() { Ok(()) } else { Err(error) })
+    }
+
+    /// Frees a block after the work on `site`, and after all that it is tied to.
+    #[inline]
+    pub(super) fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
+        let (mut lane, id, block) = self.locate_start(ptr, Some(site.timeline))?;
+        let fence = site.stamp()?;
+        let mut fences = Fences::from(fence);
+        if block.status == Status::Tied || site.is_capturing() {
+            let born = self.add_ties(&lane, block.addr, &mut fences)?;
+            fences.extend(site.before_capture(born));
+            // The free's own fence stands for all that its queue is ordered after.
+            let view = self.timelines.view(site.timeline);
+            fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
+        }
+        lane.retire(id);
+        let own = &*lane.lane.timeline;
+        match *fences.as_slice() {
+            [only] if only.slot == own.slot && own.is_in_order() && lane.cache(id, only.epoch) => {}
+            _ => self.heap.lock().give_back_after(lane.evict(id).node, fences),
+        }
+        Ok(())
+    }
+
+    /// Adds the fences of a block's uses and graph, and returns the graph's.
+    fn add_ties(
+        &self,
+        lane: &OpenLane,
+        addr: usize,
+        fences: &mut Fences,
+    ) -> Result<Option<crate::order::Fence>> {
+        let Some(ties) = lane.books.ties.get(&addr) else { return Ok(None) };
+        let in_graph = ties.born.map(|fence| Use { fence, until_free: true });
+        for declared in ties.uses.iter().copied().chain(in_graph) {
+            self.timelines.settle_use(declared, fences)?;
+        }
+        Ok(ties.born)
+    }
+
+    /// Frees a block after `wait`, and returns an event for that point of the queue.
+    pub fn free_after(&self, on: On, ptr: DevicePtr, wait: &[Event]) -> Result<Event> {
+        self.link.check_process()?;
+        if !ptr.is_null() {
+            self.locate_start(ptr, None)?;
+        }
+        self.wait_for_all(on, wait)?;
+        // Recorded first, so that on any error the block is still live.
+        let event = on.record()?;
+        self.free(on, ptr).map(|()| event)
+    }
+
+    /// Makes a queue wait for all of `events`, or for none if one is not of this platform.
+    pub fn wait_for_all(&self, on: On, events: &[Event]) -> Result<()> {
+        self.link.check_platform(on.handle()?.0.link())?;
+        events.iter().try_for_each(|event| self.link.check_platform(event.device().link()))?;
+        events.iter().try_for_each(|event| on.wait(event))
+    }
+
+    /// Reports a free that failed with no caller to try again, and holds the block back until
+    /// every device has been seen idle.
+    #[cold]
+    pub fn abandon(&self, ptr: DevicePtr, error: Error) {
+        if let Ok((mut lane, id, block)) = self.locate_start(ptr, None) {
+            let mut fences = self.timelines.defer_all_devices();
+            let in_graph =
+                self.link.is_capturing() || self.add_ties(&lane, block.addr, &mut fences).is_err();
+            // A graph that cannot be named could outlast any fence, so its block is never reused.
+            if !in_graph {
+                lane.retire(id);
+                self.heap.lock().give_back_after(lane.evict(id).node, fences);
+            }
+        }
+        self.link.reports.report::<()>(Err(error));
+    }
+
+    /// Frees a block that no work can touch, unless through a graph or a declared use.
+    pub fn free_idle(&self, ptr: DevicePtr) -> Result<()> {
+        if ptr.is_null() || self.link.is_forked() {
+            return Ok(());
+        }
+        let freed = self.metered(|| {
+            let no_queue = self.timelines.whole(&self.link);
+            let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
+            let mut fences = Fences::default();
+            if block.status == Status::Tied {
+                self.add_ties(&lane, block.addr, &mut fences)?;
+            }
+            lane.retire(id);
+            if block.status == Status::Tied || !lane.cache(id, 0) {
+                self.heap.lock().give_back_after(lane.evict(id).node, fences);
+            }
+            Ok(())
+        });
+        self.reap_if_closed();
+        freed
+    }
+
+    /// Makes the block's free also wait for work on `on`: up to the free, or only up to now.
+    pub fn record_use(&self, on: On, ptr: DevicePtr, until_free: bool) -> Result<()> {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        self.metered(|| {
+            let site = on.site(&self.timelines, &self.link)?;
+            let (mut lane, id, _) = self.locate(ptr, None)?;
+            let declared = match until_free {
+                true => site.declare()?,
+                false => Use { fence: site.stamp()?, until_free },
+            };
+            let uses = &mut lane.tie(id).uses;
+            // A later use on a timeline covers the earlier ones there.
+            uses.retain(|earlier| match earlier.until_free {
+                true => earlier.fence.slot != declared.fence.slot || !declared.until_free,
+                false => {
+                    earlier.fence.slot != declared.fence.slot
+                        && !self.timelines.is_complete(earlier.fence)
+                }
+            });
+            uses.push(declared);
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub(super) fn reap_if_closed(&self) {
+        if self.closed.load(Ordering::Relaxed) && !self.link.is_forked() {
+            self.link.reports.report(self.reap(false));
+        }
+    }
+}

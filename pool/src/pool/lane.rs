@@ -1,0 +1,274 @@
+//! A lane: the blocks that one queue has allocated, and its buckets of freed ones.
+//!
+//! A bucket holds only blocks that the lane's queue may take at once.
+
+use hashbrown::{HashMap, HashTable};
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::request::{CLASSES, LARGE, Shape};
+use crate::heap::{Heap, NodeId};
+use crate::order::{Fence, Timeline, Use};
+use crate::sync::{Arc, AtomicU64, AtomicUsize, Guard, Lock, Ordering};
+
+/// Large blocks that a lane keeps, for as long as each large request matches one of them.
+const RECENT: usize = 8;
+
+const NONE: u32 = u32::MAX;
+
+#[repr(align(128))]
+pub(crate) struct Lane {
+    books: Lock<Books>,
+    /// Written under the lock, and read by others without it.
+    used: AtomicUsize,
+    allocs: AtomicU64,
+    pub timeline: Arc<Timeline>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BlockId(u32);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub addr: usize,
+    pub size: usize,
+    /// The size asked for while it is live, and the epoch of its free while it is cached.
+    word: u64,
+    pub node: NodeId,
+    /// The next block in its bucket.
+    next: u32,
+    class: u8,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Live,
+    /// Live, with an entry in `ties`.
+    Tied,
+    Cached,
+}
+
+impl Block {
+    pub fn requested(&self) -> usize {
+        self.word as usize
+    }
+}
+
+/// What a free must see to, beyond its own queue.
+#[derive(Clone, Default)]
+pub(crate) struct Ties {
+    pub uses: SmallVec<[Use; 2]>,
+    /// The graph that it was allocated in.
+    pub born: Option<Fence>,
+}
+
+pub(crate) struct Books {
+    blocks: Slab<Block>,
+    by_address: HashTable<u32>,
+    buckets: [u32; CLASSES],
+    bucket_bytes: usize,
+    pub bucket_limit: usize,
+    recent: SmallVec<[u32; RECENT]>,
+    /// While above 0, frees go straight to the heap.
+    pub bypass: u32,
+    pub ties: HashMap<usize, Ties>,
+    pub requested: usize,
+    pub peak_used: usize,
+    pub frees: u64,
+    /// Allocations that no bucket served.
+    pub misses: u64,
+}
+
+#[inline]
+fn hash(addr: usize) -> u64 {
+    let product = addr as u128 * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
+}
+
+impl Lane {
+    pub fn new(timeline: Arc<Timeline>) -> Self {
+        let books = Books {
+            blocks: Slab::new(),
+            by_address: HashTable::new(),
+            buckets: [NONE; CLASSES],
+            bucket_bytes: 0,
+            bucket_limit: 0,
+            recent: SmallVec::new(),
+            bypass: 0,
+            ties: HashMap::new(),
+            requested: 0,
+            peak_used: 0,
+            frees: 0,
+            misses: 0,
+        };
+        let (used, allocs) = Default::default();
+        Self { books: Lock::new(books), used, allocs, timeline }
+    }
+
+    #[inline]
+    pub fn open(&self) -> OpenLane<'_> {
+        OpenLane { lane: self, books: self.books.lock() }
+    }
+
+    #[inline]
+    pub fn used(&self) -> usize {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn allocs(&self) -> u64 {
+        self.allocs.load(Ordering::Relaxed)
+    }
+}
+
+/// A lane, locked.
+pub(crate) struct OpenLane<'a> {
+    pub lane: &'a Lane,
+    pub books: Guard<'a, Books>,
+}
+
+impl OpenLane<'_> {
+    /// Takes a cached block of exactly this shape.
+    #[inline]
+    pub fn reuse(&mut self, shape: Shape) -> Option<usize> {
+        let books = &mut *self.books;
+        let block = if shape.class == LARGE {
+            let same = |&id: &u32| books.blocks[id as usize].size == shape.size;
+            let index = books.recent.iter().rposition(same)?;
+            &mut books.blocks[books.recent.swap_remove(index) as usize]
+        } else {
+            let head = &mut books.buckets[shape.class as usize % CLASSES];
+            let block = books.blocks.get_mut(*head as usize)?;
+            *head = block.next;
+            books.bucket_bytes -= shape.size;
+            block
+        };
+        (block.status, block.word) = (Status::Live, shape.requested as u64);
+        let addr = block.addr;
+        self.count_alloc(shape);
+        Some(addr)
+    }
+
+    /// Enters a block that came from the heap.
+    #[inline]
+    pub fn admit(&mut self, shape: Shape, addr: usize, node: NodeId) {
+        let Books { blocks, by_address, misses, .. } = &mut *self.books;
+        let Shape { requested, size, class } = shape;
+        let (word, status) = (requested as u64, Status::Live);
+        let id = blocks.insert(Block { addr, size, word, node, next: NONE, class, status });
+        by_address.insert_unique(hash(addr), id as u32, |&id| hash(blocks[id as usize].addr));
+        *misses += 1;
+        self.count_alloc(shape);
+    }
+
+    #[inline]
+    fn count_alloc(&mut self, shape: Shape) {
+        let used = self.lane.used() + shape.size;
+        self.lane.used.store(used, Ordering::Relaxed);
+        self.lane.allocs.store(self.lane.allocs() + 1, Ordering::Relaxed);
+        self.books.requested += shape.requested;
+        self.books.peak_used = self.books.peak_used.max(used);
+    }
+
+    /// The block that starts at `addr`, live or cached.
+    #[inline]
+    pub fn find(&self, addr: usize) -> Option<(BlockId, &Block)> {
+        let Books { blocks, by_address, .. } = &*self.books;
+        let id = *by_address.find(hash(addr), |&id| blocks[id as usize].addr == addr)?;
+        Some((BlockId(id), &blocks[id as usize]))
+    }
+
+    /// The ties of a live block, to add to.
+    pub fn tie(&mut self, id: BlockId) -> &mut Ties {
+        let books = &mut *self.books;
+        let block = &mut books.blocks[id.0 as usize];
+        block.status = Status::Tied;
+        books.ties.entry(block.addr).or_default()
+    }
+
+    /// Ends the life of a block, which is then [cached](Self::cache) or [evicted](Self::evict).
+    #[inline]
+    pub fn retire(&mut self, id: BlockId) {
+        let books = &mut *self.books;
+        let block = &books.blocks[id.0 as usize];
+        if block.status == Status::Tied {
+            books.ties.remove(&block.addr);
+        }
+        books.requested -= block.requested();
+        books.frees += 1;
+        self.lane.used.store(self.lane.used() - block.size, Ordering::Relaxed);
+    }
+
+    /// Keeps a retired block, freed in `epoch`, if there is room.
+    #[inline]
+    pub fn cache(&mut self, id: BlockId, epoch: u64) -> bool {
+        let books = &mut *self.books;
+        let block = &mut books.blocks[id.0 as usize];
+        if books.bypass != 0 {
+            return false;
+        } else if block.class == LARGE {
+            // Others that are waiting for this queue's memory should get it with an early event.
+            if books.recent.len() == RECENT || self.lane.timeline.is_contended() {
+                return false;
+            }
+            books.recent.push(id.0);
+        } else {
+            if books.bucket_bytes + block.size > books.bucket_limit {
+                return false;
+            }
+            books.bucket_bytes += block.size;
+            block.next =
+                std::mem::replace(&mut books.buckets[block.class as usize % CLASSES], id.0);
+        }
+        (block.status, block.word) = (Status::Cached, epoch);
+        true
+    }
+
+    /// Forgets a block that is in no bucket.
+    #[inline]
+    pub fn evict(&mut self, id: BlockId) -> Block {
+        let block = self.books.blocks.remove(id.0 as usize);
+        let entry = self.books.by_address.find_entry(hash(block.addr), |&other| other == id.0);
+        entry.expect("every block is in the index").remove();
+        block
+    }
+
+    #[inline]
+    pub fn has_recent(&self) -> bool {
+        !self.books.recent.is_empty()
+    }
+
+    /// Gives the cached large blocks to the heap.
+    #[inline]
+    pub fn flush_recent(&mut self, heap: &mut Heap) {
+        while let Some(id) = self.books.recent.pop() {
+            let block = self.evict(BlockId(id));
+            heap.give_back(block.node, &self.lane.timeline, block.word);
+        }
+    }
+
+    /// Gives every cached block to the heap.
+    pub fn flush(&mut self, heap: &mut Heap) {
+        self.flush_recent(heap);
+        if std::mem::take(&mut self.books.bucket_bytes) == 0 {
+            return;
+        }
+        for mut id in std::mem::replace(&mut self.books.buckets, [NONE; CLASSES]) {
+            while id != NONE {
+                let block = self.evict(BlockId(id));
+                heap.give_back(block.node, &self.lane.timeline, block.word);
+                id = block.next;
+            }
+        }
+    }
+
+    /// The size and fence of each cached block.
+    pub fn cached(&self) -> impl Iterator<Item = (usize, Fence)> {
+        let Books { blocks, buckets, recent, .. } = &*self.books;
+        let get = |id: u32| blocks.get(id as usize);
+        let bucket = move |&head: &u32| std::iter::successors(get(head), move |b| get(b.next));
+        (buckets.iter().flat_map(bucket).chain(recent.iter().filter_map(move |&id| get(id))))
+            .map(|block| (block.size, self.lane.timeline.fence(block.word)))
+    }
+}

@@ -1,0 +1,199 @@
+//! What happens when neither a bucket nor a ready range serves a request.
+//!
+//! The steps, in order: frees that are complete or already ordered before this queue; frees
+//! pending on other queues, if they are past the budget; moving pages or growing; the same at the
+//! least cost in memory; frees pending on other queues; idle memory of this and other pools; the
+//! user's callback; a host wait; and then the error.
+
+use super::core::Core;
+use super::request::Shape;
+use crate::heap::{Effort, Heap, Reach, Supplied, Taken, Wanted, Zone};
+use crate::order::{Site, View};
+use crate::{DevicePtr, Error, Result};
+
+/// How often the last attempt is repeated while other threads take what it waited for.
+const LAST_ATTEMPTS: usize = 8;
+
+struct Miss<'a> {
+    core: &'a Core,
+    site: &'a Site<'a>,
+    view: View<'a>,
+    wanted: Wanted,
+    pool: Supplied<'a>,
+    /// Live bytes, were the request served.
+    demand: usize,
+}
+
+impl Core {
+    /// Serves a request by whatever it takes. Called with no lock held.
+    pub(super) fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
+        let zone = if self.heap.lock().one_zone { Zone::Large } else { shape.zone() };
+        let allocs = self.lanes.iter().map(|lane| lane.allocs()).sum();
+        let miss = Miss {
+            core: self,
+            site,
+            view: self.timelines.view(site.timeline),
+            wanted: Wanted { size: shape.size, align, zone },
+            pool: Supplied { link: &self.link, unit: self.unit(), allocs },
+            demand: self.used() + shape.size,
+        };
+        let node = match miss.at_ease()? {
+            Some(node) => node,
+            None => {
+                let _bypass = self.bypass_buckets();
+                miss.under_pressure(shape.requested)?
+            }
+        };
+        let mut lane = self.lane(site.timeline).open();
+        let mut heap = self.heap.lock();
+        let addr = heap.ranges[node].addr;
+        lane.admit(shape, addr, node);
+        self.note_admission(&mut lane, &mut heap);
+        Ok(DevicePtr::new(addr))
+    }
+}
+
+type Found = Result<Option<crate::heap::NodeId>>;
+
+impl Miss<'_> {
+    fn reach(&self, waits: bool, thorough: bool) -> Reach<'_> {
+        Reach { view: &self.view, waits, thorough }
+    }
+
+    /// The steps that suffice while memory is plentiful.
+    fn at_ease(&self) -> Found {
+        self.core.flush_recent();
+        let mut heap = self.core.heap.lock();
+        heap.poll(Some(self.site.timeline), false);
+        if let Some(node) = self.reuse_ready(&mut heap, false)? {
+            return Ok(Some(node));
+        }
+        let over_budget = self.is_over_budget(&heap);
+        if over_budget || heap.is_tight(self.demand, self.wanted.size) {
+            drop(heap);
+            self.core.flush();
+            heap = self.core.heap.lock();
+            heap.poll(Some(self.site.timeline), over_budget);
+            if let Some(node) = self.reuse_ready(&mut heap, false)? {
+                return Ok(Some(node));
+            }
+        }
+        if self.is_over_budget(&heap)
+            && let Some(node) = self.reuse_pending(&mut heap, Effort::MoveOnly, false)?
+        {
+            return Ok(Some(node));
+        }
+        self.move_or_grow(&mut heap, self.reach(false, false), Effort::Normal)
+    }
+
+    fn is_over_budget(&self, heap: &Heap) -> bool {
+        let budget = self.core.pending_budget.unwrap_or(heap.tuning.default_pending_budget());
+        self.site.can_wait() && heap.behind_waits(&self.view) > budget
+    }
+
+    /// The steps once the limit or the device's end is reached. No bucket holds anything.
+    fn under_pressure(&self, requested: usize) -> Result<crate::heap::NodeId> {
+        let core = self.core;
+        if let Some(node) = self.squeeze()? {
+            return Ok(node);
+        }
+        if core.reclaim(self.site, false)?
+            && let Some(node) = self.squeeze()?
+        {
+            return Ok(node);
+        }
+        if let Some(handler) = &core.on_out_of_memory {
+            let mut used = usize::MAX;
+            // It is asked again for as long as its answers free something.
+            while std::mem::replace(&mut used, core.used()) > used
+                && handler(&core.out_of_memory(requested))
+            {
+                if let Some(node) = self.squeeze()? {
+                    return Ok(node);
+                }
+            }
+        }
+        for _ in 0..LAST_ATTEMPTS {
+            if self.is_hopeless() || !core.reclaim(self.site, true)? {
+                break;
+            }
+            if let Some(node) = self.squeeze()? {
+                return Ok(node);
+            }
+        }
+        // Another thread's free or reclaim may have made room since the last look.
+        self.squeeze()?.ok_or_else(|| Error::OutOfMemory(Box::new(core.out_of_memory(requested))))
+    }
+
+    /// Whether the live blocks alone leave no room, so that waiting could not help.
+    fn is_hopeless(&self) -> bool {
+        let heap = self.core.heap.lock();
+        self.core.used() + self.wanted.size > heap.budget.ceiling()
+    }
+
+    /// Tries all that needs no host wait and releases nothing.
+    fn squeeze(&self) -> Found {
+        self.core.flush();
+        let heap = &mut *self.core.heap.lock();
+        heap.poll(Some(self.site.timeline), true);
+        if let Some(node) = self.reuse_ready(heap, true)? {
+            return Ok(Some(node));
+        }
+        if let Some(node) = self.move_or_grow(heap, self.reach(false, true), Effort::Frugal)? {
+            return Ok(Some(node));
+        }
+        if !self.site.can_wait() {
+            return Ok(None);
+        }
+        self.reuse_pending(heap, Effort::Frugal, true)
+    }
+
+    /// Frees that are complete, or that this queue is already ordered after.
+    fn reuse_ready(&self, heap: &mut Heap, thorough: bool) -> Found {
+        heap.gather(self.site.timeline, self.wanted.zone);
+        let taken = self.take_run(heap, self.reach(false, thorough));
+        heap.counts.completed_hits += u64::from(taken.is_some());
+        self.claim(heap, taken)
+    }
+
+    /// Frees that are pending on other queues, behind a device-side wait.
+    fn reuse_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Found {
+        let reach = self.reach(true, thorough);
+        match self.take_run(heap, reach) {
+            None => self.move_or_grow(heap, reach, effort),
+            taken => self.claim(heap, taken),
+        }
+    }
+
+    fn take_run(&self, heap: &mut Heap, reach: Reach) -> Option<Taken> {
+        heap.ranges.take_run(self.wanted, reach).or_else(|| {
+            // Short of memory, a block may as well lie in the other zone.
+            let zone = if self.wanted.zone == Zone::Small { Zone::Large } else { Zone::Small };
+            reach.thorough.then(|| heap.ranges.take_run(Wanted { zone, ..self.wanted }, reach))?
+        })
+    }
+
+    fn move_or_grow(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Found {
+        let peak = heap.tuning.peak_live;
+        heap.tuning.peak_live = peak.max(self.demand);
+        let supplied = heap.supply(self.wanted, reach, effort, &self.pool);
+        if !matches!(supplied, Ok(Some(_))) {
+            heap.tuning.peak_live = peak;
+        }
+        self.claim(heap, supplied?)
+    }
+
+    /// Orders the queue after a range's fences, and makes the range its block.
+    fn claim(&self, heap: &mut Heap, taken: Option<Taken>) -> Found {
+        let Some(Taken { node, fences }) = taken else { return Ok(None) };
+        for fence in fences.as_slice().iter().filter(|&&fence| !self.view.is_after(fence)) {
+            if let Err(error) = self.site.wait_for(*fence) {
+                heap.give_back_after(node, fences);
+                return Err(error.into());
+            }
+            heap.counts.inserted_waits += 1;
+        }
+        heap.ranges.assign(node, self.site.timeline.slot);
+        Ok(Some(node))
+    }
+}

@@ -1,0 +1,133 @@
+//! Taking memory back: from buckets, from the heap, and from other pools.
+
+use super::core::Core;
+use super::lane::Lane;
+use crate::order::Site;
+use crate::sync::{Arc, Ordering};
+use crate::{Error, Result};
+
+/// While this lives, its lanes cache nothing.
+pub(super) struct Bypass(Vec<Arc<Lane>>);
+
+impl Drop for Bypass {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|lane| lane.open().books.bypass -= 1);
+    }
+}
+
+impl Core {
+    pub(super) fn bypass_buckets(&self) -> Bypass {
+        let lanes: Vec<_> = self.lanes.iter().cloned().collect();
+        lanes.iter().for_each(|lane| lane.open().books.bypass += 1);
+        Bypass(lanes)
+    }
+
+    /// Gives the heap every lane's cached large blocks.
+    pub(super) fn flush_recent(&self) {
+        for lane in self.lanes.iter() {
+            let mut lane = lane.open();
+            if lane.has_recent() {
+                lane.flush_recent(&mut self.heap.lock());
+            }
+        }
+    }
+
+    /// Gives the heap every lane's cached blocks.
+    pub(super) fn flush(&self) {
+        self.lanes.iter().for_each(|lane| lane.open().flush(&mut self.heap.lock()));
+    }
+
+    /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
+    /// Slabs whose release waits for the device stay unless `may_wait`.
+    pub fn trim(&self, keep: usize, may_wait: bool) -> Result<usize> {
+        self.metered(|| {
+            self.flush();
+            let mut heap = self.heap.lock();
+            if heap.budget.reserved <= keep && keep > 0 || heap.release_waits() && !may_wait {
+                return Ok(0);
+            }
+            heap.poll(None, false);
+            let before = heap.budget.reserved;
+            heap.trim(keep)?;
+            Ok(before - heap.budget.reserved)
+        })
+    }
+
+    /// Frees idle memory here and in the device's other pools, for a request on `site`. With
+    /// `wait`, first waits for pending frees. Says whether that may have made room.
+    pub(super) fn reclaim(&self, site: &Site, wait: bool) -> Result<bool> {
+        // Neither a device-wide event nor a free that waits may happen during a capture.
+        let calm = !site.is_capturing() && !self.link.is_capturing();
+        if calm && wait {
+            self.timelines.resume_device_fence(&self.link);
+        }
+        let mut progress = false;
+        let mut waited = false;
+        let mut relieve = |pool: &Core| {
+            waited |= wait && pool.wait_for_frees(calm)?;
+            let may_wait = wait && calm;
+            if pool.trim(0, may_wait)? > 0 {
+                progress = true;
+                waited |= may_wait && pool.heap.lock().release_waits();
+            }
+            Ok::<_, Error>(())
+        };
+        relieve(self)?;
+        // Others' memory is no help where our own limit is what binds.
+        if self.heap.lock().budget.is_device_bound() {
+            let pools = self.registry.upgrade().map(|registry| registry.all()).unwrap_or_default();
+            let mut others = pools.iter().filter(|pool| pool.id != self.id);
+            others.try_for_each(|pool| relieve(pool))?;
+        }
+        self.heap.lock().counts.host_waits += u64::from(waited);
+        Ok(progress || waited)
+    }
+
+    /// Blocks until the pending frees are complete, but for graphs'. Says if there were any.
+    fn wait_for_frees(&self, may_synchronize: bool) -> Result<bool> {
+        self.flush();
+        let mut fences = {
+            let heap = self.heap.lock();
+            let mut fences = heap.awaited();
+            fences.extend(heap.alias_fences().iter());
+            fences
+        };
+        let timelines = &self.timelines;
+        fences.retain(|fence| !timelines.poll(fence, true) && !timelines.is_held_by_graph(fence));
+        let mut waited = false;
+        for fence in fences.iter() {
+            let link = &timelines.get(fence.slot).link;
+            if timelines.block_on(fence)? {
+                waited = true;
+            } else if may_synchronize && !link.is_capturing() {
+                timelines.synchronize(link)?;
+                waited = true;
+            }
+        }
+        Ok(waited)
+    }
+
+    /// Makes the pool give back whatever is freed from now on.
+    pub fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        self.lanes.iter().for_each(|lane| lane.open().books.bypass += 1);
+    }
+
+    /// Gives back what a closed pool can, and forgets the pool once it holds nothing.
+    pub fn reap(&self, may_wait: bool) -> Result<()> {
+        self.trim(0, may_wait)?;
+        if self.used() == 0
+            && self.heap.lock().is_empty()
+            && let Some(registry) = self.registry.upgrade()
+        {
+            registry.remove(self.id);
+        }
+        Ok(())
+    }
+
+    /// Gives back all but the live blocks, at the end of the platform.
+    pub fn tear_down(&self) -> Result<()> {
+        self.wait_for_frees(true)?;
+        self.trim(0, true).map(drop)
+    }
+}

@@ -1,0 +1,285 @@
+//! Registered queues: those that the pool knows to be alive.
+
+mod event;
+mod on;
+
+use std::fmt;
+
+pub use event::Event;
+pub use on::On;
+
+use crate::backend::{Driver, DriverResult, Fencing, RawQueue};
+use crate::link::Link;
+use crate::order::{Site, Source, Timeline};
+use crate::settings::late_fences_allowed;
+use crate::sync::Arc;
+use crate::{Device, DevicePtr, Misuse, Order, Result};
+
+/// Who destroys a wrapped handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ownership {
+    /// The caller does, after the wrapper is gone.
+    Borrowed,
+    /// The wrapper does, when it is dropped.
+    Owned,
+}
+
+/// How to make or wrap a queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QueueOptions {
+    order: Option<Order>,
+    late_fences: Option<bool>,
+}
+
+impl QueueOptions {
+    /// In order, and fenced late.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the queue orders its own work.
+    #[must_use]
+    pub fn order(self, order: Order) -> Self {
+        Self { order: Some(order), ..self }
+    }
+
+    /// Whether a free's event may be put off until another queue wants the memory.
+    ///
+    /// Turn this off for a queue that blocks on future work, such as a collective: a late event
+    /// can sit behind it, and a wait for that event would deadlock. Each free then records one.
+    #[must_use]
+    pub fn late_fences(self, allowed: bool) -> Self {
+        Self { late_fences: Some(allowed), ..self }
+    }
+}
+
+/// A queue of work on one device, such as a CUDA stream. Dropping it does not wait.
+#[derive(Clone)]
+pub struct Queue(Arc<Registration>);
+
+/// Aligned so that buffers on different queues never count references in one cache line.
+#[repr(align(128))]
+struct Registration {
+    device: Device,
+    timeline: Arc<Timeline>,
+    source: Source,
+    raw: RawQueue,
+    ownership: Ownership,
+    /// In order and fenced late, so that a free needs no driver call.
+    direct: bool,
+}
+
+impl Queue {
+    pub(crate) fn create(device: &Device, options: QueueOptions) -> Result<Self> {
+        let link = device.link();
+        link.check_process()?;
+        let raw = link.call().create_queue(options.order.unwrap_or_default())?;
+        Self::register(device, raw, Ownership::Owned, options).inspect_err(|_| {
+            // SAFETY: it was just made, and nobody has seen it.
+            link.reports.report(unsafe { link.call().destroy_queue(raw) }.map_err(Into::into));
+        })
+    }
+
+    pub(crate) fn register(
+        device: &Device,
+        raw: RawQueue,
+        ownership: Ownership,
+        options: QueueOptions,
+    ) -> Result<Self> {
+        let link = device.link();
+        link.check_process()?;
+        if link.capture_of(raw)?.is_some() {
+            return Err(Misuse::Capturing("wrap a queue").into());
+        }
+        let info = link.describe(raw)?;
+        let late = options.late_fences.map_or_else(late_fences_allowed, Ok)?;
+        let source = match info.fencing {
+            Fencing::PerThread => return Err(Misuse::PerThreadQueue.into()),
+            Fencing::Barrier => return device.default_queue(),
+            Fencing::InCall => Source::InCall(raw),
+            Fencing::Late if late => Source::Late(raw),
+            Fencing::Late => Source::Eager(raw),
+        };
+        let order = options.order.unwrap_or(info.order);
+        let timeline = device.timelines().acquire(link, source, order, !late);
+        link.reports.deliver();
+        Ok(Self::new(device, timeline, source, ownership))
+    }
+
+    pub(crate) fn legacy(device: &Device, raw: RawQueue) -> Self {
+        let timeline = device.timelines().legacy(device.link(), raw);
+        Self::new(device, timeline, Source::Barrier(raw), Ownership::Borrowed)
+    }
+
+    fn new(
+        device: &Device,
+        timeline: &Arc<Timeline>,
+        source: Source,
+        ownership: Ownership,
+    ) -> Self {
+        let direct =
+            matches!(source, Source::Late(_) | Source::Barrier(_)) && timeline.is_in_order();
+        let raw = source.queue().expect("a registered queue has a handle");
+        let (device, timeline) = (device.clone(), timeline.clone());
+        Self(Arc::new(Registration { device, timeline, source, raw, ownership, direct }))
+    }
+
+    #[inline]
+    pub(crate) fn timeline(&self) -> &Timeline {
+        &self.0.timeline
+    }
+
+    /// Whether a pool on `link` can serve this queue with no question to the driver.
+    #[inline]
+    pub(crate) fn is_direct(&self, link: &Link) -> bool {
+        self.0.direct
+            && std::ptr::eq(&*self.0.timeline.link, link)
+            && !link.is_capturing()
+            && !link.is_forked()
+    }
+
+    pub(crate) fn site(&self) -> Result<Site<'_>> {
+        Site::registered(self.0.device.timelines(), &self.0.timeline, self.0.source)
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The vendor's handle, which stays the queue's.
+    #[inline]
+    pub fn raw(&self) -> RawQueue {
+        self.0.raw
+    }
+
+    /// Whether it orders its own work.
+    pub fn order(&self) -> Order {
+        if self.0.timeline.is_in_order() { Order::InOrder } else { Order::OutOfOrder }
+    }
+
+    /// An event that finishes after all work now on the queue.
+    pub fn record(&self) -> Result<Event> {
+        On::queue(self).record()
+    }
+
+    /// Makes later work on the queue wait for `event`. The pool remembers it, and lets this queue
+    /// reuse what was freed before the event.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        On::queue(self).wait(event)
+    }
+
+    /// Blocks until all work on the queue is done. The device's pools then return what is above
+    /// their release thresholds.
+    pub fn synchronize(&self) -> Result<()> {
+        self.record()?.synchronize()?;
+        self.0.device.state().registry.after_synchronize(false)
+    }
+
+    /// Orders later work after earlier work, where the queue does not by itself.
+    pub(crate) fn barrier(&self) -> Result<()> {
+        match self.order() {
+            Order::InOrder => Ok(()),
+            Order::OutOfOrder => self.wait(&self.record()?),
+        }
+    }
+
+    fn enqueue(
+        &self,
+        len: usize,
+        work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
+    ) -> Result<()> {
+        let link = self.0.device.link();
+        link.check_process()?;
+        Ok(if len == 0 { Ok(()) } else { work(link.call()) }?)
+    }
+
+    /// Runs a copy that borrows host memory, and waits for it.
+    fn transfer(
+        &self,
+        len: usize,
+        work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
+    ) -> Result<()> {
+        let link = self.0.device.link();
+        link.check_process()?;
+        if link.capture_of(self.raw())?.is_some() {
+            return Err(Misuse::Capturing("copy to or from the host's own memory").into());
+        }
+        self.enqueue(len, work)?;
+        // The borrow must not end while the copy may run, so a failed event is not the last word.
+        self.record().and_then(|event| event.synchronize()).inspect_err(|_| {
+            link.reports.report(link.call().synchronize().map_err(Into::into));
+        })
+    }
+
+    /// Enqueues setting `len` bytes at `dst` to `byte`.
+    ///
+    /// # Safety
+    ///
+    /// The range is valid for this queue, and nothing else touches it, when the work runs.
+    pub unsafe fn fill(&self, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
+        // SAFETY: the queue is alive, and the caller vouches for the range.
+        self.enqueue(len, |driver| unsafe { driver.fill(self.raw(), dst, byte, len) })
+    }
+
+    /// Enqueues a copy of `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fill`](Self::fill), for both ranges, which do not overlap.
+    pub unsafe fn copy(&self, dst: DevicePtr, src: DevicePtr, len: usize) -> Result<()> {
+        // SAFETY: the queue is alive, and the caller vouches for the ranges.
+        self.enqueue(len, |driver| unsafe { driver.copy(self.raw(), dst, src, len) })
+    }
+
+    /// Copies `bytes` to `dst` in queue order, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn write(&self, dst: DevicePtr, bytes: &[u8]) -> Result<()> {
+        let (src, len) = (bytes.as_ptr(), bytes.len());
+        // SAFETY: the caller vouches for `dst`, and `bytes` is borrowed until the copy is done.
+        self.transfer(len, |driver| unsafe { driver.upload(self.raw(), dst, src, len) })
+    }
+
+    /// Copies from `src` to `bytes` in queue order, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn read(&self, src: DevicePtr, bytes: &mut [u8]) -> Result<()> {
+        let (dst, len) = (bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: the caller vouches for `src`, and `bytes` is borrowed until the copy is done.
+        self.transfer(len, |driver| unsafe { driver.download(self.raw(), dst, src, len) })
+    }
+}
+
+impl PartialEq for Queue {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.timeline, &other.0.timeline)
+    }
+}
+
+impl Eq for Queue {}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Queue({:#x} on {:?})", self.raw().0, self.device())
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let link = self.device.link();
+        if link.is_forked() || matches!(self.source, Source::Barrier(_)) {
+            return;
+        }
+        self.device.timelines().retire(&self.timeline);
+        if self.ownership == Ownership::Owned {
+            // SAFETY: the queue is ours, and its timeline no longer has the handle.
+            link.note(unsafe { link.call().destroy_queue(self.raw) });
+        }
+        link.reports.deliver();
+    }
+}

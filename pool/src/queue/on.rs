@@ -1,0 +1,129 @@
+//! The queue argument of raw calls.
+
+use std::marker::PhantomData;
+
+use crate::backend::{DefaultQueue, RawQueue};
+use crate::link::Link;
+use crate::order::{Site, Timelines};
+use crate::sync::Arc;
+use crate::{Device, Error, Event, Queue, Result};
+
+/// What a raw call is ordered on: a registered queue, a bare stream handle, or no queue.
+///
+/// It stays on its thread, because the per-thread default stream means another queue elsewhere.
+#[derive(Clone, Copy, Debug)]
+pub struct On<'a>(Target<'a>, PhantomData<*const ()>);
+
+#[derive(Clone, Copy, Debug)]
+enum Target<'a> {
+    Queue(&'a Queue),
+    Bare(&'a Device, RawQueue),
+    NoQueue,
+}
+
+impl<'a> On<'a> {
+    /// A registered queue. `&Queue` also converts into this.
+    #[inline]
+    pub fn queue(queue: &'a Queue) -> Self {
+        Self(Target::Queue(queue), PhantomData)
+    }
+
+    /// A stream that the pool knows nothing about, as in `cudaFreeAsync`. It may be destroyed as
+    /// soon as a call returns, and may be captured with no announcement. Each free on it records
+    /// an event.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a live queue of `device`'s back end during each call that takes this value.
+    #[inline]
+    pub unsafe fn bare(device: &'a Device, raw: RawQueue) -> Self {
+        Self(Target::Bare(device, raw), PhantomData)
+    }
+
+    /// This thread's default stream.
+    pub fn per_thread(device: &'a Device) -> Result<Self> {
+        Ok(Self(Target::Bare(device, device.default_handle(DefaultQueue::PerThread)?), PhantomData))
+    }
+
+    /// No queue. An allocation can be used at once by anything, and a free takes effect after all
+    /// work that is already on the device.
+    #[inline]
+    pub fn no_queue() -> Self {
+        Self(Target::NoQueue, PhantomData)
+    }
+
+    /// The queue, if a pool on `link` can serve it with no question to the driver.
+    #[inline]
+    pub(crate) fn direct(self, link: &Link) -> Option<&'a Queue> {
+        match self.0 {
+            Target::Queue(queue) if queue.is_direct(link) => Some(queue),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn device(self) -> Option<&'a Device> {
+        match self.0 {
+            Target::Queue(queue) => Some(queue.device()),
+            Target::Bare(device, _) => Some(device),
+            Target::NoQueue => None,
+        }
+    }
+
+    /// Resolves the queue, for a call to something on `link`'s platform.
+    #[inline]
+    pub(crate) fn site<'s>(self, timelines: &'s Arc<Timelines>, link: &Link) -> Result<Site<'s>>
+    where
+        'a: 's,
+    {
+        link.check_process()?;
+        if let Some(device) = self.device() {
+            link.check_platform(device.link())?;
+        }
+        match self.0 {
+            Target::Queue(queue) => queue.site(),
+            Target::Bare(device, raw) => Site::bare(timelines, device.link(), raw),
+            Target::NoQueue => Ok(Site::no_queue(timelines, link)),
+        }
+    }
+
+    pub(crate) fn handle(self) -> Result<(&'a Device, RawQueue)> {
+        match self.0 {
+            Target::Queue(queue) => Ok((queue.device(), queue.raw())),
+            Target::Bare(device, raw) => Ok((device, raw)),
+            Target::NoQueue => Err(Error::Unsupported("events need a queue".to_owned())),
+        }
+    }
+
+    /// An event that finishes after all work now on the queue.
+    pub fn record(self) -> Result<Event> {
+        let (device, raw) = self.handle()?;
+        let event = Event::record(device, &self.site(device.timelines(), device.link())?, raw);
+        device.link().reports.deliver();
+        event
+    }
+
+    /// Makes later work on the queue wait for `event`.
+    pub fn wait(self, event: &Event) -> Result<()> {
+        let (device, raw) = self.handle()?;
+        let link = device.link();
+        link.check_process()?;
+        link.check_platform(event.device().link())?;
+        if let Target::Bare(..) = self.0 {
+            // Refuse another device's stream before it is changed.
+            self.site(device.timelines(), link)?;
+        }
+        // SAFETY: both handles are alive for this call.
+        unsafe { link.call().wait(raw, event.raw()) }?;
+        // Resolved afterwards, since the wait may have brought the queue into a capture.
+        self.site(device.timelines(), link)?.learn(event.fences());
+        Ok(())
+    }
+}
+
+impl<'a> From<&'a Queue> for On<'a> {
+    #[inline]
+    fn from(queue: &'a Queue) -> Self {
+        Self::queue(queue)
+    }
+}
