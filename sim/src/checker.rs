@@ -110,10 +110,6 @@ impl Checker {
         self.demand.forget(physical, None);
     }
 
-    pub fn holds_live_bytes(&self, physical: Range<usize>) -> bool {
-        self.cells.overlapping(physical).any(|(_, cell)| cell.owner.is_some())
-    }
-
     /// Copies of the cells that cover a range, with empty ones in its gaps.
     fn cover(&self, physical: &Range<usize>) -> SmallVec<[(Range<usize>, Cell); 2]> {
         let known = self.cells.overlapping(physical);
@@ -254,8 +250,12 @@ impl World {
             }
             _ => {}
         }
+        // Captured work meets uses from outside its capture only when it is replayed.
+        let capture = self.queues.capture_of(access.queue);
         for old in cell.uses.0.iter().filter(|old| old.former && old.stamp != new.stamp) {
-            self.check_order(old, Some(access.queue), access.before, new.ptr, new.len);
+            if self.queues.capture_of(old.stamp.queue) == capture {
+                self.check_order(old, Some(access.queue), access.before, new.ptr, new.len);
+            }
         }
     }
 

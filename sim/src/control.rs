@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use streampool_pool::backend::{Driver, DriverErrorKind, DriverResult, RawQueue};
-use streampool_pool::{DevicePtr, Order};
+use streampool_pool::{DevicePtr, Order, Platform, Queue};
 
 use crate::clock::{Clock, QueueId, Stamp};
 use crate::queues::Sort;
@@ -26,6 +26,12 @@ pub struct Stream {
 impl From<RawQueue> for Stream {
     fn from(raw: RawQueue) -> Self {
         Self { device: 0, raw }
+    }
+}
+
+impl From<&Queue> for Stream {
+    fn from(queue: &Queue) -> Self {
+        Self { device: queue.device().ordinal(), raw: queue.raw() }
     }
 }
 
@@ -70,6 +76,12 @@ impl Sim {
 
     pub(crate) fn from_builder(config: SimBuilder) -> Self {
         Self { shared: Arc::new(Shared::new(config)) }
+    }
+
+    /// Makes a platform over these devices. Call it once and keep the result: each platform has
+    /// default pools and queue records of its own.
+    pub fn platform(&self) -> Platform {
+        Platform::new("sim", self.drivers())
     }
 
     /// One device's driver.

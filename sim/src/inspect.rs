@@ -1,5 +1,7 @@
 //! What a test asks the simulator.
 
+use std::collections::BTreeMap;
+
 use streampool_pool::{Advice, DevicePtr, MemoryKind};
 
 use crate::world::{HOST_WAITS, World};
@@ -132,13 +134,16 @@ impl Sim {
         self.shared.lock().memory.held_of(self.ordinal(device), kind)
     }
 
-    /// Bytes of a device's pages that hold any part of a declared live block.
-    pub fn bytes_in_live_pages(&self, device: usize) -> usize {
-        let world = self.shared.lock();
-        let own = world.memory.pages.values().filter(|page| page.device == device);
-        own.filter(|page| world.checker.holds_live_bytes(page.physical..page.physical + page.size))
-            .map(|page| page.size)
-            .sum()
+    /// Bytes of the pages and slabs that hold any part of these ranges, each counted once.
+    pub fn footprint(&self, ranges: impl IntoIterator<Item = (DevicePtr, usize)>) -> usize {
+        let ranges: Vec<_> = ranges.into_iter().filter(|(_, len)| *len > 0).collect();
+        let (world, mut sizes) = (self.shared.lock(), BTreeMap::new());
+        for (ptr, len) in ranges {
+            let below = world.memory.regions.range(..ptr.addr() + len).rev();
+            let holding = below.take_while(|(base, region)| *base + region.size > ptr.addr());
+            sizes.extend(holding.map(|(_, region)| (region.physical, region.size)));
+        }
+        sizes.values().sum()
     }
 
     /// The physical address behind `ptr`, if it is mapped. No two pages or slabs ever share one.

@@ -1,0 +1,144 @@
+//! Captures, replays and releases.
+
+use streampool_pool::backend::RawQueue;
+use streampool_pool::{Device, DevicePtr, Event, GraphMemory, Pool};
+use streampool_sim::{CaptureMode, Graph};
+
+use crate::lanes::Lane;
+use crate::machine::{Machine, wrap};
+use crate::program::{Sort, Step};
+
+/// Graphs that share memory, and so never run at once.
+pub struct Family {
+    device: Device,
+    /// `None` if the capture was not announced.
+    memory: Option<GraphMemory>,
+    graphs: Vec<Graph>,
+    /// Blocks that outlived their capture.
+    outputs: Vec<(Pool, DevicePtr)>,
+    last_replay: Option<Event>,
+}
+
+impl Machine<'_> {
+    pub fn capture(
+        &mut self,
+        lane: usize,
+        announce: bool,
+        share: bool,
+        mode: CaptureMode,
+        body: &[Step],
+    ) {
+        let device = self.pool(lane).device().clone();
+        // A stream that may be captured with no announcement must be bare.
+        let capturable = |lane: &Lane| {
+            let unfit = lane.is_legacy() || lane.sort == Sort::OutOfOrder;
+            lane.device == device && !unfit && (announce || lane.queue.is_none())
+        };
+        let sort = if announce { Sort::Created } else { Sort::Bare };
+        let origin = self
+            .lane_where(lane, &device, sort, |it| capturable(it) && it.queue.is_some() == announce);
+        let sibling = |it: &Family| announce && share && it.memory.is_some() && it.device == device;
+        let mut family = match self.families.iter().position(sibling) {
+            Some(index) => self.families.remove(index),
+            None => Family {
+                device: device.clone(),
+                memory: announce.then(|| GraphMemory::new(&device)),
+                graphs: Vec::new(),
+                outputs: Vec::new(),
+                last_replay: None,
+            },
+        };
+
+        let mut inputs = Vec::new();
+        for step in body {
+            if let Step::Input { pool, size, .. } = *step {
+                inputs.insert(0, self.take(pool, &origin, size));
+            }
+        }
+        if !inputs.is_empty() {
+            family.last_replay.inspect(|event| origin.wait(event));
+            family.last_replay = Some(origin.record());
+        }
+
+        let announcement =
+            family.memory.as_ref().map(|it| it.announce(origin.queue.as_ref().unwrap()).unwrap());
+        self.sim.begin_capture(origin.stream(), mode);
+        self.capturing = true;
+        let (mut live, mut joined) = (Vec::new(), vec![origin.raw]);
+        for &step in body {
+            match step {
+                Step::Take { pool, size } => {
+                    live.extend(self.take(pool, &origin, size).map(|ptr| (self.pool(pool), ptr)));
+                }
+                Step::Give(index) => {
+                    if let Some((pool, ptr)) = wrap(&live, index).map(|index| live.remove(index)) {
+                        self.give(&pool, &origin, ptr);
+                    }
+                }
+                Step::Fork { lane, pool, size } => {
+                    let other = self.lane_where(lane, &device, Sort::Bare, capturable);
+                    joined.push(other.raw);
+                    origin.link(&other, &self.sim);
+                    self.use_once(pool, &other, size);
+                    other.link(&origin, &self.sim);
+                }
+                Step::Beside { lane, pool, size } => {
+                    let other = self.lane_outside(lane, &device, &joined);
+                    self.use_once(pool, &other, size);
+                }
+                Step::Input { pool, size, freed_on } => {
+                    let Some(ptr) = inputs.pop().flatten() else { continue };
+                    let (pool, mut lane) = (self.pool(pool), origin.clone());
+                    self.sim.kernel(origin.stream(), ptr, size);
+                    if let Some(other) = freed_on {
+                        pool.record_use(origin.on(), ptr).unwrap();
+                        lane = self.lane_outside(other, &device, &joined);
+                        lane.wait(family.last_replay.as_ref().unwrap());
+                    }
+                    self.give(&pool, &lane, ptr);
+                }
+                Step::Shrink(pool) => self.trim(pool, 0),
+                Step::Advance(steps) => drop(self.sim.step_random(steps)),
+            }
+            self.sim.check().unwrap();
+        }
+        family.graphs.extend(self.sim.end_capture(origin.stream()));
+        self.capturing = false;
+        drop(announcement);
+        family.outputs.extend(live);
+        self.families.push(family);
+    }
+
+    /// A lane that can work while `joined` are capturing.
+    fn lane_outside(&mut self, index: usize, device: &Device, joined: &[RawQueue]) -> Lane {
+        let blocking = self.lanes.iter().any(|it| joined.contains(&it.raw) && it.is_blocking());
+        self.lane_where(index, device, Sort::Bare, |it| {
+            it.device == *device && !joined.contains(&it.raw) && !(blocking && it.is_legacy())
+        })
+    }
+
+    pub fn replay(&mut self, index: usize, lane: usize) {
+        let Some(family) = wrap(&self.families, index) else { return };
+        let lane = self.lane_on(lane, &self.families[family].device.clone(), false);
+        let family = &mut self.families[family];
+        family.last_replay.as_ref().inspect(|event| lane.wait(event));
+        family.graphs[index % family.graphs.len()].replay(lane.stream());
+        family.last_replay = Some(lane.record());
+    }
+
+    pub fn release(&mut self, index: usize, lane: Option<usize>) {
+        let Some(index) = wrap(&self.families, index) else { return };
+        let Family { device, memory, graphs, outputs, last_replay } = self.families.remove(index);
+        // Not ordered after the replays: the graph still owns what is freed here.
+        let anywhere = self.lane_on(0, &device, false);
+        for (pool, ptr) in outputs {
+            self.give(&pool, &anywhere, ptr);
+        }
+        drop(graphs);
+        if let (Some(memory), Some(lane)) = (memory, lane) {
+            let lane = self.lane_on(lane, &device, false);
+            last_replay.inspect(|event| lane.wait(event));
+            memory.release(lane.on()).unwrap();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Queues of every sort, behind one face.
+
+use streampool_pool::backend::{DefaultQueue, Driver, RawQueue};
+use streampool_pool::{Device, Event, On, Order, Ownership, Queue, QueueOptions};
+use streampool_sim::{Sim, Stream};
+
+use crate::blocks::Home;
+use crate::machine::{Machine, wrap};
+use crate::program::Sort;
+
+#[derive(Clone)]
+pub struct Lane {
+    pub id: usize,
+    pub sort: Sort,
+    pub device: Device,
+    pub raw: RawQueue,
+    /// `None` for a bare handle.
+    pub queue: Option<Queue>,
+}
+
+impl Lane {
+    pub fn on(&self) -> On<'_> {
+        match &self.queue {
+            Some(queue) => On::queue(queue),
+            None if self.sort == Sort::PerThread => On::per_thread(&self.device).unwrap(),
+            None => unsafe { On::bare(&self.device, self.raw) },
+        }
+    }
+
+    pub fn is_legacy(&self) -> bool {
+        matches!(self.sort, Sort::Legacy | Sort::BareLegacy)
+    }
+
+    pub fn is_blocking(&self) -> bool {
+        matches!(self.sort, Sort::OwnedBlocking | Sort::BareBlocking | Sort::PerThread)
+    }
+
+    pub fn stream(&self) -> Stream {
+        (self.device.ordinal(), self.raw).into()
+    }
+
+    pub fn record(&self) -> Event {
+        self.on().record().unwrap()
+    }
+
+    pub fn wait(&self, event: &Event) {
+        self.on().wait(event).unwrap();
+    }
+
+    pub fn synchronize(&self) {
+        self.queue
+            .as_ref()
+            .map_or_else(|| self.record().synchronize(), Queue::synchronize)
+            .unwrap();
+    }
+
+    /// Makes `then` wait for this lane behind the pool's back, so that it cannot lean on that.
+    pub fn link(&self, then: &Self, sim: &Sim) {
+        let driver = sim.driver(self.device.ordinal());
+        let event = driver.create_event().unwrap();
+        unsafe {
+            driver.record(event, self.raw).unwrap();
+            driver.wait(then.raw, event).unwrap();
+            driver.destroy_event(event).unwrap();
+        }
+    }
+
+    /// Orders later work after earlier work.
+    pub fn barrier(&self, sim: &Sim) {
+        if self.sort == Sort::OutOfOrder {
+            self.link(self, sim);
+        }
+    }
+
+    pub fn destroy(self, sim: &Sim) {
+        drop(self.queue);
+        if matches!(self.sort, Sort::Borrowed | Sort::Bare | Sort::BareBlocking) {
+            sim.destroy_stream(self.raw);
+        }
+    }
+}
+
+impl Machine<'_> {
+    pub fn make_lane(&mut self, sort: Sort, device: usize) -> Lane {
+        let (id, device, options) = (self.next_id(), self.device(device), QueueOptions::new());
+        let (sim, ordinal) = (&self.sim, device.ordinal());
+        let registered = |queue: streampool_pool::Result<Queue>| {
+            let queue = queue.unwrap();
+            (queue.raw(), Some(queue))
+        };
+        let wrapped =
+            |raw, ownership| unsafe { device.wrap_queue(raw, ownership, QueueOptions::new()) };
+        let default = |which| (sim.driver(ordinal).default_queue(which).unwrap(), None);
+        let (raw, queue) = match sort {
+            Sort::Created => registered(device.create_queue()),
+            Sort::OutOfOrder => {
+                registered(device.create_queue_with(options.order(Order::OutOfOrder)))
+            }
+            Sort::NoLateFences => registered(device.create_queue_with(options.late_fences(false))),
+            Sort::Borrowed => registered(wrapped(sim.create_stream(ordinal), Ownership::Borrowed)),
+            Sort::OwnedBlocking => {
+                registered(wrapped(sim.create_blocking_stream(ordinal), Ownership::Owned))
+            }
+            Sort::Legacy => registered(device.default_queue()),
+            Sort::Bare => (sim.create_stream(ordinal), None),
+            Sort::BareBlocking => (sim.create_blocking_stream(ordinal), None),
+            Sort::BareLegacy => default(DefaultQueue::Legacy),
+            Sort::PerThread => default(DefaultQueue::PerThread),
+        };
+        Lane { id, sort, device, raw, queue }
+    }
+
+    pub fn new_lane(&mut self, sort: Sort, device: usize) -> Lane {
+        let lane = self.make_lane(sort, device);
+        self.lanes.push(lane.clone());
+        lane
+    }
+
+    /// One of the lanes that suit, or else a new one of a sort that does.
+    pub fn lane_where(
+        &mut self,
+        index: usize,
+        device: &Device,
+        or: Sort,
+        suits: impl Fn(&Lane) -> bool,
+    ) -> Lane {
+        let suitable: Vec<_> = self.lanes.iter().filter(|lane| suits(lane)).collect();
+        let found = wrap(&suitable, index).map(|index| suitable[index].clone());
+        found.unwrap_or_else(|| self.new_lane(or, device.ordinal()))
+    }
+
+    pub fn lane(&mut self, index: usize) -> Lane {
+        self.lane_where(index, &self.device(0), Sort::Created, |_| true)
+    }
+
+    pub fn lane_on(&mut self, index: usize, device: &Device, registered: bool) -> Lane {
+        let suits = |lane: &Lane| lane.device == *device && (lane.queue.is_some() || !registered);
+        self.lane_where(index, device, Sort::Created, suits)
+    }
+
+    pub fn drop_lane(&mut self, index: usize) {
+        let Some(index) = wrap(&self.lanes, index) else { return };
+        let lane = self.lanes.remove(index);
+        for block in &mut self.blocks {
+            if matches!(&block.home, Home::Lane(home) if home.id == lane.id) {
+                block.home = Home::After(lane.record());
+            }
+        }
+        let wrapper_lives = |block: &crate::blocks::Block| block.wrappers.contains(&lane.id);
+        if lane.sort == Sort::Borrowed && self.blocks.iter().any(wrapper_lives) {
+            self.lingering.push(lane);
+        } else {
+            lane.destroy(&self.sim);
+        }
+    }
+}

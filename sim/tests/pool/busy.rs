@@ -1,0 +1,105 @@
+//! A host that runs far ahead of its device.
+
+use streampool_sim::{Call, Pace, Sim};
+
+use crate::{GIB, MIB, Rig, log_uniform, stalled};
+
+/// Four queues replace random blocks of their own, 1,000 operations ahead of the device. With
+/// `drift`, one queue at a time has most of the memory, so it must keep changing hands.
+fn four_busy_queues(seed: u64, (low, high): (usize, usize), live: usize, drift: bool) -> f64 {
+    let rig = Rig::new(Sim::builder().pace(Pace::Lag(1000)), |pool| pool);
+    let (queues, mut rng) = (rig.queues::<4>(), fastrand::Rng::with_seed(seed));
+    let mut blocks = Vec::new();
+    for step in 0..6000 {
+        if blocks.len() == live {
+            let (queue, block) = blocks.swap_remove(rng.usize(..live));
+            rig.free(queue, block);
+        }
+        let queue = &queues[if drift && rng.u8(..4) > 0 { step / 750 % 4 } else { rng.usize(..4) }];
+        blocks.push((queue, rig.alloc(queue, log_uniform(&mut rng, low, high))));
+    }
+    let (stats, usage) = (rig.pool.stats(), rig.sim.usage());
+    assert_eq!((rig.sim.host_waits(), stats.host_waits), (0, 0));
+    assert_eq!(rig.sim.calls(Call::Wait), stats.inserted_waits);
+    let ratio = usage.peak_held as f64 / usage.peak_needed as f64;
+    println!(
+        "seed {seed}, {live} blocks of {low} to {high} bytes, drift {drift}: \
+         {ratio:.3} of {} MiB, {} waits, {} page calls",
+        usage.peak_needed / MIB,
+        stats.inserted_waits,
+        stats.page_calls,
+    );
+    ratio
+}
+
+#[test]
+fn four_busy_queues_hold_little_more_than_is_live_or_pending() {
+    let mixes = [
+        ((256, 16 * MIB), 1000),
+        ((MIB, 64 * MIB), 100),
+        ((4096, MIB), 2000),
+        ((8 * MIB, 8 * MIB), 64),
+    ];
+    let mut worst = 0.0_f64;
+    for (sizes, live) in mixes {
+        for (seed, drift) in [(1, false), (2, false), (3, true)] {
+            worst = worst.max(four_busy_queues(seed, sizes, live, drift));
+        }
+    }
+    assert!(worst <= 1.25, "{worst:.3}");
+}
+
+#[test]
+fn no_wait_is_inserted_within_the_pending_budget_and_memory_stops_there() {
+    let rig = Rig::new(stalled(), |pool| pool.pending_budget(256 * MIB));
+    let [producer, consumer] = rig.queues();
+    for round in 1..=200 {
+        let block = rig.alloc(&producer, 16 * MIB);
+        consumer.wait(&producer.record().unwrap()).unwrap();
+        rig.free(&consumer, block);
+        assert!(round > 16 || rig.pool.stats().inserted_waits == 0, "round {round}");
+    }
+    assert!(rig.sim.usage().peak_held <= 320 * MIB, "{:?}", rig.pool.stats());
+    assert_eq!(rig.sim.host_waits(), 0);
+}
+
+#[test]
+fn declared_uses_do_not_pile_up_with_the_hosts_lead() {
+    let rig = Rig::new(stalled(), |pool| pool.limit(4 * GIB));
+    let [a, b] = rig.queues();
+    let mut early_peak = 0;
+    for round in 0..100 {
+        let block = rig.alloc(&a, GIB);
+        b.wait(&a.record().unwrap()).unwrap();
+        rig.sim.kernel(&b, block.ptr, block.len);
+        rig.pool.record_use(&b, block.ptr).unwrap();
+        a.wait(&b.record().unwrap()).unwrap();
+        rig.free(&a, block);
+        if round == 4 {
+            early_peak = rig.sim.usage().peak_held;
+        }
+    }
+    assert_eq!((rig.sim.usage().peak_held, rig.sim.host_waits()), (early_peak, 0));
+}
+
+#[test]
+fn sixteen_threads_stay_out_of_the_driver_and_give_way_under_pressure() {
+    let rig = Rig::new(Sim::builder(), |pool| pool.limit(256 * MIB));
+    let queues = rig.queues::<16>();
+    let churn = |rounds| {
+        std::thread::scope(|scope| {
+            for queue in &queues {
+                let rig = &rig;
+                scope.spawn(move || {
+                    (0..rounds).for_each(|round| _ = rig.cycle(queue, 256 << (round % 8)))
+                });
+            }
+        });
+        rig.sim.total_calls()
+    };
+    let warm = churn(16);
+    let calls = churn(500) - warm;
+    assert!(calls < 16 * 500 / 20, "{calls} driver calls");
+    // The threads are gone, and what their queues cached is not.
+    rig.alloc(&queues[0], 256 * MIB);
+}

@@ -1,0 +1,130 @@
+//! Allocating and freeing around graph capture.
+
+use streampool_pool::{Backing, GraphMemory, Queue};
+use streampool_sim::{CaptureMode, Graph, Sim};
+
+use crate::{MIB, Rig, stalled};
+
+const MODES: [CaptureMode; 3] =
+    [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
+
+impl Rig {
+    fn capture(
+        &self,
+        memory: &GraphMemory,
+        queue: &Queue,
+        mode: CaptureMode,
+        body: impl FnOnce(),
+    ) -> Graph {
+        let _announced = memory.announce(queue).unwrap();
+        self.sim.begin_capture(queue, mode);
+        body();
+        self.sim.end_capture(queue).unwrap_or_else(|| panic!("{:?}", self.sim.check()))
+    }
+}
+
+#[test]
+fn graph_addresses_outlast_canaries_and_trims_until_the_release() {
+    for (mode, backing) in MODES.into_iter().zip([Backing::Pages, Backing::Slabs, Backing::Pages]) {
+        let rig = Rig::new(stalled().free_waits(false), |pool| pool.backing(backing));
+        let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+        let graph = rig.capture(&memory, &queue, mode, || {
+            let block = rig.alloc_filled(&queue, 8 * MIB, 0xEE);
+            rig.free(&queue, block);
+        });
+        let canaries: Vec<_> =
+            (0..8).map(|index| (index, rig.alloc_filled(&queue, 8 * MIB, index as u8))).collect();
+        rig.drain_and_trim();
+        (0..1000).for_each(|_| graph.replay(&queue));
+        rig.assert_intact(&queue, &canaries);
+        canaries.into_iter().for_each(|(_, block)| rig.free(&queue, block));
+        rig.drain_and_trim();
+        assert!(rig.pool.stats().graph_owned >= 8 * MIB);
+
+        graph.replay(&queue);
+        memory.release(&queue).unwrap();
+        assert_eq!(rig.pool.trim(0).unwrap(), 0, "the last replay has not run");
+        rig.drain_and_trim();
+        assert_eq!(rig.sim.usage().held, 0);
+    }
+}
+
+#[test]
+fn blocks_are_reused_within_a_capture_and_between_graphs_that_share_memory() {
+    let rig = Rig::new(stalled(), |pool| pool.limit(64 * MIB));
+    let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+    for mode in MODES {
+        let body = || (0..10).for_each(|_| _ = rig.cycle(&queue, 64 * MIB));
+        rig.capture(&memory, &queue, mode, body).replay(&queue);
+    }
+}
+
+#[test]
+fn no_late_fence_lands_in_a_capture_while_other_threads_use_the_pool() {
+    for mode in MODES {
+        let rig = Rig::new(stalled(), |pool| pool.limit(128 * MIB));
+        let ([captured, other], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+        rig.cycle(&captured, 64 * MIB);
+        let graph = rig.capture(&memory, &captured, mode, || {
+            rig.cycle(&captured, 32 * MIB);
+            // Only the memory freed before the capture can make up this request.
+            std::thread::scope(|scope| drop(scope.spawn(|| rig.cycle(&other, 96 * MIB))));
+        });
+        graph.replay(&captured);
+    }
+}
+
+#[test]
+fn a_block_used_in_a_capture_is_not_reused_while_the_graph_may_touch_it() {
+    for announced in [true, false] {
+        let rig = Rig::new(Sim::builder(), |pool| pool);
+        let ([a, c], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+        let bare = rig.sim.create_stream(0);
+        let block = rig.alloc(&a, MIB);
+        rig.device.synchronize().unwrap();
+        let announcement = announced.then(|| memory.announce(&c).unwrap());
+        let (stream, on) = if announced {
+            (c.raw(), (&c).into())
+        } else {
+            (bare, crate::Target::on(bare, &rig.device))
+        };
+        rig.sim.begin_capture(stream, CaptureMode::ThreadLocal);
+        rig.sim.kernel(stream, block.ptr, block.len);
+        rig.pool.record_use(on, block.ptr).unwrap();
+        rig.free(&a, block);
+        assert!(!rig.alloc(&a, MIB).overlaps(block));
+        let graph = rig.sim.end_capture(stream).unwrap();
+        drop(announcement);
+        rig.device.synchronize().unwrap();
+        assert!(!rig.alloc(&a, MIB).overlaps(block));
+        graph.replay(stream);
+    }
+}
+
+#[test]
+fn an_unannounced_capture_returns_its_memory_when_the_graph_is_gone() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let stream = rig.sim.create_stream(0);
+    rig.cycle(stream, 8 * MIB);
+    rig.sim.begin_capture(stream, CaptureMode::Global);
+    rig.cycle(stream, 8 * MIB);
+    let graph = rig.sim.end_capture(stream).unwrap();
+    rig.drain_and_trim();
+    graph.replay(stream);
+    drop(graph);
+    rig.pool.trim(0).unwrap();
+    assert!(rig.sim.usage().held >= 8 * MIB);
+    rig.sim.run_all();
+    rig.drain_and_trim();
+    assert_eq!(rig.sim.usage().held, 0);
+}
+
+#[test]
+fn running_out_during_a_capture_leaves_it_valid() {
+    for backing in [Backing::Pages, Backing::Slabs] {
+        let rig = Rig::new(stalled().memory(256 * MIB), |pool| pool.backing(backing));
+        let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+        rig.cycle(&queue, 200 * MIB);
+        rig.capture(&memory, &queue, CaptureMode::Global, || drop(rig.refusal(&queue, 300 * MIB)));
+    }
+}

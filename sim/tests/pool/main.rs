@@ -1,0 +1,170 @@
+//! The pool's promises and users' reported failures, a named case each, on the simulator.
+
+// Each raw call's promise is what the checker verifies.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+mod busy;
+mod captures;
+mod faults;
+mod limits;
+mod pages;
+mod queues;
+
+use streampool_pool::backend::RawQueue;
+use streampool_pool::{
+    Device, DevicePtr, Error, On, OutOfMemory, Pool, PoolBuilder, Queue, Result,
+};
+use streampool_sim::{Pace, Sim, SimBuilder, Stream};
+
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+
+/// A pool on device 0 whose blocks are all told to the checker. Its verdict is taken on drop.
+struct Rig {
+    sim: Sim,
+    device: Device,
+    pool: Pool,
+}
+
+/// Devices that run nothing until they must.
+fn stalled() -> SimBuilder {
+    Sim::builder().pace(Pace::Manual)
+}
+
+/// A registered queue or a bare handle.
+trait Target: Copy + Into<Stream> {
+    fn on<'a>(self, device: &'a Device) -> On<'a>
+    where
+        Self: 'a;
+}
+
+impl Target for &Queue {
+    fn on<'a>(self, _: &'a Device) -> On<'a>
+    where
+        Self: 'a,
+    {
+        self.into()
+    }
+}
+
+impl Target for RawQueue {
+    fn on<'a>(self, device: &'a Device) -> On<'a>
+    where
+        Self: 'a,
+    {
+        unsafe { On::bare(device, self) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    ptr: DevicePtr,
+    len: usize,
+}
+
+impl Block {
+    fn overlaps(self, other: Self) -> bool {
+        self.ptr < other.ptr.offset(other.len) && other.ptr < self.ptr.offset(self.len)
+    }
+}
+
+impl Rig {
+    fn new(sim: SimBuilder, pool: impl FnOnce(PoolBuilder) -> PoolBuilder) -> Self {
+        let sim = sim.build();
+        let device = sim.platform().device(0).unwrap();
+        let pool = pool(Pool::builder(&device)).build().unwrap();
+        Self { sim, device, pool }
+    }
+
+    fn queues<const N: usize>(&self) -> [Queue; N] {
+        [(); N].map(|()| self.device.create_queue().unwrap())
+    }
+
+    /// Allocates a block and puts a kernel on it.
+    #[track_caller]
+    fn try_alloc(&self, queue: impl Target, len: usize) -> Result<Block> {
+        let ptr = self.pool.alloc_raw(queue.on(&self.device), len)?;
+        self.sim.allocated(queue, ptr, len);
+        self.sim.kernel(queue, ptr, len);
+        Ok(Block { ptr, len })
+    }
+
+    #[track_caller]
+    fn alloc(&self, queue: impl Target, len: usize) -> Block {
+        self.try_alloc(queue, len).unwrap()
+    }
+
+    #[track_caller]
+    fn refusal(&self, queue: impl Target, len: usize) -> Box<OutOfMemory> {
+        match self.try_alloc(queue, len) {
+            Err(Error::OutOfMemory(figures)) => figures,
+            other => panic!("expected to run out of memory: {other:?}"),
+        }
+    }
+
+    /// Puts a last kernel on a block and frees it.
+    #[track_caller]
+    fn free(&self, queue: impl Target, block: Block) {
+        self.sim.kernel(queue, block.ptr, block.len);
+        self.sim.freed(block.ptr);
+        unsafe { self.pool.free_raw(queue.on(&self.device), block.ptr).unwrap() };
+    }
+
+    #[track_caller]
+    fn cycle(&self, queue: impl Target, len: usize) -> Block {
+        let block = self.alloc(queue, len);
+        self.free(queue, block);
+        block
+    }
+
+    fn alloc_filled(&self, queue: &Queue, len: usize, byte: u8) -> Block {
+        let block = self.alloc(queue, len);
+        unsafe { queue.fill(block.ptr, byte, len).unwrap() };
+        block
+    }
+
+    /// Checks a byte of each mebibyte, and the last.
+    #[track_caller]
+    fn assert_filled(&self, queue: &Queue, block: Block, byte: u8) {
+        for offset in (0..block.len).step_by(MIB).chain([block.len - 1]) {
+            let mut found = [!byte];
+            unsafe { queue.read(block.ptr.offset(offset), &mut found).unwrap() };
+            assert_eq!(found, [byte], "at offset {offset} of {block:?}");
+        }
+    }
+
+    /// Allocates `count` blocks round the queues, frees every second one, and returns the rest,
+    /// each filled with its index.
+    fn checkerboard(&self, queues: &[Queue], count: usize, len: usize) -> Vec<(usize, Block)> {
+        let queue = |index: usize| &queues[index / 2 % queues.len()];
+        let blocks =
+            (0..count).map(|index| (index, self.alloc_filled(queue(index), len, index as u8)));
+        let (freed, kept): (Vec<_>, _) = blocks.partition(|(index, _)| index % 2 == 0);
+        freed.into_iter().for_each(|(index, block)| self.free(queue(index), block));
+        kept
+    }
+
+    fn assert_intact(&self, queue: &Queue, kept: &[(usize, Block)]) {
+        self.device.synchronize().unwrap();
+        kept.iter().for_each(|&(index, block)| self.assert_filled(queue, block, index as u8));
+    }
+
+    fn drain_and_trim(&self) -> usize {
+        self.device.synchronize().unwrap();
+        self.pool.trim(0).unwrap()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.sim.check().unwrap();
+            self.pool.validate().unwrap();
+        }
+    }
+}
+
+/// A size whose logarithm is uniform.
+fn log_uniform(rng: &mut fastrand::Rng, low: usize, high: usize) -> usize {
+    (low as f64 * (high as f64 / low as f64).powf(rng.f64())) as usize
+}

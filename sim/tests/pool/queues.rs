@@ -1,0 +1,66 @@
+//! Queues that are not what they seem.
+
+use std::thread;
+
+use streampool_pool::On;
+use streampool_pool::backend::{DefaultQueue, Driver};
+
+use crate::{MIB, Rig, stalled};
+
+#[test]
+fn a_declared_use_on_a_busy_queue_reads_the_old_contents() {
+    for limit in [MIB * 1024, MIB * 2] {
+        let rig = Rig::new(stalled(), |pool| pool.limit(limit));
+        let [a, b] = rig.queues();
+        let block = rig.alloc_filled(&a, 2 * MIB, 1);
+        b.wait(&a.record().unwrap()).unwrap();
+        let mut seen = 0;
+        unsafe { rig.sim.driver(0).download(b.raw(), &raw mut seen, block.ptr, 1).unwrap() };
+        rig.pool.record_use(&b, block.ptr).unwrap();
+        rig.free(&a, block);
+        rig.alloc_filled(&a, 2 * MIB, 2);
+        rig.sim.run(&a);
+        rig.sim.run(&b);
+        assert_eq!((seen, rig.sim.host_waits()), (1, 0));
+    }
+}
+
+#[test]
+fn per_thread_default_streams_are_told_apart() {
+    for (ids, freed_by_a_third) in [(true, false), (true, true), (false, false), (false, true)] {
+        let rig = Rig::new(stalled().stream_ids(ids), |pool| pool);
+        let handle = rig.sim.driver(0).default_queue(DefaultQueue::PerThread).unwrap();
+        let own = || On::per_thread(&rig.device).unwrap();
+        let (first, written) = thread::scope(|scope| {
+            let first = scope.spawn(|| {
+                let block = rig.alloc(handle, MIB);
+                let written = own().record().unwrap();
+                if !freed_by_a_third {
+                    rig.free(handle, block);
+                }
+                (block, written)
+            });
+            first.join().unwrap()
+        });
+        if freed_by_a_third {
+            let free = || own().wait(&written).map(|()| rig.free(handle, first)).unwrap();
+            thread::scope(|scope| drop(scope.spawn(free)));
+        }
+        let second = rig.cycle(handle, MIB);
+        assert!(!second.overlaps(first));
+        assert!(!ids || rig.alloc(handle, MIB).overlaps(second), "one thread reuses its own");
+    }
+}
+
+#[test]
+fn a_recycled_handle_does_not_inherit_pending_frees() {
+    for ids in [true, false] {
+        let rig = Rig::new(stalled().stream_ids(ids), |pool| pool);
+        let old = rig.sim.create_stream(0);
+        let first = rig.cycle(old, MIB);
+        rig.sim.destroy_stream(old);
+        let new = rig.sim.create_stream(0);
+        assert_eq!(new, old);
+        assert!(!rig.alloc(new, MIB).overlaps(first));
+    }
+}
