@@ -1,0 +1,125 @@
+//! Slabs of all three kinds.
+
+use std::ffi::c_int;
+
+use streampool_pool::backend::{DriverError, DriverResult, MemoryInfo, Pages, Provider};
+use streampool_pool::{DevicePtr, MemoryKind};
+
+use crate::pages::HipPages;
+use crate::runtime::{Runtime, call};
+use crate::sys::*;
+
+pub(crate) struct Memory {
+    hip: &'static Runtime,
+    device: c_int,
+    kind: MemoryKind,
+    pages: Option<HipPages>,
+}
+
+impl Memory {
+    pub fn new(
+        hip: &'static Runtime,
+        device: c_int,
+        kind: MemoryKind,
+        maps_pages: bool,
+    ) -> DriverResult<Self> {
+        let pages = match kind {
+            MemoryKind::Device => maps_pages.then(|| HipPages::new(hip, device)).transpose()?,
+            MemoryKind::Host | MemoryKind::Shared => None,
+            _ => return Err(DriverError::unsupported("hipMalloc", "HIP has no such memory")),
+        };
+        Ok(Self { hip, device, kind, pages })
+    }
+}
+
+impl Runtime {
+    /// Frees an allocation, after waiting for all work on its device.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` starts a live allocation of that kind, which is not used again.
+    pub unsafe fn free(&self, ptr: DevicePtr, kind: MemoryKind) -> DriverResult<()> {
+        // SAFETY: the caller's promise.
+        self.relaxed(|| unsafe {
+            match kind {
+                MemoryKind::Host => call!(self, hipHostFree(ptr.addr())),
+                _ => call!(self, hipFree(ptr.addr())),
+            }
+        })
+    }
+}
+
+// SAFETY: slabs are the runtime's own allocations.
+unsafe impl Provider for Memory {
+    fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
+        let (hip, mut ptr) = (self.hip, 0);
+        let pinned = hipHostMallocPortable | hipHostMallocMapped;
+        // SAFETY: the output is valid.
+        let alloc = || unsafe {
+            match self.kind {
+                MemoryKind::Host => {
+                    call!(hip, hipHostMalloc(&mut ptr, size, pinned))?;
+                    hip.non_null("hipHostMalloc", ptr)
+                }
+                MemoryKind::Shared => {
+                    call!(hip, hipMallocManaged(&mut ptr, size, hipMemAttachGlobal))?;
+                    hip.non_null("hipMallocManaged", ptr)
+                }
+                _ => {
+                    call!(hip, hipMalloc(&mut ptr, size))?;
+                    hip.non_null("hipMalloc", ptr)
+                }
+            }
+        };
+        hip.on(self.device, || hip.relaxed(alloc)).map(DevicePtr::new)
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, _size: usize) -> DriverResult<()> {
+        // SAFETY: the slab is ours and idle.
+        self.hip.on(self.device, || unsafe { self.hip.free(ptr, self.kind) })
+    }
+
+    fn memory_info(&self) -> DriverResult<MemoryInfo> {
+        let (hip, mut free, mut total) = (self.hip, 0, 0);
+        if self.kind == MemoryKind::Host {
+            // SAFETY: `sysconf` takes any name.
+            let bytes = |pages| unsafe { libc::sysconf(pages) * libc::sysconf(libc::_SC_PAGESIZE) };
+            (free, total) = (bytes(libc::_SC_AVPHYS_PAGES) as _, bytes(libc::_SC_PHYS_PAGES) as _);
+        } else {
+            // SAFETY: the outputs are valid.
+            hip.on(self.device, || unsafe { call!(hip, hipMemGetInfo(&mut free, &mut total)) })?;
+        }
+        Ok(MemoryInfo { free, total })
+    }
+
+    fn free_waits(&self) -> bool {
+        true
+    }
+
+    fn host_accessible(&self) -> bool {
+        self.kind != MemoryKind::Device
+    }
+
+    fn allow_peer(&self, peer: usize) -> DriverResult<()> {
+        let (hip, mut can) = (self.hip, 0);
+        let peer = c_int::try_from(peer).unwrap_or(c_int::MAX);
+        // Every device reaches pinned and managed memory already.
+        if peer == self.device || self.kind != MemoryKind::Device {
+            return Ok(());
+        }
+        // SAFETY: the output is valid, and the runtime checks ordinals.
+        unsafe { call!(hip, hipDeviceCanAccessPeer(&mut can, peer, self.device)) }?;
+        if can == 0 {
+            return Err(hip.error("hipDeviceCanAccessPeer", hipErrorPeerAccessUnsupported));
+        }
+        let already = [hipErrorPeerAccessAlreadyEnabled];
+        // SAFETY: the runtime checks ordinals.
+        let enable =
+            || unsafe { call!(hip, hipDeviceEnablePeerAccess(self.device, 0) except already) };
+        hip.on(peer, || hip.relaxed(enable)).map(drop)
+    }
+
+    fn pages(&self) -> Option<&dyn Pages> {
+        self.pages.as_ref().map(|pages| pages as _)
+    }
+}

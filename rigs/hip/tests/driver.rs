@@ -1,0 +1,291 @@
+//! What is particular to the HIP back end. The conformance suite has the rest.
+
+#![allow(clippy::undocumented_unsafe_blocks, reason = "every handle is the test's own, and live")]
+
+use std::sync::mpsc::{self, TryRecvError};
+use std::sync::{Mutex, PoisonError};
+
+use streampool_hip_rig::{PLAIN, THREAD, Thread, platform, sim, verdict};
+use streampool_pool::backend::{
+    Driver, DriverErrorKind, DriverResult, Fencing, Identity, Lack, MemorySpec, RawQueue,
+};
+use streampool_pool::{Advice, Destination, DevicePtr, MemoryKind, Order, Platform};
+use streampool_sim::{Call, CaptureMode, Fault};
+
+const SIZE: usize = 2 << 20;
+const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
+
+/// Runs `test` alone on one device, from a thread that is set up for another and must stay so.
+fn on(
+    platform: streampool_pool::Result<Platform>,
+    device: usize,
+    test: impl FnOnce(&dyn Driver, RawQueue) -> DriverResult<()>,
+) {
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let thread = Thread { device: (device + 1) % 3, mode: 1, ..Thread::default() };
+    THREAD.set(thread);
+    let device = platform.unwrap().device(device).unwrap();
+    let driver = device.dyn_driver();
+    let queue = driver.create_queue(Order::InOrder).unwrap();
+    let result = test(driver, queue);
+    unsafe { driver.destroy_queue(queue) }.and_then(|()| driver.synchronize()).unwrap();
+    verdict().unwrap();
+    result.unwrap();
+    assert_eq!(THREAD.take(), thread);
+    sim().finish().unwrap();
+}
+
+fn with_slab(
+    driver: &dyn Driver,
+    kind: MemoryKind,
+    test: impl FnOnce(DevicePtr) -> DriverResult<()>,
+) -> DriverResult<()> {
+    let provider = driver.provider(MemorySpec::new(kind))?;
+    let ptr = provider.alloc(SIZE)?;
+    test(ptr)?;
+    driver.synchronize()?;
+    unsafe { provider.free(ptr, SIZE) }
+}
+
+#[test]
+fn other_versions_are_refused() {
+    assert!(platform::<5, 7>().unwrap_err().to_string().contains("found HIP 5.7"));
+    assert!(platform::<8, 0>().unwrap_err().to_string().contains("need HIP 6 or 7"));
+}
+
+#[test]
+fn devices_are_described() {
+    let devices = platform::<7, 1>().unwrap().devices();
+    let info = devices[1].info();
+    assert_eq!((&*info.name, info.total_memory, info.uuid), ("HIP rig 1", 4 << 30, Some([2; 16])));
+    assert_eq!(devices[PLAIN].info().uuid, None);
+}
+
+#[test]
+fn streams_have_ids_only_where_the_runtime_has_them() {
+    on(platform::<6, 3>(), 0, |driver, queue| unsafe {
+        assert_eq!(driver.identify(queue)?, Identity::Unknown);
+        assert_eq!(driver.identify(RawQueue(0))?, Identity::Legacy);
+        Ok(())
+    });
+    on(platform::<7, 1>(), 0, |driver, queue| unsafe {
+        assert!(matches!(driver.identify(queue)?, Identity::Unique(_)));
+        Ok(())
+    });
+}
+
+#[test]
+fn default_streams_are_those_of_the_device() {
+    on(platform::<7, 1>(), 1, |driver, _| unsafe {
+        let event = driver.create_event()?;
+        for (raw, fencing) in
+            [(0, Fencing::Barrier), (1, Fencing::Barrier), (2, Fencing::PerThread)]
+        {
+            let info = driver.describe_queue(RawQueue(raw))?;
+            assert_eq!((info.device, info.fencing), (1, fencing));
+            let hold = sim().hold((1, RawQueue(raw)));
+            driver.record(event, RawQueue(raw))?;
+            assert!(!driver.is_complete(event)? && !driver.is_idle(RawQueue(raw))?);
+            drop(hold);
+            assert!(driver.is_complete(event)? && driver.is_idle(RawQueue(raw))?);
+        }
+        driver.destroy_event(event)
+    });
+}
+
+#[test]
+fn a_busy_stream_is_destroyed_once_it_is_idle() {
+    on(platform::<6, 3>(), 0, |driver, _| unsafe {
+        let (busy, event) = (driver.create_queue(Order::InOrder)?, driver.create_event()?);
+        let hold = sim().hold(busy);
+        driver.record(event, busy)?;
+        driver.destroy_queue(busy)?;
+        assert_eq!(sim().usage().queues, 2);
+        drop(hold);
+        driver.synchronize()?;
+        assert_eq!(sim().usage().queues, 1);
+        assert!(driver.is_complete(event)?);
+        driver.destroy_event(event)
+    });
+}
+
+#[test]
+fn exhaustion_is_an_error_that_leaves_no_trace() {
+    on(platform::<7, 1>(), 0, |driver, _| {
+        for kind in KINDS {
+            let provider = driver.provider(MemorySpec::new(kind))?;
+            let error = provider.alloc(5 << 30).unwrap_err();
+            assert_eq!(
+                (error.kind, &*error.message),
+                (DriverErrorKind::OutOfMemory, "hipErrorOutOfMemory")
+            );
+            THREAD.with_borrow_mut(|thread| thread.null_next = true);
+            assert_eq!(provider.alloc(SIZE).unwrap_err().kind, DriverErrorKind::OutOfMemory);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn foreign_memory_of_each_kind_is_described_and_freed() {
+    on(platform::<7, 1>(), 1, |driver, _| unsafe {
+        let natives = driver.natives().unwrap();
+        assert_eq!(natives.device(), 1);
+        assert_eq!(natives.context(), sim().driver(1).natives().unwrap().context());
+        for kind in KINDS {
+            let base = driver.provider(MemorySpec::new(kind))?.alloc(SIZE)?;
+            let block = natives.query(base.offset(SIZE - 1))?.unwrap();
+            assert_eq!((block.base, block.size, block.kind, block.device), (base, SIZE, kind, 1));
+            natives.free(block)?;
+            assert_eq!(natives.query(base)?, None);
+        }
+        assert_eq!(natives.query(DevicePtr::NULL)?, None);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_imported_event_is_destroyed_only_if_owned() {
+    on(platform::<7, 1>(), 0, |driver, queue| unsafe {
+        let (natives, event) = (driver.natives().unwrap(), driver.create_event()?);
+        let hold = sim().hold(queue);
+        driver.record(event, queue)?;
+        for owned in [false, true] {
+            let imported = natives.import_event(natives.export_event(event)?)?;
+            assert!(!driver.is_complete(imported)?);
+            natives.drop_imported_event(imported, owned)?;
+            assert_eq!(sim().usage().events, usize::from(!owned));
+        }
+        drop(hold);
+        natives.drop_imported_event(event, false)
+    });
+}
+
+#[test]
+fn peers_reach_device_memory_once_allowed() {
+    on(platform::<7, 1>(), 0, |driver, _| {
+        let provider = driver.provider(MemorySpec::default())?;
+        with_slab(driver, MemoryKind::Device, |ptr| {
+            provider.allow_peer(1)?;
+            provider.allow_peer(1)?;
+            sim().allocated_sync(ptr, SIZE);
+            sim().kernel((1, RawQueue(0)), ptr, SIZE);
+            sim().freed(ptr);
+            sim().driver(1).synchronize()
+        })?;
+        assert_eq!(provider.allow_peer(PLAIN).unwrap_err().kind, DriverErrorKind::Unsupported);
+        driver.provider(MemorySpec::new(MemoryKind::Host))?.allow_peer(PLAIN)
+    });
+}
+
+#[test]
+fn pages_are_opt_in_and_need_the_device_and_hip_6_2() {
+    let cases = [
+        (platform::<6, 2>(), 0, Some(false)),
+        (platform::<6, 1>(), 0, None),
+        (platform::<7, 1>(), PLAIN, None),
+    ];
+    for (platform, device, by_default) in cases {
+        on(platform, device, |driver, _| {
+            let provider = driver.provider(MemorySpec::default())?;
+            assert_eq!(provider.pages().map(|pages| pages.by_default()), by_default);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn each_flag_of_advice_is_applied_and_cleared_or_lacking() {
+    on(platform::<7, 1>(), 1, |driver, queue| unsafe {
+        let hints = driver.hints().unwrap();
+        let lacking = Advice::SET_NON_ATOMIC_MOSTLY
+            | Advice::CLEAR_NON_ATOMIC_MOSTLY
+            | Advice::BIAS_CACHED
+            | Advice::BIAS_UNCACHED;
+        for flag in Advice::all() - Advice::DEFAULT {
+            assert_eq!(hints.lacks_advice(flag), lacking.contains(flag).then_some(Lack::Backend));
+        }
+        with_slab(driver, MemoryKind::Shared, |ptr| {
+            let in_force = || match THREAD.with_borrow(|thread| thread.coarse_grain) {
+                true => sim().advice(ptr) | Advice::SET_NON_COHERENT_MEMORY,
+                false => sim().advice(ptr),
+            };
+            let settings = (Advice::all() - lacking).iter_names();
+            for (_, set) in settings.filter(|(name, _)| name.starts_with("SET_")) {
+                hints.advise(queue, ptr, SIZE, set)?;
+                assert_eq!(in_force(), set);
+                hints.advise(queue, ptr, SIZE, Advice::from_bits_retain(set.bits() << 1))?;
+                assert_eq!(in_force(), Advice::empty());
+            }
+            let before = sim().calls(Call::Prefetch);
+            hints.prefetch(queue, ptr, SIZE, Destination::Device)?;
+            hints.prefetch(queue, ptr, SIZE, Destination::Host)?;
+            assert_eq!(sim().calls(Call::Prefetch), before + 2);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_device_that_cannot_migrate_lacks_every_hint() {
+    on(platform::<7, 1>(), PLAIN, |driver, _| {
+        let (hints, lack) = (driver.hints().unwrap(), Lack::Device("concurrent managed access"));
+        assert_eq!(hints.lacks_advice(Advice::SET_READ_MOSTLY), Some(lack));
+        assert_eq!(hints.lacks_prefetch(Destination::Host), Some(lack));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_earlier_event_is_left_alone_while_its_stream_captures() {
+    on(platform::<6, 3>(), 0, |driver, queue| unsafe {
+        let event = driver.create_event()?;
+        driver.record(event, queue)?;
+        sim().begin_capture(queue, CaptureMode::Global);
+        assert!(!driver.is_complete(event)?);
+        assert!(driver.synchronize_event(event).is_err());
+        assert!(sim().end_capture(queue).is_some());
+        assert!(driver.is_complete(event)?);
+        driver.destroy_event(event)
+    });
+}
+
+#[test]
+fn a_graph_is_gone_after_its_last_replay_and_never_after_a_failure() {
+    on(platform::<7, 1>(), 0, |driver, queue| unsafe {
+        let captures = driver.captures().unwrap();
+        let watch = || {
+            let (tell, told) = mpsc::channel();
+            (captures.on_graph_gone(queue, Box::new(move || tell.send(()).unwrap())), told)
+        };
+        assert_eq!(captures.capture_id(queue)?, None);
+        assert!(watch().0.is_err());
+        sim().begin_capture(queue, CaptureMode::Global);
+        assert!(captures.capture_id(queue)?.is_some());
+
+        sim().inject(Fault::nth(0).of([Call::OnGraphGone]));
+        let (failed, told) = watch();
+        assert!(failed.is_err());
+        assert_eq!(told.try_recv(), Err(TryRecvError::Disconnected));
+
+        let (attached, told) = watch();
+        let graph = sim().end_capture(queue).unwrap();
+        let hold = sim().hold(queue);
+        graph.replay(queue);
+        drop(graph);
+        assert_eq!(told.try_recv(), Err(TryRecvError::Empty));
+        drop(hold);
+        assert_eq!(told.try_recv(), Ok(()));
+        attached
+    });
+}
+
+#[test]
+fn graphs_are_not_trusted_before_hip_6_2() {
+    on(platform::<6, 1>(), 0, |driver, queue| unsafe {
+        let refused = driver.captures().unwrap().on_graph_gone(queue, Box::new(|| ()));
+        assert_eq!(refused.unwrap_err().kind, DriverErrorKind::Unsupported);
+        Ok(())
+    });
+}
