@@ -16,22 +16,24 @@ mod natives;
 mod pages;
 mod status;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use streampool_pool::backend::Driver;
+use streampool_pool::{Error, Platform, Result};
 
 use crate::driver::CudaDriver;
 use crate::library::Library;
 
-/// A driver for each GPU, or the reason why there is none.
-pub fn drivers() -> Result<Vec<Arc<dyn Driver>>, &'static str> {
-    let library = Library::get()?;
-    if library.contexts.is_empty() {
-        return Err("the NVIDIA driver has no device");
-    }
-    Ok(library
-        .contexts
-        .iter()
-        .map(|context| Arc::new(CudaDriver { library, context }) as _)
-        .collect())
+/// The process's NVIDIA GPUs, by CUDA ordinal. The first call starts the driver, but makes no
+/// context.
+///
+/// # Errors
+///
+/// [`Error::Unavailable`] if there is no driver, if it is too old, or if it has no device.
+pub fn platform() -> Result<Platform> {
+    static PLATFORM: OnceLock<Platform> = OnceLock::new();
+    let library = Library::get()
+        .map_err(|reason| Error::Unavailable { backend: "cuda".into(), reason: reason.into() })?;
+    let drivers =
+        library.contexts.iter().map(|context| Arc::new(CudaDriver { library, context }) as _);
+    Ok(PLATFORM.get_or_init(|| Platform::new("cuda", drivers.collect())).clone())
 }

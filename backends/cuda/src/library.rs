@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
 use streampool_pool::backend::DriverResult;
 
 use crate::context::Context;
-use crate::status::cu;
+use crate::status::{check, cu};
 
 const FILE: &str = "libcuda.so.1";
 const OLDEST_VERSION: c_int = 12020;
@@ -115,6 +115,9 @@ fn start() -> DriverResult<Vec<Context>> {
     unsafe {
         cu!(cuInit(0))?;
         cu!(cuDeviceGetCount(&mut count))?;
+    }
+    if count == 0 {
+        check("cuDeviceGetCount", CUresult::CUDA_ERROR_NO_DEVICE)?;
     }
     (0..count).map(Context::new).collect()
 }

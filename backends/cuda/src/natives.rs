@@ -57,6 +57,13 @@ unsafe impl Natives for CudaDriver {
             _ if place == CUmemorytype::CU_MEMORYTYPE_HOST as c_uint => MemoryKind::Host,
             _ => MemoryKind::Device,
         };
+        // For mapped pages that range is the whole reservation, and this one only the mapping.
+        if kind == MemoryKind::Device {
+            // SAFETY: the driver writes only to the two locals.
+            let range =
+                || unsafe { cu!(cuMemGetAddressRange_v2(&mut base, &mut size, address(ptr))) };
+            self.context.enter_relaxed(range)?;
+        }
         // Host memory may belong to no device.
         let device = usize::try_from(device).unwrap_or(self.context.ordinal);
         Ok(Some(ForeignBlock::new(DevicePtr::new(base as usize), size, kind, device)))

@@ -1,0 +1,26 @@
+//! The cases that every back end runs.
+
+mod blocks;
+mod driver;
+mod exhaustion;
+mod misuse;
+mod order;
+mod pages;
+mod pools;
+mod threads;
+
+use crate::fixture::Case;
+
+pub fn all() -> Vec<Case> {
+    let modules = [
+        driver::all,
+        blocks::all,
+        misuse::all,
+        order::all,
+        threads::all,
+        pools::all,
+        exhaustion::all,
+        pages::all,
+    ];
+    modules.into_iter().flat_map(|cases| cases()).collect()
+}
