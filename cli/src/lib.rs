@@ -1,3 +1,8 @@
 //! The `streampool` command, and the parts of it that benchmarks reuse.
 
+mod command;
+pub mod replay;
+pub mod stress;
 pub mod trace;
+
+pub use command::run;
