@@ -55,6 +55,10 @@ impl Backend {
             }
             #[cfg(feature = "cuda")]
             Self::Cuda => crate::cuda::platform(),
+            #[cfg(feature = "hip")]
+            Self::Hip => crate::hip::platform(),
+            #[cfg(feature = "opencl")]
+            Self::OpenCl => crate::opencl::platform(),
             #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]
             _ => Err(Error::Unavailable {
                 backend: self.to_string(),

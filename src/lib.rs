@@ -39,7 +39,11 @@ mod discovery;
 
 #[cfg(feature = "cuda")]
 pub use streampool_cuda as cuda;
+#[cfg(feature = "hip")]
+pub use streampool_hip as hip;
 pub use streampool_host as host;
+#[cfg(feature = "opencl")]
+pub use streampool_opencl as opencl;
 pub use streampool_pool::*;
 pub use streampool_sim as sim;
 

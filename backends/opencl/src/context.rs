@@ -9,8 +9,9 @@ use opencl3::device::Device;
 use opencl3::error_codes::ClError;
 use opencl3::types::{cl_context, cl_device_svm_capabilities};
 use streampool_pool::DevicePtr;
-use streampool_pool::backend::{DriverError, DriverResult, ForeignBlock};
+use streampool_pool::backend::{DriverError, DriverResult};
 
+use crate::memory::Slab;
 use crate::queues::Queues;
 use crate::status::{failed, report};
 
@@ -28,7 +29,7 @@ pub(crate) struct Context {
     pub svm: cl_device_svm_capabilities,
     pub max_alloc: usize,
     /// By base address. OpenCL cannot describe a pointer.
-    pub slabs: Mutex<BTreeMap<DevicePtr, ForeignBlock>>,
+    pub slabs: Mutex<BTreeMap<DevicePtr, Slab>>,
     /// Made on first use, so that listing devices stays cheap.
     raw: OnceLock<DriverResult<usize>>,
 }

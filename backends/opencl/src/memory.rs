@@ -18,6 +18,15 @@ use crate::context::Context;
 use crate::lock;
 use crate::status::failed;
 
+/// Drivers need not align to more than 128 bytes, so each slab is padded to reach this.
+const ALIGNMENT: usize = 256;
+
+pub(crate) struct Slab {
+    pub block: ForeignBlock,
+    /// What `clSVMAlloc` returned.
+    allocation: DevicePtr,
+}
+
 pub(crate) struct Memory {
     context: Arc<Context>,
     device: usize,
@@ -55,28 +64,29 @@ impl Context {
     ///
     /// `ptr` starts a slab that no work can still touch: `clSVMFree` does not wait.
     pub unsafe fn free(&self, ptr: DevicePtr) -> DriverResult<()> {
-        // Held throughout, or another thread could be given the address and lose its entry.
-        let mut slabs = lock(&self.slabs);
+        let slab = lock(&self.slabs).remove(&ptr).ok_or(CL_INVALID_VALUE);
+        let context = self.raw()?;
         // SAFETY: the caller's promise.
-        unsafe { svm_free(self.raw()?, ptr.as_ptr()) }.map_err(failed("clSVMFree"))?;
-        slabs.remove(&ptr);
-        Ok(())
+        slab.and_then(|slab| unsafe { svm_free(context, slab.allocation.as_ptr()) })
+            .map_err(failed("clSVMFree"))
     }
 }
 
 // SAFETY: slabs are the driver's own allocations.
 unsafe impl Provider for Memory {
     fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
-        // The default alignment, of 128 bytes, is the largest that every driver must grant.
+        let padded = size.saturating_add(ALIGNMENT);
         // SAFETY: the context is live, and its devices have what the flags ask for.
-        let ptr = match unsafe { svm_alloc(self.context.raw()?, self.flags, size, 0) } {
+        let ptr = match unsafe { svm_alloc(self.context.raw()?, self.flags, padded, 0) } {
             // That is the binding's word for null: the call has no status.
             Err(CL_INVALID_VALUE) => Err(CL_MEM_OBJECT_ALLOCATION_FAILURE),
             result => result,
         };
-        let ptr = DevicePtr::from_ptr(ptr.map_err(failed("clSVMAlloc"))?);
-        lock(&self.context.slabs).insert(ptr, ForeignBlock::new(ptr, size, self.kind, self.device));
-        Ok(ptr)
+        let allocation = DevicePtr::from_ptr(ptr.map_err(failed("clSVMAlloc"))?);
+        let base = DevicePtr::new(allocation.addr().next_multiple_of(ALIGNMENT));
+        let block = ForeignBlock::new(base, size, self.kind, self.device);
+        lock(&self.context.slabs).insert(base, Slab { block, allocation });
+        Ok(base)
     }
 
     unsafe fn free(&self, ptr: DevicePtr, _size: usize) -> DriverResult<()> {
@@ -87,12 +97,13 @@ unsafe impl Provider for Memory {
     /// OpenCL cannot say what is free, so this counts only what the platform's pools hold.
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         let slabs = lock(&self.context.slabs);
-        let held = slabs.values().filter(|slab| slab.device == self.device).map(|slab| slab.size);
+        let held = slabs.values().filter(|slab| slab.block.device == self.device);
+        let held = held.map(|slab| slab.block.size);
         Ok(MemoryInfo { free: self.total.saturating_sub(held.sum()), total: self.total })
     }
 
     fn max_alloc(&self) -> usize {
-        self.context.max_alloc
+        self.context.max_alloc.saturating_sub(ALIGNMENT)
     }
 
     /// Drivers may find the memory only on first use, and fail that command instead.

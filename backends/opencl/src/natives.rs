@@ -55,7 +55,7 @@ unsafe impl Natives for ClDevice {
 
     fn query(&self, ptr: DevicePtr) -> DriverResult<Option<ForeignBlock>> {
         let slabs = lock(&self.context.slabs);
-        let before = slabs.range(..=ptr).next_back().map(|(_, &slab)| slab);
+        let before = slabs.range(..=ptr).next_back().map(|(_, slab)| slab.block);
         Ok(before.filter(|slab| ptr < slab.base.offset(slab.size)))
     }
 

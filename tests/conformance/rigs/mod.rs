@@ -2,7 +2,12 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
+mod hip_sim;
 mod host;
+#[cfg(feature = "opencl")]
+mod opencl;
 mod sim;
 
 use streampool::Platform;
@@ -23,6 +28,12 @@ pub const ALL: &[(&str, Open)] = &[
     ("sim-minimal", sim::open_minimal),
     #[cfg(feature = "cuda")]
     ("cuda", cuda::open),
+    #[cfg(feature = "hip")]
+    ("hip", hip::open),
+    ("hip6-sim", hip_sim::open::<6, 3>),
+    ("hip7-sim", hip_sim::open::<7, 1>),
+    #[cfg(feature = "opencl")]
+    ("opencl", opencl::open),
 ];
 
 /// Native queues, fills and copies go through the back end's own `Driver`.
