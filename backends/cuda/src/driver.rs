@@ -1,12 +1,12 @@
 //! One GPU's streams and events.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    self, CUdeviceptr, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags,
-    CUstreamCaptureStatus,
+    self, CUdevice_attribute, CUdeviceptr, CUevent, CUevent_flags, CUresult, CUstream,
+    CUstream_flags, CUstreamCaptureStatus,
 };
 use streampool_pool::backend::{
     Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, Hints,
@@ -23,17 +23,6 @@ use crate::status::{self, check, cu, finished};
 const LEGACY: RawQueue = RawQueue(1);
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: RawQueue = RawQueue(2);
-
-/// The values of `CUdevice_attribute` that we ask for.
-#[derive(Clone, Copy)]
-pub(crate) enum Attribute {
-    ManagedMemory = 83,
-    ConcurrentManagedAccess = 89,
-    VirtualMemory = 102,
-    RdmaWithVirtualMemory = 110,
-    HostNumaId = 134,
-    HostNumaVirtualMemory = 141,
-}
 
 pub(crate) fn is_legacy(queue: RawQueue) -> bool {
     queue.0 <= LEGACY.0
@@ -54,15 +43,18 @@ pub(crate) struct CudaDriver {
 }
 
 impl CudaDriver {
-    /// A device attribute, or 0 if the driver is too old to know it.
-    pub(crate) fn attribute(&self, which: Attribute) -> DriverResult<c_int> {
+    /// Whether the device has a capability.
+    pub(crate) fn has(&self, capability: CUdevice_attribute) -> DriverResult<bool> {
         let mut value = 0;
-        let get = self.library.device_get_attribute;
         // SAFETY: the device is valid, and the driver writes only to `value`.
-        match unsafe { get(&mut value, which as c_uint, self.context.device) } {
-            CUresult::CUDA_ERROR_INVALID_VALUE => Ok(0),
-            status => check("cuDeviceGetAttribute", status).map(|()| value),
-        }
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, capability, self.context.device)) }?;
+        Ok(value != 0)
+    }
+
+    /// Whether managed memory migrates on demand. If not, the host faults on it while any kernel
+    /// runs. A device that cannot be asked is taken to lack it.
+    pub(crate) fn has_concurrent_managed_access(&self) -> bool {
+        self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) == Ok(true)
     }
 
     /// Runs a call that takes its context from a handle, entering ours only if the driver asks.

@@ -4,7 +4,7 @@ use cudarc::driver::sys::CUmem_advise;
 use streampool_pool::backend::{DriverError, DriverResult, Hints, Lack, RawQueue};
 use streampool_pool::{Advice, Destination, DevicePtr};
 
-use crate::driver::{Attribute, CudaDriver, address};
+use crate::driver::{CudaDriver, address};
 use crate::library::Location;
 use crate::status::check;
 
@@ -36,8 +36,7 @@ impl CudaDriver {
     }
 
     fn lacks_concurrent_access(&self) -> Option<Lack> {
-        let has = self.attribute(Attribute::ConcurrentManagedAccess).is_ok_and(|has| has != 0);
-        (!has).then_some(Lack::Device("concurrent managed access"))
+        (!self.has_concurrent_managed_access()).then_some(Lack::Device("concurrent managed access"))
     }
 }
 

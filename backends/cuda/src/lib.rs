@@ -5,6 +5,10 @@
 //! first use. Calls may come from any thread, and leave its current context as it was. A
 //! [`RawQueue`](streampool_pool::backend::RawQueue) is a `CUstream` of that context; the null
 //! stream is the legacy default stream.
+//!
+//! Device memory comes as pages or slabs, and pinned and managed memory as slabs. CUDA ends any
+//! graph capture in error when the whole device is synchronised or fenced, as it is by a free with
+//! no queue; announce captures if another thread may do that.
 
 mod capture;
 mod context;

@@ -32,10 +32,6 @@ impl Location {
     pub(crate) fn device(ordinal: usize) -> Self {
         Self { kind: 1, id: ordinal as c_int }
     }
-
-    pub(crate) fn numa_node(id: c_int) -> Self {
-        Self { kind: 3, id }
-    }
 }
 
 type GetCaptureInfo = unsafe extern "C" fn(
@@ -50,7 +46,6 @@ type GetCaptureInfo = unsafe extern "C" fn(
 pub(crate) struct Library {
     pub(crate) stream_get_id: unsafe extern "C" fn(CUstream, *mut u64) -> CUresult,
     pub(crate) stream_get_capture_info: GetCaptureInfo,
-    pub(crate) device_get_attribute: unsafe extern "C" fn(*mut c_int, c_uint, c_int) -> CUresult,
     pub(crate) mem_advise:
         unsafe extern "C" fn(CUdeviceptr, usize, CUmem_advise, Location) -> CUresult,
     pub(crate) mem_prefetch:
@@ -89,7 +84,6 @@ impl Library {
             Ok(Self {
                 stream_get_id: symbol(&loaded, "cuStreamGetId")?,
                 stream_get_capture_info: symbol(&loaded, "cuStreamGetCaptureInfo_v2")?,
-                device_get_attribute: symbol(&loaded, "cuDeviceGetAttribute")?,
                 mem_advise: symbol(&loaded, "cuMemAdvise_v2")?,
                 mem_prefetch: symbol(&loaded, "cuMemPrefetchAsync_v2")?,
                 ctx_record_event: symbol(&loaded, "cuCtxRecordEvent").ok(),

@@ -3,13 +3,14 @@
 use std::ffi::c_uint;
 use std::ptr::null_mut;
 
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY;
 use cudarc::driver::sys::{self, CUmemAttach_flags, CUresult};
 use streampool_pool::backend::{
     DriverError, DriverErrorKind, DriverResult, MemoryInfo, Pages, Provider,
 };
 use streampool_pool::{DevicePtr, MemoryKind};
 
-use crate::driver::{Attribute, CudaDriver, address};
+use crate::driver::{CudaDriver, address};
 use crate::pages::CudaPages;
 use crate::status::{check, cu};
 
@@ -22,9 +23,10 @@ pub(crate) struct CudaProvider {
 impl CudaProvider {
     pub(crate) fn new(driver: CudaDriver, kind: MemoryKind) -> DriverResult<Self> {
         let pages = match kind {
-            MemoryKind::Device => CudaPages::on_device(driver)?,
-            MemoryKind::Host => CudaPages::on_host(driver)?,
-            MemoryKind::Shared if driver.attribute(Attribute::ManagedMemory)? != 0 => None,
+            MemoryKind::Device => CudaPages::new(driver)?,
+            // The driver can map pinned pages too, but then refuses some fills of them.
+            MemoryKind::Host => None,
+            MemoryKind::Shared if driver.has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? => None,
             _ => {
                 let why = format!("this device has no {kind} memory");
                 return Err(DriverError::unsupported("cuDeviceGetAttribute", why));
@@ -106,10 +108,7 @@ unsafe impl Provider for CudaProvider {
     fn host_accessible(&self) -> bool {
         match self.kind {
             MemoryKind::Host => true,
-            // Without this, the host faults on managed memory while any kernel runs.
-            MemoryKind::Shared => {
-                self.driver.attribute(Attribute::ConcurrentManagedAccess).is_ok_and(|has| has != 0)
-            }
+            MemoryKind::Shared => self.driver.has_concurrent_managed_access(),
             _ => false,
         }
     }

@@ -4,6 +4,10 @@ use std::ffi::c_uint;
 use std::mem::offset_of;
 use std::ptr::from_ref;
 
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+};
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
     CUmemAllocationType, CUmemGenericAllocationHandle,
@@ -11,7 +15,7 @@ use cudarc::driver::sys::{
 use streampool_pool::DevicePtr;
 use streampool_pool::backend::{DriverResult, Pages, RawPage};
 
-use crate::driver::{Attribute, CudaDriver, address};
+use crate::driver::{CudaDriver, address};
 use crate::library::Location;
 use crate::status::cu;
 
@@ -42,31 +46,20 @@ const _: () = {
 pub(crate) struct CudaPages {
     driver: CudaDriver,
     properties: Properties,
-    /// Where pinned host pages live, which must be granted access like any device.
-    host: Option<Location>,
     granularity: usize,
 }
 
 impl CudaPages {
-    pub(crate) fn on_device(driver: CudaDriver) -> DriverResult<Option<Self>> {
-        let rdma = driver.attribute(Attribute::RdmaWithVirtualMemory)? != 0;
-        let supported = driver.attribute(Attribute::VirtualMemory)? != 0;
-        supported.then(|| Self::new(driver, None, rdma)).transpose()
-    }
-
-    /// Pinned pages on the NUMA node nearest to the device.
-    pub(crate) fn on_host(driver: CudaDriver) -> DriverResult<Option<Self>> {
-        // The id is -1 on a machine without NUMA, where the driver wants 0.
-        let node = Location::numa_node(driver.attribute(Attribute::HostNumaId)?.max(0));
-        let supported = driver.attribute(Attribute::HostNumaVirtualMemory)? != 0;
-        supported.then(|| Self::new(driver, Some(node), false)).transpose()
-    }
-
-    fn new(driver: CudaDriver, host: Option<Location>, rdma: bool) -> DriverResult<Self> {
+    /// Pages of device memory, if the device can map them.
+    pub(crate) fn new(driver: CudaDriver) -> DriverResult<Option<Self>> {
+        if !driver.has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+            return Ok(None);
+        }
+        let rdma = driver.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         let properties = Properties {
             kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             handle_types: 0,
-            location: host.unwrap_or(Location::device(driver.context.ordinal)),
+            location: Location::device(driver.context.ordinal),
             win32_metadata: 0,
             compression: 0,
             rdma_capable: rdma.into(),
@@ -80,7 +73,7 @@ impl CudaPages {
             let properties = from_ref(&properties).cast();
             cu!(cuMemGetAllocationGranularity(&mut granularity, properties, minimum))
         })?;
-        Ok(Self { driver, properties, host, granularity })
+        Ok(Some(Self { driver, properties, granularity }))
     }
 
     fn call(&self, call: impl FnOnce() -> DriverResult<()>) -> DriverResult<()> {
@@ -130,7 +123,8 @@ unsafe impl Pages for CudaPages {
     unsafe fn grant(&self, at: DevicePtr, size: usize, peers: &[usize]) -> DriverResult<()> {
         let own = self.driver.context.ordinal;
         let devices = peers.iter().copied().filter(|&peer| peer != own).chain([own]);
-        let access: Vec<_> = (devices.map(Location::device).chain(self.host))
+        let access: Vec<_> = devices
+            .map(Location::device)
             .map(|who| Access(who, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE))
             .collect();
         let (list, count) = (access.as_ptr().cast(), access.len());

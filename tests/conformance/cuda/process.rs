@@ -22,6 +22,7 @@ pub fn all() -> Vec<Case> {
         a_legacy_free_follows_blocking_streams for [Kind::Legacy, Kind::BareLegacy],
         a_trim_serves_the_drivers_own_allocator,
         pages_are_fit_for_rdma,
+        a_query_describes_only_mapped_memory,
         each_hint_reaches_the_driver,
         frees_at_exit_succeed,
     ]
@@ -118,6 +119,16 @@ fn pages_are_fit_for_rdma(t: &Fixture) -> Outcome {
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
     cu!(cuPointerGetAttribute((&raw mut capable).cast(), attribute, block.ptr().addr() as u64));
     assert_ne!(capable, 0);
+    Ok(())
+}
+
+/// Pages lie in a reservation that is far larger, and mostly unmapped.
+fn a_query_describes_only_mapped_memory(t: &Fixture) -> Outcome {
+    let (pool, natives) = (t.pool()?, t.driver().natives().unwrap());
+    let buffer = pool.alloc_sync(MIB)?;
+    let block = natives.query(buffer.ptr())?.unwrap();
+    assert!((block.base..block.base.offset(block.size)).contains(&buffer.ptr()), "{block:?}");
+    assert!(block.size <= pool.stats().reserved, "{block:?}");
     Ok(())
 }
 
