@@ -2,15 +2,17 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "every handle is the test's own, and live")]
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use opencl3::command_queue::{CommandQueue, enqueue_barrier_with_wait_list};
 use opencl3::context::Context;
+use opencl3::device::CL_DEVICE_SVM_FINE_GRAIN_BUFFER;
 use opencl3::event::{CL_COMPLETE, Event, create_user_event, retain_event, set_user_event_status};
 use opencl3::kernel::{ExecuteKernel, Kernel};
 use opencl3::program::Program;
-use streampool_pool::backend::{Driver, Lack, MemorySpec, RawEvent, RawQueue};
-use streampool_pool::{Advice, Destination, Device, MemoryKind, Order};
+use streampool_pool::backend::{Driver, Lack, MemorySpec, Provider, RawEvent, RawQueue};
+use streampool_pool::{Advice, Destination, Device, DevicePtr, MemoryKind, Order};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -59,6 +61,28 @@ impl Own {
         Ok(event)
     }
 
+    /// Reads a slab through a queue of its own.
+    fn read(&self, slab: DevicePtr) -> Outcome<Vec<u8>> {
+        let ((queue, raw), mut bytes) = (self.queue()?, vec![0; SIZE]);
+        unsafe { self.driver().download(raw, bytes.as_mut_ptr(), slab, SIZE) }?;
+        queue.finish()?;
+        Ok(bytes)
+    }
+
+    /// A provider of each kind that the device has. Those that it lacks must be refused.
+    fn providers(&self) -> Vec<(MemoryKind, Arc<dyn Provider>)> {
+        let fine = self.context.get_svm_mem_capability() & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0;
+        let open = |kind| {
+            let provider = self.driver().provider(MemorySpec::new(kind));
+            assert_eq!(provider.is_ok(), fine || kind == MemoryKind::Device);
+            Some((kind, provider.ok()?))
+        };
+        [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared]
+            .into_iter()
+            .filter_map(open)
+            .collect()
+    }
+
     /// Whether the event is still pending after a time in which free work would have run.
     fn is_stuck(&self, event: RawEvent) -> bool {
         std::thread::sleep(Duration::from_millis(50));
@@ -98,26 +122,24 @@ tests! {
         open(&gate);
     }
 
-    fn a_kernel_sees_each_kind_and_the_host_sees_two(own, driver) {
+    fn a_kernel_sees_each_kind_and_the_host_the_fine_grained(own, driver) {
         let source = "kernel void add(global uchar *bytes) { bytes[get_global_id(0)] += 2; }";
         let program = Program::create_and_build_from_source(&own.context, source, "")?;
         let (kernel, (queue, raw)) = (Kernel::create(&program, "add")?, own.queue()?);
-        for kind in [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared] {
-            let provider = driver.provider(MemorySpec::new(kind))?;
-            let (slab, mut read) = (provider.alloc(SIZE)?, vec![0; SIZE]);
+        for (kind, provider) in own.providers() {
+            let slab = provider.alloc(SIZE)?;
             driver.fill(raw, slab, 1, SIZE)?;
             driver.fill(raw, slab.offset(259), 5, 6)?;
             ExecuteKernel::new(&kernel)
                 .set_arg_svm(slab.offset(256).as_ptr::<u8>())
                 .set_global_work_size(16)
                 .enqueue_nd_range(&queue)?;
-            driver.download(raw, read.as_mut_ptr(), slab, SIZE)?;
             queue.finish()?;
 
             let mut expected = vec![1; SIZE];
             expected[256..272].fill(3);
             expected[259..265].fill(7);
-            assert!(read == expected);
+            assert!(own.read(slab)? == expected);
             assert_eq!(provider.host_accessible(), kind != MemoryKind::Device);
             if provider.host_accessible() {
                 assert!(std::slice::from_raw_parts(slab.as_ptr::<u8>(), SIZE) == expected);
@@ -135,9 +157,10 @@ tests! {
     fn every_wait_on_an_out_of_order_queue_holds_it(own, driver) {
         let queue = driver.create_queue(Order::OutOfOrder)?;
         assert_eq!(driver.describe_queue(queue)?.order, Order::OutOfOrder);
-        let provider = driver.provider(MemorySpec::new(MemoryKind::Host))?;
+        let provider = driver.provider(MemorySpec::default())?;
         let (slab, gates) = (provider.alloc(SIZE)?, [own.gate(), own.gate()]);
-        *slab.as_ptr() = 0u8;
+        driver.fill(queue, slab, 0, SIZE)?;
+        driver.synchronize()?;
         for gate in &gates {
             let imported = driver.natives().unwrap().import_event(gate.get() as _)?;
             driver.wait(queue, imported)?;
@@ -146,10 +169,10 @@ tests! {
         driver.fill(queue, slab, 1, SIZE)?;
         let done = own.mark(queue)?;
         open(&gates[1]);
-        let early = (own.is_stuck(done), slab.as_ptr::<u8>().read_volatile());
+        let early = (own.is_stuck(done), own.read(slab)?[0]);
         open(&gates[0]);
         driver.synchronize_event(done)?;
-        assert_eq!((early, *slab.as_ptr::<u8>()), ((true, 0), 1));
+        assert_eq!((early, own.read(slab)?[0]), ((true, 0), 1));
     }
 
     fn a_queue_that_the_user_released_is_waited_for_and_then_let_go(own, driver) {
@@ -196,13 +219,13 @@ tests! {
     fn prefetching_keeps_contents_and_advice_is_lacking(own, driver) {
         let (hints, (queue, raw)) = (driver.hints().unwrap(), own.queue()?);
         assert_eq!(hints.lacks_advice(Advice::SET_READ_MOSTLY), Some(Lack::Backend));
-        let slab = driver.provider(MemorySpec::new(MemoryKind::Shared))?.alloc(SIZE)?;
+        let slab = own.providers().last().unwrap().1.alloc(SIZE)?;
         driver.fill(raw, slab, 9, SIZE)?;
         for to in [Destination::Device, Destination::Host] {
             assert_eq!(hints.lacks_prefetch(to), None);
             hints.prefetch(raw, slab.offset(4096), 4096, to)?;
         }
         queue.finish()?;
-        assert!(std::slice::from_raw_parts(slab.as_ptr::<u8>(), SIZE) == [9; SIZE]);
+        assert!(own.read(slab)? == [9; SIZE]);
     }
 }
