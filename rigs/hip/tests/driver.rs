@@ -9,8 +9,13 @@ use streampool_hip_rig::{PLAIN, THREAD, Thread, platform, sim, verdict};
 use streampool_pool::backend::{
     Driver, DriverErrorKind, DriverResult, Fencing, Identity, Lack, MemorySpec, RawQueue,
 };
-use streampool_pool::{Advice, Destination, DevicePtr, MemoryKind, Order, Platform};
+use streampool_pool::{
+    Advice, Destination, DevicePtr, GraphMemory, MemoryKind, On, Order, Platform, Pool,
+};
 use streampool_sim::{Call, CaptureMode, Fault};
+
+/// The tests share one runtime.
+static ALONE: Mutex<()> = Mutex::new(());
 
 const SIZE: usize = 2 << 20;
 const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
@@ -21,7 +26,6 @@ fn on(
     device: usize,
     test: impl FnOnce(&dyn Driver, RawQueue) -> DriverResult<()>,
 ) {
-    static ALONE: Mutex<()> = Mutex::new(());
     let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let thread = Thread { device: (device + 1) % 3, mode: 1, ..Thread::default() };
     THREAD.set(thread);
@@ -288,4 +292,46 @@ fn graphs_are_not_trusted_before_hip_6_2() {
         assert_eq!(refused.unwrap_err().kind, DriverErrorKind::Unsupported);
         Ok(())
     });
+}
+
+#[test]
+fn a_pool_serves_a_capture_on_a_stream_with_earlier_frees() -> streampool_pool::Result<()> {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    for (platform, announce) in [
+        (platform::<6, 3>()?, true),
+        (platform::<6, 3>()?, false),
+        (platform::<7, 1>()?, true),
+        (platform::<7, 1>()?, false),
+    ] {
+        let device = platform.device(0)?;
+        let (pool, queue) = (Pool::builder(&device).build()?, device.create_queue()?);
+        let on =
+            if announce { On::queue(&queue) } else { unsafe { On::bare(&device, queue.raw()) } };
+        let scratch = || {
+            let ptr = pool.alloc_raw(on, SIZE)?;
+            sim().allocated(queue.raw(), ptr, SIZE);
+            sim().kernel(queue.raw(), ptr, SIZE);
+            sim().freed(ptr);
+            unsafe { pool.free_raw(on, ptr) }
+        };
+        scratch()?;
+        let memory = GraphMemory::new(&device);
+        let capture = announce.then(|| memory.announce(&queue)).transpose()?;
+        sim().begin_capture(queue.raw(), CaptureMode::Global);
+        scratch().and_then(|()| scratch())?;
+        let graph = sim().end_capture(queue.raw()).unwrap();
+        drop(capture);
+        graph.replay(queue.raw());
+        scratch()?;
+        graph.replay(queue.raw());
+        assert!(pool.stats().graph_owned >= SIZE);
+
+        drop(graph);
+        memory.release(on)?;
+        device.synchronize()?;
+        pool.trim(0)?;
+        assert_eq!(pool.stats().reserved, 0);
+        verdict().unwrap();
+    }
+    Ok(())
 }
