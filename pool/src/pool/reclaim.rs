@@ -61,30 +61,33 @@ impl Core {
         if calm && wait {
             self.timelines.resume_device_fence(&self.link);
         }
-        let mut progress = false;
-        let mut waited = false;
+        let (mut progress, mut waited) = (false, false);
         let mut relieve = |pool: &Core| {
-            waited |= wait && pool.wait_for_frees(calm)?;
-            let may_wait = wait && calm;
-            if pool.trim(0, may_wait)? > 0 {
-                progress = true;
-                waited |= may_wait && pool.heap.lock().release_waits();
+            if wait {
+                pool.wait_for_frees(calm, &mut waited)?;
             }
+            let (may_wait, before) = (wait && calm, pool.heap.lock().budget.reserved);
+            let trimmed = pool.trim(0, may_wait);
+            // A trim that fails part of the way may have waited already.
+            let heap = pool.heap.lock();
+            waited |= may_wait && heap.release_waits() && heap.budget.reserved < before;
+            progress |= trimmed? > 0;
             Ok::<_, Error>(())
         };
-        relieve(self)?;
-        // Others' memory is no help where our own limit is what binds.
-        if self.heap.lock().budget.is_device_bound() {
+        let relieved = relieve(self).and_then(|()| {
+            // Others' memory is no help where our own limit is what binds.
+            if !self.heap.lock().budget.is_device_bound() {
+                return Ok(());
+            }
             let pools = self.registry.upgrade().map(|registry| registry.all()).unwrap_or_default();
-            let mut others = pools.iter().filter(|pool| pool.id != self.id);
-            others.try_for_each(|pool| relieve(pool))?;
-        }
+            pools.iter().filter(|pool| pool.id != self.id).try_for_each(|pool| relieve(pool))
+        });
         self.heap.lock().counts.host_waits += u64::from(waited);
-        Ok(progress || waited)
+        relieved.map(|()| progress || waited)
     }
 
-    /// Blocks until the pending frees are complete, but for graphs'. Says if there were any.
-    fn wait_for_frees(&self, may_synchronize: bool) -> Result<bool> {
+    /// Blocks until the pending frees are complete, but for graphs'. Sets `waited` if it blocks.
+    fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
         self.flush();
         let mut fences = {
             let heap = self.heap.lock();
@@ -94,17 +97,16 @@ impl Core {
         };
         let timelines = &self.timelines;
         fences.retain(|fence| !timelines.poll(fence, true) && !timelines.is_held_by_graph(fence));
-        let mut waited = false;
         for fence in fences.iter() {
             let link = &timelines.get(fence.slot).link;
             if timelines.block_on(fence)? {
-                waited = true;
+                *waited = true;
             } else if may_synchronize && !link.is_capturing() {
                 timelines.synchronize(link)?;
-                waited = true;
+                *waited = true;
             }
         }
-        Ok(waited)
+        Ok(())
     }
 
     /// Makes the pool give back whatever is freed from now on.
@@ -127,7 +129,7 @@ impl Core {
 
     /// Gives back all but the live blocks, at the end of the platform.
     pub fn tear_down(&self) -> Result<()> {
-        self.wait_for_frees(true)?;
+        self.wait_for_frees(true, &mut false)?;
         self.trim(0, true).map(drop)
     }
 }
