@@ -135,6 +135,8 @@ impl Miss<'_> {
     fn squeeze(&self) -> Found {
         self.core.flush();
         let heap = &mut *self.core.heap.lock();
+        // Others may have given memory back since the driver was last asked.
+        heap.budget.forget();
         heap.poll(Some(self.site.timeline), true);
         if let Some(node) = self.reuse_ready(heap, true)? {
             return Ok(Some(node));
