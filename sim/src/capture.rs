@@ -141,24 +141,30 @@ impl World {
         self.capture_on(queue).map_or(Ok(()), |id| self.invalidate(id, "the queue is capturing"))
     }
 
-    /// For calls that cover a whole device, which no mode allows.
-    pub fn forbid_captures_on(&mut self, device: usize) -> DriverResult<()> {
-        let on_device = |capture: &Capture| {
-            capture.members.iter().any(|member| self.queues.all[&member.0].device == device)
-        };
-        let found = self.captures.iter().find(|(_, capture)| on_device(capture)).map(|(&id, _)| id);
-        found.map_or(Ok(()), |id| self.invalidate(id, "a queue of the device is capturing"))
+    fn forbid_where(
+        &mut self,
+        device: usize,
+        why: &str,
+        forbids: impl Fn(&Capture) -> bool,
+    ) -> DriverResult<()> {
+        let on_device = |&(queue, _): &(QueueId, QueueId)| self.queues.all[&queue].device == device;
+        let mut captures = self.captures.iter();
+        let found = captures.find(|(_, it)| forbids(it) && it.members.iter().any(on_device));
+        found.map(|(&id, _)| id).map_or(Ok(()), |id| self.invalidate(id, why))
     }
 
-    /// For calls that a capture's mode may forbid.
-    pub fn forbid_by_mode(&mut self) -> DriverResult<()> {
-        let forbids = |capture: &Capture| match capture.mode {
+    /// For calls that cover a whole device, which no mode allows.
+    pub fn forbid_captures_on(&mut self, device: usize) -> DriverResult<()> {
+        self.forbid_where(device, "a queue of the device is capturing", |_| true)
+    }
+
+    /// For calls that the mode of a capture on their device may forbid.
+    pub fn forbid_by_mode(&mut self, device: usize) -> DriverResult<()> {
+        self.forbid_where(device, "the capture's mode forbids this call", |it| match it.mode {
             CaptureMode::Global => true,
-            CaptureMode::ThreadLocal => capture.thread == thread::current().id(),
+            CaptureMode::ThreadLocal => it.thread == thread::current().id(),
             CaptureMode::Relaxed => false,
-        };
-        let found = self.captures.iter().find(|(_, capture)| forbids(capture)).map(|(&id, _)| id);
-        found.map_or(Ok(()), |id| self.invalidate(id, "the capture's mode forbids this call"))
+        })
     }
 
     /// The callbacks of destroyed graphs that have finished. Calling them tells the host so.

@@ -239,10 +239,12 @@ impl World {
 
     fn check_access(&mut self, access: &Access, new: &Use, cell: &Cell, shift: usize) {
         match (cell.owner, access.captured) {
+            // Graphs reuse their own memory, and may share it.
+            (Some(owner), Some(_)) if owner.captured => {}
             (Some(owner), _) if owner.shift != shift => {
                 self.report(Overlap, format_args!("{new} reaches, by another address, {owner}"));
             }
-            (Some(owner), Some(captured)) if owner.id > captured && !owner.captured => {
+            (Some(owner), Some(captured)) if owner.id > captured => {
                 self.report(Overlap, format_args!("{new} was captured before there was {owner}"));
             }
             (None, None) if matches!(access.task, Task::Kernel) => {

@@ -152,7 +152,7 @@ unsafe impl Natives for SimDriver {
 
     unsafe fn free(&self, block: ForeignBlock) -> DriverResult<()> {
         let mut world = self.enter(Call::Free)?;
-        world.forbid_by_mode()?;
+        world.forbid_by_mode(self.ordinal)?;
         self.drain(world)?.free_slab(block.base, block.size)
     }
 }

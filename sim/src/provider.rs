@@ -42,10 +42,13 @@ unsafe impl Provider for SimProvider {
 
     unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
         let mut world = self.driver.enter(Call::Free)?;
-        world.forbid_by_mode()?;
+        if !self.free_waits() {
+            return world.free_slab(ptr, size);
+        }
+        world.forbid_by_mode(self.driver.ordinal)?;
         // Checked before the wait, which callers may not rely on.
         world.free_slab(ptr, size)?;
-        if self.free_waits() { self.driver.drain(world).map(drop) } else { Ok(()) }
+        self.driver.drain(world).map(drop)
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {

@@ -24,9 +24,12 @@ impl Home {
         }
     }
 
-    fn precede(&self, other: &Lane) {
-        if !matches!(self, Self::Lane(lane) if lane.id == other.id) {
-            other.wait(&self.event());
+    /// Half of all programs order their queues behind the pool's back, so that it gets no events.
+    fn precede(&self, other: &Lane, machine: &Machine) {
+        match self {
+            Self::Lane(lane) if lane.id == other.id => {}
+            Self::Lane(lane) if machine.program.seed % 2 == 1 => lane.link(other, &machine.sim),
+            _ => other.wait(&self.event()),
         }
     }
 }
@@ -159,7 +162,7 @@ impl Machine<'_> {
         };
         match (tell, &mut block.buffer) {
             (Tell::Move, Some(buffer)) => buffer.move_to(lane.queue.as_ref().unwrap()).unwrap(),
-            _ => block.home.precede(&lane),
+            _ => block.home.precede(&lane, self),
         }
         if tell == Tell::Beforehand {
             declare(&mut block).unwrap();
@@ -168,7 +171,7 @@ impl Machine<'_> {
         match (tell, &block.home) {
             (Tell::Beforehand, _) => {}
             (Tell::Move, _) => block.home = Home::Lane(lane.clone()),
-            (Tell::JoinBack, Home::Lane(home)) => home.wait(&lane.record()),
+            (Tell::JoinBack, Home::Lane(home)) => Home::Lane(lane.clone()).precede(home, self),
             _ => {
                 if self.call(|| declare(&mut block)).unwrap().is_none() {
                     declare(&mut block).unwrap();
@@ -198,7 +201,7 @@ impl Machine<'_> {
         let mut waits = Vec::new();
         match end {
             _ if buffer.is_some() => {}
-            End::Home | End::On(_) => home.precede(&lane),
+            End::Home | End::On(_) => home.precede(&lane, self),
             End::After(_) => waits.push(home.event()),
             End::NoQueue => {}
             End::Idle => {

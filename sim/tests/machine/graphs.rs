@@ -6,7 +6,7 @@ use streampool_sim::{CaptureMode, Graph};
 
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
-use crate::program::{Sort, Step};
+use crate::program::{Sort, Step, Without};
 
 /// Graphs that share memory, and so never run at once.
 pub struct Family {
@@ -29,9 +29,16 @@ impl Machine<'_> {
         body: &[Step],
     ) {
         let device = self.pool(lane).device().clone();
+        // With no device-wide events the pool synchronises on a thread, which must be told to stop.
+        let announce = announce || self.program.without.contains(&Without::DeviceEvents);
+        // Under pressure it fences the legacy stream, which ends a blocking stream's capture, and a
+        // request on another queue may synchronise the device, which ends any.
+        let protected = announce || self.is_plentiful();
         // A stream that may be captured with no announcement must be bare.
         let capturable = |lane: &Lane| {
-            let unfit = lane.is_legacy() || lane.sort == Sort::OutOfOrder;
+            let unfit = lane.is_legacy()
+                || lane.sort == Sort::OutOfOrder
+                || lane.is_blocking() && !protected;
             lane.device == device && !unfit && (announce || lane.queue.is_none())
         };
         let sort = if announce { Sort::Created } else { Sort::Bare };
@@ -49,6 +56,7 @@ impl Machine<'_> {
             },
         };
 
+        self.capturing = true;
         let mut inputs = Vec::new();
         for step in body {
             if let Step::Input { pool, size, .. } = *step {
@@ -63,7 +71,6 @@ impl Machine<'_> {
         let announcement =
             family.memory.as_ref().map(|it| it.announce(origin.queue.as_ref().unwrap()).unwrap());
         self.sim.begin_capture(origin.stream(), mode);
-        self.capturing = true;
         let (mut live, mut joined) = (Vec::new(), vec![origin.raw]);
         for &step in body {
             match step {
@@ -82,6 +89,7 @@ impl Machine<'_> {
                     self.use_once(pool, &other, size);
                     other.link(&origin, &self.sim);
                 }
+                Step::Beside { .. } if !protected => {}
                 Step::Beside { lane, pool, size } => {
                     let other = self.lane_outside(lane, &device, &joined);
                     self.use_once(pool, &other, size);
@@ -97,7 +105,9 @@ impl Machine<'_> {
                     }
                     self.give(&pool, &lane, ptr);
                 }
-                Step::Shrink(pool) => self.trim(pool, 0),
+                // A trim may free a slab or fence the device, unless an announcement stops it.
+                Step::Shrink(pool) if announce => self.trim(pool, 0),
+                Step::Shrink(_) => {}
                 Step::Advance(steps) => drop(self.sim.step_random(steps)),
             }
             self.sim.check().unwrap();

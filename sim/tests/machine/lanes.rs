@@ -60,7 +60,7 @@ impl Lane {
         let event = driver.create_event().unwrap();
         unsafe {
             driver.record(event, self.raw).unwrap();
-            driver.wait(then.raw, event).unwrap();
+            sim.driver(then.device.ordinal()).wait(then.raw, event).unwrap();
             driver.destroy_event(event).unwrap();
         }
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use streampool_pool::{Device, DevicePtr, Error, Pin, Platform, Result};
-use streampool_sim::{Fault, Sim};
+use streampool_sim::{Call, Fault, Sim};
 
 use crate::blocks::{Block, Probe};
 use crate::graphs::Family;
@@ -152,7 +152,10 @@ impl<'a> Machine<'a> {
     pub fn call<T>(&mut self, call: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         let failed = self.sim.failed_calls();
         if let Some(nth) = self.armed.take() {
-            self.sim.inject(Fault::nth(nth));
+            // A handle that the driver will not destroy can only be reported, and is then a leak.
+            let spared = |call: &Call| matches!(call, Call::DestroyQueue | Call::DestroyEvent);
+            self.sim
+                .inject(Fault::nth(nth).of(Call::ALL.iter().copied().filter(|call| !spared(call))));
         }
         let result = call();
         self.sim.clear_faults();

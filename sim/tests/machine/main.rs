@@ -45,4 +45,14 @@ proptest! {
     fn under_pressure(program in program(Features { pressure: true, ..Features::default() })) {
         run(&program);
     }
+
+    #[test]
+    fn with_graphs(program in program(Features { pressure: true, graphs: true, faults: false })) {
+        run(&program);
+    }
+
+    #[test]
+    fn with_faults(program in program(Features { pressure: true, graphs: false, faults: true })) {
+        run(&program);
+    }
 }

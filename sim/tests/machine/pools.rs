@@ -6,7 +6,7 @@ use streampool_pool::{
 use streampool_sim::{Call, Sim};
 
 use crate::machine::{Machine, Pinned, wrap};
-use crate::program::{End, MIB, Mistake, PoolSpec, Without};
+use crate::program::{End, MIB, Mistake, PoolSpec};
 
 /// The unit to which promise 4 rounds a request.
 const PAGE: usize = 2 * MIB;
@@ -76,6 +76,12 @@ impl Machine<'_> {
 
     pub fn pool(&mut self, index: usize) -> Pool {
         self.member(index).pool.clone().unwrap()
+    }
+
+    /// Whether no pool can come under pressure.
+    pub fn is_plentiful(&self) -> bool {
+        let unbounded = |it: &Member| it.limit.is_none() && it.spec.budget_mib.is_none();
+        self.program.memory_mib.is_none() && self.pools.iter().all(unbounded)
     }
 
     /// Drops a pool with its buffers live and its raw blocks just freed.
@@ -268,12 +274,9 @@ impl Machine<'_> {
                 assert_eq!(stats.requested, own.map(|block| block.len).sum(), "{stats:?}");
             }
         }
-        // Where frees wait, the pool hands slabs to a thread of its own.
-        let prompt = self.program.without.contains(&Without::WaitingFrees)
-            || self.open_pools().all(|(_, pool)| pool.backing() == Backing::Pages);
         let held = self.sim.usage().held;
         assert!(reserved <= held, "{reserved} bytes are reserved, and the driver gave {held}");
-        if prompt && !self.dropped_a_pool {
+        if !self.dropped_a_pool {
             assert_eq!(reserved, held, "reserved bytes against the driver's count");
         }
     }

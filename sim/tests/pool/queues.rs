@@ -64,3 +64,16 @@ fn a_recycled_handle_does_not_inherit_pending_frees() {
         assert!(!rig.alloc(new, MIB).overlaps(first));
     }
 }
+
+#[test]
+fn a_forgotten_declaration_is_reported_with_both_uses() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [a, b] = rig.queues();
+    let block = rig.alloc(&a, 4096);
+    b.wait(&a.record().unwrap()).unwrap();
+    rig.sim.kernel(&b, block.ptr, block.len);
+    rig.free(&a, block);
+    rig.alloc(&a, 4096);
+    let report = rig.sim.take_violations().remove(0).to_string();
+    assert!(report.starts_with("Race: `allocated`") && report.contains("`kernel`"), "{report}");
+}
