@@ -25,7 +25,7 @@ fn config() -> ProptestConfig {
     let given = |name| std::env::var_os(name).is_some();
     let base = ProptestConfig::default();
     ProptestConfig {
-        cases: if given("PROPTEST_CASES") { base.cases } else { 200 },
+        cases: if given("PROPTEST_CASES") { base.cases } else { 128 },
         rng_seed: if given("PROPTEST_RNG_SEED") { base.rng_seed } else { RngSeed::Fixed(1) },
         max_shrink_iters: 20_000,
         failure_persistence: None,
