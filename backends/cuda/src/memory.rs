@@ -24,7 +24,7 @@ impl CudaProvider {
     pub(crate) fn new(driver: CudaDriver, kind: MemoryKind) -> DriverResult<Self> {
         let pages = match kind {
             MemoryKind::Device => CudaPages::new(driver)?,
-            // The driver can map pinned pages too, but then refuses some fills of them.
+            // The driver can map pinned pages too, but refuses a fill that spans two of them.
             MemoryKind::Host => None,
             MemoryKind::Shared if driver.has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? => None,
             _ => {
