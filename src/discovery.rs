@@ -57,6 +57,8 @@ impl Backend {
             Self::Cuda => crate::cuda::platform(),
             #[cfg(feature = "hip")]
             Self::Hip => crate::hip::platform(),
+            #[cfg(feature = "level-zero")]
+            Self::LevelZero => crate::level_zero::platform(),
             #[cfg(feature = "opencl")]
             Self::OpenCl => crate::opencl::platform(),
             #[allow(unreachable_patterns, reason = "it is reached when a feature is off")]

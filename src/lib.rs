@@ -42,6 +42,8 @@ pub use streampool_cuda as cuda;
 #[cfg(feature = "hip")]
 pub use streampool_hip as hip;
 pub use streampool_host as host;
+#[cfg(feature = "level-zero")]
+pub use streampool_level_zero as level_zero;
 #[cfg(feature = "opencl")]
 pub use streampool_opencl as opencl;
 pub use streampool_pool::*;

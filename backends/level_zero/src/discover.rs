@@ -43,7 +43,7 @@ fn first_context(api: &'static Api) -> DriverResult<Option<Arc<Context>>> {
 /// # Safety
 ///
 /// The context has these devices, and is either `owned` or outlives the result.
-pub unsafe fn drivers_in(
+pub(crate) unsafe fn drivers_in(
     context: usize,
     devices: &[usize],
     owned: bool,

@@ -13,6 +13,8 @@ use streampool_pool::backend::{
 use crate::status::{output, outputs};
 use crate::sys::*;
 
+const INTEL: u32 = 0x8086;
+
 /// The bytes that we hold on each device, through any context.
 static HELD: Mutex<BTreeMap<usize, Arc<AtomicUsize>>> = Mutex::new(BTreeMap::new());
 
@@ -28,6 +30,9 @@ pub(crate) struct Hardware {
     pub shared_memory: bool,
     /// Whether it can use the shared memory of other devices.
     pub cross_device_memory: bool,
+    /// Whether a page may be at two addresses at once. Intel's driver keeps one address for each
+    /// page, and refuses a second.
+    pub maps_twice: bool,
     held: Arc<AtomicUsize>,
 }
 
@@ -69,6 +74,7 @@ impl Hardware {
             host_memory: usable(access.hostAllocCapabilities),
             shared_memory: usable(access.sharedSingleDeviceAllocCapabilities),
             cross_device_memory: usable(access.sharedCrossDeviceAllocCapabilities),
+            maps_twice: properties.vendorId != INTEL,
             held: HELD.lock().entry(handle.0).or_default().clone(),
         })
     }

@@ -1,9 +1,9 @@
 //! Pages of device memory behind reserved addresses.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
-use streampool_pool::backend::{DriverError, DriverResult, Pages, RawPage};
+use streampool_pool::backend::{DriverResult, Pages, RawPage};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::LevelZero;
@@ -15,21 +15,18 @@ pub(crate) struct Virtual {
     context: ze_context_handle_t,
     device: LevelZero,
     granularity: usize,
-    mappings: Mutex<Mappings>,
-}
-
-#[derive(Default)]
-struct Mappings {
-    /// Each mapping's page and size, since residency is asked for one mapping at a time.
-    at: BTreeMap<DevicePtr, (RawPage, usize)>,
-    mapped: HashSet<RawPage>,
+    /// The size of each mapping, since residency is asked for one mapping at a time.
+    mappings: Mutex<BTreeMap<DevicePtr, usize>>,
 }
 
 impl Virtual {
-    /// `None` if the driver has no virtual memory.
+    /// `None` if the driver has no virtual memory that the pool can use.
     pub fn new(device: LevelZero) -> DriverResult<Option<Self>> {
         let (api, context, hardware) =
             (device.context.api, device.context.handle, device.hardware());
+        if !hardware.maps_twice {
+            return Ok(None);
+        }
         // The page size grows with the allocation, so that of the largest suits them all.
         let (mut granularity, largest) = (0, hardware.max_alloc);
         // SAFETY: the device is one of the context's.
@@ -52,6 +49,7 @@ unsafe impl Pages for Virtual {
         self.granularity
     }
 
+    /// The specification does not say whether a page may be mapped twice.
     fn by_default(&self) -> bool {
         false
     }
@@ -91,17 +89,11 @@ unsafe impl Pages for Virtual {
     }
 
     unsafe fn map(&self, at: DevicePtr, page: RawPage, size: usize) -> DriverResult<()> {
-        let mut mappings = self.mappings.lock();
-        if mappings.mapped.contains(&page) {
-            let why = "Intel's driver maps a page at one address at a time";
-            return Err(DriverError::unsupported("zeVirtualMemMap", why));
-        }
         let (handle, access) =
             (ze_physical_mem_handle_t(page.0), ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE);
         // SAFETY: the caller's page is live, and the addresses are reserved and vacant.
         unsafe { self.api.zeVirtualMemMap(self.context, at.as_ptr(), size, handle, 0, access)? };
-        mappings.mapped.insert(page);
-        mappings.at.insert(at, (page, size));
+        self.mappings.lock().insert(at, size);
         Ok(())
     }
 
@@ -109,7 +101,7 @@ unsafe impl Pages for Virtual {
         for &peer in peers {
             self.device.peer(peer, MemoryKind::Device)?;
         }
-        for (&mapping, &(_, size)) in self.mappings.lock().at.range(at..at.offset(size)) {
+        for (&mapping, &size) in self.mappings.lock().range(at..at.offset(size)) {
             for &on in std::iter::once(&self.device.ordinal).chain(peers) {
                 // SAFETY: the caller's mappings are live, and each device can reach them.
                 unsafe { self.device.make_resident(on, mapping, size)? };
@@ -122,9 +114,7 @@ unsafe impl Pages for Virtual {
         let mut mappings = self.mappings.lock();
         // SAFETY: the caller gives up one idle mapping.
         unsafe { self.api.zeVirtualMemUnmap(self.context, at.as_ptr(), size)? };
-        if let Some((page, _)) = mappings.at.remove(&at) {
-            mappings.mapped.remove(&page);
-        }
+        mappings.remove(&at);
         Ok(())
     }
 }

@@ -33,7 +33,7 @@ impl Report {
     pub fn complaints(&self) -> Vec<&str> {
         let lines = |word: &'static str| self.output.lines().filter(move |l| l.contains(word));
         let mut complaints: Vec<_> = lines("LEAK").chain(lines(FINDING)).collect();
-        // The validation layer logs every failed call. Those that the driver never saw are its own.
+        // The validation layer traces every failed call. Those that the driver never saw are its own.
         let failures: Vec<_> = lines("ERROR (ZE_").filter(|l| !l.contains("NOT_READY")).collect();
         if failures.len() > lines(REFUSAL).count() {
             complaints.extend(failures);
@@ -47,9 +47,10 @@ impl Report {
         complaints
     }
 
-    /// What the process printed, without the log of routine failures and of the loader's start.
+    /// What the process printed, without the loader's routine log.
     pub fn printed(&self) -> String {
-        let routine = |line: &&str| line.contains("NOT_READY") || line.contains("[info]");
+        let routine =
+            |line: &&str| ["NOT_READY", "[info]", "[trace]"].iter().any(|it| line.contains(it));
         self.output.lines().filter(|line| !routine(line)).collect::<Vec<_>>().join("\n")
     }
 }

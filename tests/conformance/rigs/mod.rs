@@ -6,6 +6,8 @@ mod cuda;
 mod hip;
 mod hip_sim;
 mod host;
+#[cfg(feature = "level-zero")]
+mod level_zero;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod sim;
@@ -32,6 +34,8 @@ pub const ALL: &[(&str, Open)] = &[
     ("hip", hip::open),
     ("hip6-sim", hip_sim::open::<6, 3>),
     ("hip7-sim", hip_sim::open::<7, 1>),
+    #[cfg(feature = "level-zero")]
+    ("level-zero", level_zero::open),
     #[cfg(feature = "opencl")]
     ("opencl", opencl::open),
 ];

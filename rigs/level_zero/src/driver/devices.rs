@@ -76,6 +76,7 @@ entry_points! {
         require!(out.stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, "the wrong stype");
         let info = rig.device(ordinal).info();
         out.r#type = ZE_DEVICE_TYPE_GPU;
+        out.vendorId = if rig.config.intel { 0x8086 } else { 0 };
         out.maxMemAllocSize = rig.config.max_alloc as u64;
         out.uuid = info.uuid.unwrap_or_default();
         out.name = [0; 256];

@@ -72,6 +72,8 @@ pub struct Config {
     pub peers: bool,
     /// Whether devices have shared memory.
     pub shared: bool,
+    /// Whether it is Intel's, which maps a page at one address at a time.
+    pub intel: bool,
 }
 
 impl Default for Config {
@@ -83,6 +85,7 @@ impl Default for Config {
             current: true,
             peers: true,
             shared: true,
+            intel: false,
         }
     }
 }

@@ -10,7 +10,7 @@ pub(super) struct Page {
     pub context: ze_context_handle_t,
     device: usize,
     size: usize,
-    mapped: bool,
+    mappings: usize,
 }
 
 impl Rig {
@@ -58,7 +58,7 @@ entry_points! {
         plain((*desc).stype, (*desc).pNext, ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC)?;
         require!(size <= rig.config.max_alloc, "past the largest single allocation");
         *out = ze_physical_mem_handle_t(rig.pages(device, |pages| pages.create(size))?.0);
-        state.pages.insert(*out, Page { context, device, size, mapped: false });
+        state.pages.insert(*out, Page { context, device, size, mappings: 0 });
         Ok(())
     }
 
@@ -79,10 +79,11 @@ entry_points! {
         require!(page.context == context, "the page is of another context");
         require!(offset == 0, "the test driver maps whole pages");
         require!(access == ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE, "the mapping is not writable");
-        require!(!page.mapped, "Intel's driver maps a page at one address at a time");
+        require!(page.mappings == 0 || !rig.config.intel, "the page is mapped already");
         let mut region = rig.region(context, page.device, MemoryKind::Device, size)?;
         rig.pages(page.device, |pages| pages.map(DevicePtr::from_ptr(ptr), RawPage(handle.0), size))?;
-        (page.mapped, region.page) = (true, Some(handle));
+        page.mappings += 1;
+        region.page = Some(handle);
         state.regions.insert(ptr.addr(), region);
         Ok(())
     }
@@ -92,7 +93,7 @@ entry_points! {
         let page = state.whole(ptr, size)?.page.ok_or("not a mapping")?;
         let page = state.pages.get_mut(&page).ok_or("no such page")?;
         rig.pages(page.device, |pages| pages.unmap(DevicePtr::from_ptr(ptr), size))?;
-        page.mapped = false;
+        page.mappings -= 1;
         state.regions.remove(&ptr.addr());
         Ok(())
     }

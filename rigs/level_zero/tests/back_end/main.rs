@@ -21,6 +21,7 @@ mod header;
 mod hints;
 mod memory;
 mod natives;
+mod pools;
 mod queues;
 mod user;
 

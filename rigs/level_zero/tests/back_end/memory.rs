@@ -121,9 +121,8 @@ rig_tests! {
         peer.fill(list.raw, first, 7, 2 * size).unwrap();
         list.finish();
 
-        assert_eq!(pages.map(third, moving, size).unwrap_err().kind, Unsupported);
-        pages.unmap(first, size).unwrap();
         pages.map(third, moving, size).unwrap();
+        pages.unmap(first, size).unwrap();
         pages.grant(third, size, &[1]).unwrap();
         let mut byte = 0;
         peer.download(list.raw, &raw mut byte, third, 1).unwrap();
