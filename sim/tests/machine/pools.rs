@@ -149,15 +149,17 @@ impl Machine<'_> {
         {
             return;
         }
-        let stuck = |id| {
-            let blocks = self.blocks.iter().filter(|it| it.pool == id).map(|it| (it.ptr, it.len));
+        let stuck = |member: &Member| {
+            let (pool, id) = (member.pool.as_ref().unwrap(), member.id);
+            let blocks =
+                self.blocks.iter().filter(|it| it.pool == id).filter_map(|it| pool.find(it.ptr));
             let pins = self.pins.iter().filter(|it| it.pool == id).map(|it| (it.ptr, it.len));
-            self.sim.footprint(blocks.chain(pins))
+            self.sim.footprint(blocks.map(|it| (it.base, it.usable_size)).chain(pins))
         };
         let exceeds = |held: usize, bound: Option<usize>| {
             bound.is_some_and(|bound| held + len.next_multiple_of(PAGE) > bound)
         };
-        let (own, all) = (stuck(pool), rivals().map(|it| stuck(it.id)).sum());
+        let (own, all) = (stuck(member), rivals().map(stuck).sum());
         assert!(
             exceeds(own, member.limit)
                 || exceeds(all, self.program.memory_mib.map(|mib| mib * MIB)),
@@ -199,6 +201,7 @@ impl Machine<'_> {
         };
         let (pool, ptr, len) = (block.pool, block.ptr, block.len);
         if let Some(handle) = self.member_by_id(pool).pool.clone().filter(|_| len > 0) {
+            let len = handle.find(ptr).unwrap().usable_size;
             let (_guard, physical) = (handle.pin(ptr).unwrap(), self.physical_ends(ptr, len));
             self.pins.push(Pinned { _guard, pool, ptr, len, physical });
         }
