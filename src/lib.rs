@@ -33,8 +33,11 @@
 //! | Add a back end | [`backend`] |
 //!
 //! Each GPU back end has a Cargo feature of its name, on by default. None needs an SDK to build,
-//! and drivers are found at run time.
+//! and drivers are found at run time. The `cudarc` feature adds a module of that name, with pooled
+//! slices for programs that use that crate.
 
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod discovery;
 
 #[cfg(feature = "cuda")]
