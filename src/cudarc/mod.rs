@@ -1,4 +1,4 @@
-//! Pooled memory for [cudarc](::cudarc) programs.
+//! Pooled memory for [cudarc] programs.
 //!
 //! A [`PooledStream`] stands in for an `Arc<CudaStream>`, and its [`PooledSlice`]s for
 //! `CudaSlice`s, as kernel arguments and in copies. Dropping one frees it to the pool in stream
