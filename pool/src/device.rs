@@ -4,12 +4,14 @@ use std::any::Any;
 use std::fmt;
 
 use crate::backend::{DefaultQueue, DeviceInfo, Driver, RawQueue};
+use crate::hint::Warnings;
 use crate::link::Link;
 use crate::order::Timelines;
 use crate::pool::Registry;
 use crate::sync::Arc;
 use crate::{
-    BlockInfo, DevicePtr, Error, MemoryKind, Ownership, Platform, Pool, Queue, QueueOptions, Result,
+    BlockInfo, DevicePtr, Error, MemoryKind, Native, Ownership, Platform, Pool, Queue,
+    QueueOptions, Result,
 };
 
 /// One device of a [`Platform`].
@@ -22,11 +24,12 @@ pub struct Device {
 pub(crate) struct DeviceState {
     pub link: Arc<Link>,
     pub registry: Arc<Registry>,
+    pub warnings: Warnings,
 }
 
 impl DeviceState {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { link, registry: Arc::default() }
+        Self { link, registry: Arc::default(), warnings: Warnings::default() }
     }
 }
 
@@ -98,15 +101,17 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// `raw` is a live queue of this back end that is not capturing. It outlives the wrapper, its
-    /// clones and its buffers, and has the order that `options` give, if any; if it is [`Owned`](Ownership::Owned) and this call succeeds, nobody
-    /// else destroys it. Any capture that it joins is [announced](crate::GraphMemory::announce).
-    pub unsafe fn wrap_queue(
+    /// `queue` is a live queue of this back end that is not capturing. It outlives the wrapper, its
+    /// clones and its buffers, and has the order that `options` give, if any; if it is
+    /// [`Owned`](Ownership::Owned) and this call succeeds, nobody else destroys it.
+    /// Any capture that it joins is [announced](crate::GraphMemory::announce).
+    pub unsafe fn wrap_queue<'a>(
         &self,
-        raw: RawQueue,
+        queue: impl Into<Native<'a>>,
         ownership: Ownership,
         options: QueueOptions,
     ) -> Result<Queue> {
+        let raw = RawQueue(queue.into().raw_for(&self.platform)?);
         Queue::register(self, raw, ownership, options)
     }
 

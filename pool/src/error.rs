@@ -4,8 +4,8 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
-use crate::DevicePtr;
 use crate::backend::{DriverError, DriverErrorKind};
+use crate::{Advice, DevicePtr, Hint, MemoryKind, Warning};
 
 /// The result of a fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -34,6 +34,9 @@ pub enum Error {
     /// The back end cannot do what was asked.
     #[error("{0}")]
     Unsupported(String),
+    /// A hint would have been ignored, and the platform is [strict](crate::Platform::set_strict).
+    #[error(transparent)]
+    AdapterSpecific(Box<Warning>),
     /// A setting is unknown, or has a value that cannot be used.
     #[error("bad setting `{name}`: {reason}")]
     Setting {
@@ -111,12 +114,44 @@ pub enum Misuse {
         /// The size of the block.
         size: usize,
     },
+    /// A hint was given for no bytes.
+    #[error("a hint needs a length above 0")]
+    EmptyRange,
+    /// These bits are no [`Advice`].
+    #[error("the bits {0:#x} are not advice flags")]
+    UnknownAdvice(u32),
+    /// These two flags were given together.
+    #[error("{} contradicts itself", Hint::Advice(*.0))]
+    ContradictoryAdvice(Advice),
+    /// The native handle or pointer is not one of this platform's.
+    #[error("{raw:#x} is no {what} that this platform knows")]
+    UnknownHandle {
+        /// What it was passed as.
+        what: &'static str,
+        /// Its value.
+        raw: usize,
+    },
+    /// The host cannot reach the memory, or not while the device is busy with other blocks.
+    #[error("the host cannot safely touch this device's {0} memory; copy with `read` and `write`")]
+    NoHostAccess(MemoryKind),
+    /// The host wants the bytes of a block that a graph's replays may be using.
+    #[error("a graph may be using {0}; release its memory first, or copy with `read` and `write`")]
+    HeldByGraph(DevicePtr),
     /// The per-thread default stream was wrapped as one queue.
     #[error("the per-thread default stream is a different queue on each thread; pass it bare")]
     PerThreadQueue,
     /// The call would end a graph capture in error.
     #[error("cannot {0} during a graph capture")]
     Capturing(&'static str),
+}
+
+impl Misuse {
+    pub(crate) fn check_range(offset: usize, len: usize, size: usize) -> Result<(), Self> {
+        match offset.checked_add(len) {
+            Some(end) if end <= size => Ok(()),
+            _ => Err(Self::OutOfBounds { offset, len, size }),
+        }
+    }
 }
 
 /// The state of a pool that could not serve a request. All figures are bytes.

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 const VARIABLE: &str = "STREAMPOOL";
 const NAMES: &str = "alignment, backing, headroom, initial_size, late_fences, limit, \
-                     pending_budget, release_threshold and slack";
+                     pending_budget, release_threshold, slack and strict";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,7 @@ pub(crate) struct Settings {
     pub backing: Option<Backing>,
     pub slack: Option<Option<f64>>,
     pub late_fences: Option<bool>,
+    pub strict: Option<bool>,
 }
 
 impl Settings {
@@ -91,6 +92,7 @@ impl Settings {
             Ok::<_, Error>(Some(bytes.as_u64() as usize))
         };
         let size_or_none = || if value == "none" { Ok(Some(usize::MAX)) } else { size() };
+        let switch = || value.parse().map(Some).map_err(|_| bad("true or false"));
         match name {
             "limit" => self.limit = size_or_none()?,
             "initial_size" => self.initial_size = size()?,
@@ -104,9 +106,8 @@ impl Settings {
                 let fraction = value.parse().map_err(|_| bad("auto or a fraction such as 0.1"))?;
                 self.slack = Some(Some(fraction));
             }
-            "late_fences" => {
-                self.late_fences = Some(value.parse().map_err(|_| bad("true or false"))?);
-            }
+            "late_fences" => self.late_fences = switch()?,
+            "strict" => self.strict = switch()?,
             _ => return Err(Error::setting(name, format!("unknown; the settings are {NAMES}"))),
         }
         Ok(())
@@ -124,6 +125,7 @@ impl Settings {
             backing: self.backing.or(defaults.backing),
             slack: self.slack.or(defaults.slack),
             late_fences: self.late_fences.or(defaults.late_fences),
+            strict: self.strict.or(defaults.strict),
         }
     }
 
@@ -156,6 +158,12 @@ pub(crate) fn late_fences_allowed() -> Result<bool> {
     ALLOWED.get_or_init(read).clone()
 }
 
+/// Whether warnings are errors on platforms that have not been told.
+pub(crate) fn strict_by_default() -> Result<bool> {
+    static STRICT: OnceLock<Result<bool>> = OnceLock::new();
+    STRICT.get_or_init(|| Ok(Settings::from_environment()?.strict.unwrap_or(false))).clone()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -186,6 +194,7 @@ mod tests {
             ("slack=-0.1", "slack"),
             ("alignment=100", "alignment"),
             ("late_fences=maybe", "late_fences"),
+            ("strict=1", "strict"),
             ("limit=1MiB,initial_size=2MiB", "initial_size"),
         ] {
             let error = Settings::default().with(text).unwrap_err();

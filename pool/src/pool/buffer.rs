@@ -1,29 +1,19 @@
 //! The safe, owning buffer.
 
-use std::fmt;
+use std::{fmt, slice};
 
-use super::core::Core;
+use super::lease::Lease;
 use crate::sync::Arc;
-use crate::{Device, DevicePtr, Event, Misuse, On, Queue, Result};
-
-/// Keeps a pool alive for one queue's buffers, in a cache line that other queues never write.
-#[repr(align(128))]
-pub(super) struct Lease {
-    core: Arc<Core>,
-    device: Device,
-}
-
-impl Lease {
-    pub fn new(core: Arc<Core>, device: Device) -> Self {
-        Self { core, device }
-    }
-}
+use crate::{
+    Advice, Destination, Device, DevicePtr, Event, Hint, Hinted, MemoryKind, Misuse, On, Queue,
+    Result,
+};
 
 /// A block that is freed in queue order when dropped.
 ///
 /// Its methods run on its own queue, in order even if that queue is not. A buffer from
-/// [`Pool::alloc_sync`](crate::Pool::alloc_sync) has no queue, and its methods block until they are
-/// done. Until it is written, a buffer holds whatever its memory last did.
+/// [`Pool::alloc_sync`](crate::Pool::alloc_sync) has no queue, and its fills and copies block until
+/// they are done. Until it is written, a buffer holds whatever its memory last did.
 pub struct Buffer {
     /// Null once it has been freed or given away.
     ptr: DevicePtr,
@@ -60,7 +50,12 @@ impl Buffer {
         self.queue.as_ref()
     }
 
-    /// The device of its pool.
+    /// Where it lives.
+    pub fn kind(&self) -> MemoryKind {
+        self.lease.kind()
+    }
+
+    /// The device whose memory it is.
     pub fn device(&self) -> &Device {
         &self.lease.device
     }
@@ -76,16 +71,17 @@ impl Buffer {
             Some(queue) => queue.barrier().and_then(|()| work(queue)),
             None => {
                 let queue = self.device().create_queue()?;
-                work(&queue).and_then(|()| queue.record()?.synchronize())
+                work(&queue)?;
+                // Nothing orders this work later, so a failed event is not the last word.
+                let done = queue.record().and_then(|event| event.synchronize());
+                done.inspect_err(|_| self.lease.link().reports.report(self.device().synchronize()))
             }
         }
     }
 
     fn range(&self, offset: usize, len: usize) -> Result<DevicePtr> {
-        match offset.checked_add(len) {
-            Some(end) if end <= self.len => Ok(self.ptr.offset(offset)),
-            _ => Err(Misuse::OutOfBounds { offset, len, size: self.len }.into()),
-        }
+        Misuse::check_range(offset, len, self.len)?;
+        Ok(self.ptr.offset(offset))
     }
 
     /// Sets every byte to `byte`.
@@ -112,7 +108,7 @@ impl Buffer {
     /// the other, so that the copy comes between the source's earlier and later work.
     pub fn copy_from(&mut self, source: &Buffer) -> Result<()> {
         self.range(0, source.len)?;
-        self.lease.core.link.check_platform(&source.lease.core.link)?;
+        self.lease.link().check_platform(source.lease.link())?;
         self.run(|queue| {
             // SAFETY: both blocks are live and distinct, and the source is ordered round the copy.
             let copy = || unsafe { queue.copy(self.ptr, source.ptr, source.len) };
@@ -127,25 +123,81 @@ impl Buffer {
                 None => copied.synchronize(),
             });
             // The source must not change under the copy, even if ordering it failed.
-            ordered
-                .inspect_err(|_| self.lease.core.link.reports.report(queue.device().synchronize()))
+            ordered.inspect_err(|_| self.lease.link().reports.report(queue.device().synchronize()))
         })
+    }
+
+    /// The bytes of host or shared memory, after waiting for the buffer's queue and its declared
+    /// uses. No safe call can write them during the borrow.
+    ///
+    /// It fails for device memory, for shared memory that the host may not touch while the device
+    /// is busy, and for a block that a graph holds. [`read`](Self::read) works on all of those.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        // SAFETY: the bytes are initialised and idle, and all that writes them needs `&mut self`.
+        Ok(unsafe { slice::from_raw_parts(self.settle()?, self.len) })
+    }
+
+    /// As [`bytes`](Self::bytes), for writing. Work enqueued afterwards sees what was written.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        // SAFETY: the bytes are initialised and idle, and all that touches them borrows `self`.
+        Ok(unsafe { slice::from_raw_parts_mut(self.settle()?, self.len) })
+    }
+
+    /// Waits until no work can touch the bytes. No guard is involved, so none can be forgotten.
+    fn settle(&self) -> Result<*mut u8> {
+        self.lease.check_host_access()?;
+        if self.is_empty() {
+            return Ok(std::ptr::dangling_mut());
+        }
+        if let Some(queue) = &self.queue {
+            queue.record()?.synchronize()?;
+        }
+        self.lease.wait_for_uses(self.ptr)?;
+        Ok(self.ptr.as_ptr())
+    }
+
+    /// Advises the driver about `len` bytes at `offset`, as [`Device::advise`] does.
+    pub fn advise(
+        &self,
+        offset: usize,
+        len: usize,
+        advice: Advice,
+        wait: &[Event],
+    ) -> Result<Hinted> {
+        self.hint(offset, len, Hint::Advice(advice), wait)
+    }
+
+    /// Enqueues moving `len` bytes at `offset`, as [`Device::prefetch`] does.
+    pub fn prefetch(
+        &self,
+        offset: usize,
+        len: usize,
+        to: Destination,
+        wait: &[Event],
+    ) -> Result<Hinted> {
+        self.hint(offset, len, Hint::Prefetch(to), wait)
+    }
+
+    fn hint(&self, offset: usize, len: usize, hint: Hint, wait: &[Event]) -> Result<Hinted> {
+        let ptr = self.range(offset, len)?;
+        self.queue.iter().try_for_each(Queue::barrier)?;
+        self.queue().map_or(self.device(), Queue::device).hint(self.on(), ptr, len, hint, wait)
     }
 
     /// Declares that `queue` uses the buffer, so that its free also waits for the work put there
     /// until then. It does not order that work after the buffer's own.
     pub fn record_use(&self, queue: &Queue) -> Result<()> {
-        self.lease.core.record_use(queue.into(), self.ptr, true)
+        self.lease.record_use(queue.into(), self.ptr, true)
     }
 
     /// Makes `queue` the buffer's queue, after making it wait for the present one.
     pub fn move_to(&mut self, queue: &Queue) -> Result<()> {
-        self.lease.core.link.check_platform(queue.device().link())?;
+        self.lease.link().check_platform(queue.device().link())?;
         match &self.queue {
             Some(present) if present == queue => return Ok(()),
             Some(present) => queue.wait(&present.record()?)?,
             // Any queue may have been using it.
-            None => self.lease.core.record_use(On::no_queue(), self.ptr, false)?,
+            None => self.lease.record_use(On::no_queue(), self.ptr, false)?,
         }
         self.queue = Some(queue.clone());
         Ok(())
@@ -153,39 +205,40 @@ impl Buffer {
 
     /// Frees it as dropping does, but returns any error.
     pub fn free(mut self) -> Result<()> {
-        self.lease.core.free(self.on(), self.ptr)?;
+        self.lease.free(self.on(), self.ptr)?;
         self.ptr = DevicePtr::NULL;
         Ok(())
     }
 
     /// Frees it after the work on `queue` as well as on its own. Neither waits for the other.
     pub fn free_on(self, queue: &Queue) -> Result<()> {
-        self.free_with(queue, |core, ptr| core.free(queue.into(), ptr))
+        self.free_with(queue, |lease, ptr| lease.free(queue.into(), ptr))
     }
 
     /// As [`free_on`](Self::free_on), after making `queue` wait for `wait`. The event finishes when
     /// `queue` has passed the free.
     pub fn free_after(self, queue: &Queue, wait: &[Event]) -> Result<Event> {
-        self.free_with(queue, |core, ptr| core.free_after(queue.into(), ptr, wait))
+        self.free_with(queue, |lease, ptr| lease.free_after(queue.into(), ptr, wait))
     }
 
     fn free_with<T>(
         mut self,
         queue: &Queue,
-        free: impl FnOnce(&Core, DevicePtr) -> Result<T>,
+        free: impl FnOnce(&Lease, DevicePtr) -> Result<T>,
     ) -> Result<T> {
-        let core = &*self.lease.core;
+        let lease = &*self.lease;
         if self.queue() != Some(queue) {
             // If the free fails the buffer is dropped, and must still wait for `queue`.
-            core.record_use(queue.into(), self.ptr, false)?;
-            core.record_use(self.on(), self.ptr, false)?;
+            lease.record_use(queue.into(), self.ptr, false)?;
+            lease.record_use(self.on(), self.ptr, false)?;
         }
-        let freed = free(core, self.ptr)?;
+        let freed = free(lease, self.ptr)?;
         self.ptr = DevicePtr::NULL;
         Ok(freed)
     }
 
-    /// Gives up ownership. The block is then freed with [`Pool::free_raw`](crate::Pool::free_raw).
+    /// Gives up ownership. A pool's block is then freed with
+    /// [`Pool::free_raw`](crate::Pool::free_raw), or by a buffer from [`Device::wrap_buffer`].
     #[must_use = "the block is leaked unless it is freed"]
     pub fn into_raw(mut self) -> DevicePtr {
         std::mem::take(&mut self.ptr)
@@ -195,11 +248,10 @@ impl Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        let core = &self.lease.core;
         if !self.ptr.is_null()
-            && let Err(error) = core.free(self.on(), self.ptr)
+            && let Err(error) = self.lease.free(self.on(), self.ptr)
         {
-            core.abandon(self.ptr, error);
+            self.lease.abandon(self.ptr, error);
         }
     }
 }

@@ -82,7 +82,8 @@ impl PoolBuilder {
         self
     }
 
-    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 256 B.
+    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 256 B, or
+    /// for shared memory that takes advice a page of the host, so that blocks never share advice.
     pub fn alignment(mut self, bytes: usize) -> Self {
         self.settings.alignment = Some(bytes);
         self
@@ -109,6 +110,10 @@ impl PoolBuilder {
         if self.settings.late_fences.is_some() {
             let reason = "it belongs to queues; set it in their options or the environment";
             return Err(Error::setting("late_fences", reason));
+        }
+        if self.settings.strict.is_some() {
+            let reason = "it belongs to platforms; use `set_strict` or the environment";
+            return Err(Error::setting("strict", reason));
         }
         Ok(self)
     }
@@ -157,6 +162,9 @@ impl PoolBuilder {
         if spec.kind == MemoryKind::Device && matches!(origin, Origin::Device) {
             settings = settings.or(environment);
         }
+        if spec.kind == MemoryKind::Shared && matches!(origin, Origin::Device) {
+            settings.alignment = settings.alignment.or_else(|| link.advice_unit());
+        }
         settings.check()?;
         let unit = settings.alignment.unwrap_or(DEFAULT_ALIGNMENT);
         let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
@@ -169,7 +177,9 @@ impl PoolBuilder {
                 device.timelines().clone(),
             )
         };
-        let from_provider = |provider| {
+        let mut host_accessible = None;
+        let mut from_provider = |provider: Arc<dyn Provider>| {
+            host_accessible = Some(provider.host_accessible());
             let (supply, backing) = choose_supply(provider, settings.backing.unwrap_or_default())?;
             Ok::<_, Error>((new_heap(supply), backing))
         };
@@ -191,6 +201,7 @@ impl PoolBuilder {
             registry: Arc::downgrade(&device.state().registry),
             id: PoolId::next(),
             kind: spec.kind,
+            host_accessible,
             backing,
             release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
             pending_budget: settings.pending_budget,

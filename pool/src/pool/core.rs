@@ -23,6 +23,8 @@ pub(crate) struct Core {
     pub registry: std::sync::Weak<Registry>,
     pub id: PoolId,
     pub kind: MemoryKind,
+    /// Its provider's answer, if it has one.
+    pub host_accessible: Option<bool>,
     pub backing: Backing,
     pub release_threshold: usize,
     pub pending_budget: Option<usize>,

@@ -1,7 +1,7 @@
 //! Frees and declared uses: which fences a block leaves with.
 
 use super::core::Core;
-use super::lane::{BlockId, OpenLane, Status};
+use super::lane::{BlockId, OpenLane, Status, Ties};
 use crate::order::{Fences, Site, Use};
 use crate::sync::Ordering;
 use crate::{DevicePtr, Error, Event, On, Result};
@@ -54,6 +54,7 @@ impl Core {
     #[inline]
     pub(super) fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
         let (mut lane, id, block) = self.locate_start(ptr, Some(site.timeline))?;
+        self.undo_advice(&mut lane, &block, Some(site))?;
         let fence = site.stamp()?;
         let mut fences = Fences::from(fence);
         if block.status == Status::Tied || site.is_capturing() {
@@ -73,7 +74,7 @@ impl Core {
     }
 
     /// Adds the fences of a block's uses and graph, and returns the graph's.
-    fn add_ties(
+    pub(super) fn add_ties(
         &self,
         lane: &OpenLane,
         addr: usize,
@@ -112,10 +113,12 @@ impl Core {
     pub fn abandon(&self, ptr: DevicePtr, error: Error) {
         if let Ok((mut lane, id, block)) = self.locate_start(ptr, None) {
             let mut fences = self.timelines.defer_all_devices();
-            let in_graph =
-                self.link.is_capturing() || self.add_ties(&lane, block.addr, &mut fences).is_err();
-            // A graph that cannot be named could outlast any fence, so its block is never reused.
-            if !in_graph {
+            let stuck = self.link.is_capturing()
+                || self.undo_advice(&mut lane, &block, None).is_err()
+                || self.add_ties(&lane, block.addr, &mut fences).is_err();
+            // A graph that cannot be named could outlast any fence, and advice that cannot be undone
+            // would reach the next owner, so such a block is never reused.
+            if !stuck {
                 lane.retire(id);
                 self.heap.lock().give_back_after(lane.evict(id).node, fences);
             }
@@ -133,6 +136,7 @@ impl Core {
             let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
             let mut fences = Fences::default();
             if block.status == Status::Tied {
+                self.undo_advice(&mut lane, &block, None)?;
                 self.add_ties(&lane, block.addr, &mut fences)?;
             }
             lane.retire(id);
@@ -157,18 +161,22 @@ impl Core {
                 true => site.declare()?,
                 false => Use { fence: site.stamp()?, until_free },
             };
-            let uses = &mut lane.tie(id).uses;
-            // A later use on a timeline covers the earlier ones there.
-            uses.retain(|earlier| match earlier.until_free {
-                true => earlier.fence.slot != declared.fence.slot || !declared.until_free,
-                false => {
-                    earlier.fence.slot != declared.fence.slot
-                        && !self.timelines.is_complete(earlier.fence)
-                }
-            });
-            uses.push(declared);
+            self.add_use(lane.tie(id), declared);
             Ok(())
         })
+    }
+
+    pub(super) fn add_use(&self, ties: &mut Ties, declared: Use) {
+        let uses = &mut ties.uses;
+        // A later use on a timeline covers the earlier ones there.
+        uses.retain(|earlier| match earlier.until_free {
+            true => earlier.fence.slot != declared.fence.slot || !declared.until_free,
+            false => {
+                earlier.fence.slot != declared.fence.slot
+                    && !self.timelines.is_complete(earlier.fence)
+            }
+        });
+        uses.push(declared);
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use hashbrown::{HashMap, HashTable};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::advised::Advised;
 use super::request::{CLASSES, LARGE, Shape};
 use crate::heap::{Heap, NodeId};
 use crate::order::{Fence, Timeline, Use};
@@ -61,6 +62,7 @@ pub(crate) struct Ties {
     pub uses: SmallVec<[Use; 2]>,
     /// The graph that it was allocated in.
     pub born: Option<Fence>,
+    pub advised: Vec<Advised>,
 }
 
 pub(crate) struct Books {

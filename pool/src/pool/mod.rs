@@ -1,11 +1,14 @@
 //! Pools: the public handle, over a [`Core`] of lanes and a heap.
 
+mod advised;
 mod alloc;
 mod buffer;
 mod builder;
 mod core;
 mod free;
 mod lane;
+mod lease;
+mod located;
 mod miss;
 mod pin;
 mod reclaim;
@@ -17,13 +20,14 @@ use std::fmt;
 
 pub use buffer::Buffer;
 pub use builder::PoolBuilder;
+pub(crate) use located::Located;
 pub use pin::Pin;
 pub(crate) use registry::Registry;
 pub use request::Request;
 pub use stats::Stats;
 
-use self::buffer::Lease;
 use self::core::Core;
+use self::lease::Lease;
 use crate::sync::{Arc, Table};
 use crate::{Backing, Device, DevicePtr, Error, Event, MemoryKind, On, Queue, Result};
 
@@ -120,6 +124,9 @@ impl Pool {
     }
 
     /// Allocates a buffer on `queue`, where it is also freed when dropped.
+    ///
+    /// An earlier owner's work may still be running on it, so the host reaches host and shared
+    /// memory through [`Buffer::bytes`] and [`Buffer::bytes_mut`], which wait.
     #[inline]
     pub fn alloc(&self, queue: &Queue, request: impl Into<Request>) -> Result<Buffer> {
         self.buffer(Some(queue), request.into())
@@ -139,8 +146,8 @@ impl Pool {
         Ok((self.alloc(queue, request)?, queue.record()?))
     }
 
-    /// Allocates a buffer that anything can use at once. Dropping it frees it after all work then
-    /// on the device.
+    /// Allocates a buffer that anything can use at once, the host too if it can reach the memory.
+    /// Dropping it frees it after all work then on the device.
     pub fn alloc_sync(&self, request: impl Into<Request>) -> Result<Buffer> {
         self.buffer(None, request.into())
     }
@@ -155,6 +162,10 @@ impl Pool {
     }
 
     /// Allocates a block that the caller frees with [`free_raw`](Self::free_raw).
+    ///
+    /// An earlier owner's work may still be running on it. So the host may touch host or shared
+    /// memory only once it has waited for the queue, or at once if there is [none](On::no_queue);
+    /// and only where [`Buffer::bytes`] would allow it, while no work uses the block.
     #[inline]
     pub fn alloc_raw<'a>(
         &self,

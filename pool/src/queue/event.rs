@@ -5,14 +5,14 @@ use std::fmt;
 use crate::backend::{RawEvent, RawQueue};
 use crate::order::{Fence, Fences, Signal, Site};
 use crate::sync::Arc;
-use crate::{Device, Misuse, Result};
+use crate::{Device, Misuse, Ownership, Result};
 
 /// A point in a queue's work, which the host and other queues can wait for.
 #[derive(Clone)]
 pub struct Event(Arc<Recorded>);
 
 struct Recorded {
-    signal: Arc<Signal>,
+    origin: Origin,
     /// All that the event is known to come after, its own queue's work included.
     after: Fences,
     /// Recorded in a capture, where it only orders the graph's work.
@@ -20,16 +20,44 @@ struct Recorded {
     device: Device,
 }
 
+enum Origin {
+    /// Ours, and the fence that it closes.
+    Queue(Arc<Signal>, Fence),
+    Imported(RawEvent, Ownership),
+}
+
 impl Event {
     pub(crate) fn record(device: &Device, site: &Site, raw: RawQueue) -> Result<Self> {
         let (signal, fence, mut after) = site.record(raw)?;
         after.add(fence);
         let (captured, device) = (site.is_capturing(), device.clone());
-        Ok(Self(Arc::new(Recorded { signal, after, captured, device })))
+        let origin = Origin::Queue(signal, fence);
+        Ok(Self(Arc::new(Recorded { origin, after, captured, device })))
+    }
+
+    /// Takes over what the driver's `import_event` gave. Nothing is known of what it comes after.
+    pub(crate) fn imported(device: &Device, raw: RawEvent, ownership: Ownership) -> Self {
+        let (origin, after) = (Origin::Imported(raw, ownership), Fences::default());
+        Self(Arc::new(Recorded { origin, after, captured: false, device: device.clone() }))
     }
 
     pub(crate) fn raw(&self) -> RawEvent {
-        self.0.signal.raw
+        match &self.0.origin {
+            Origin::Queue(signal, _) => signal.raw,
+            Origin::Imported(raw, _) => *raw,
+        }
+    }
+
+    /// The fence that it closes, if it is ours.
+    pub(crate) fn fence(&self) -> Option<Fence> {
+        match self.0.origin {
+            Origin::Queue(_, fence) => Some(fence),
+            Origin::Imported(..) => None,
+        }
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.0.captured
     }
 
     pub(crate) fn fences(&self) -> impl Iterator<Item = Fence> {
@@ -44,7 +72,8 @@ impl Event {
     /// Whether the work before it has finished. Does not wait.
     pub fn is_complete(&self) -> Result<bool> {
         self.check()?;
-        let complete = self.0.signal.is_complete()?;
+        // SAFETY: the event lives as long as `self`.
+        let complete = unsafe { self.device().link().call().is_complete(self.raw()) }?;
         if complete {
             self.note_complete();
         }
@@ -54,7 +83,8 @@ impl Event {
     /// Blocks until the work before it has finished.
     pub fn synchronize(&self) -> Result<()> {
         self.check()?;
-        self.0.signal.synchronize()?;
+        // SAFETY: the event lives as long as `self`.
+        unsafe { self.device().link().call().synchronize_event(self.raw()) }?;
         self.note_complete();
         Ok(())
     }
@@ -69,6 +99,18 @@ impl Event {
     fn note_complete(&self) {
         for fence in self.fences() {
             self.0.device.timelines().get(fence.slot).complete(fence.epoch);
+        }
+    }
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        if let Origin::Imported(raw, ownership) = self.origin {
+            let owned = ownership == Ownership::Owned;
+            self.device.link().reports.report(self.device.natives().and_then(|natives| {
+                // SAFETY: the import is ours, and is not used again.
+                Ok(unsafe { natives.drop_imported_event(raw, owned) }?)
+            }));
         }
     }
 }

@@ -1,0 +1,103 @@
+//! The advice on a block, which its free undoes so that the next owner starts with none.
+
+use std::ops::Range;
+
+use super::core::Core;
+use super::lane::{Block, OpenLane, Status};
+use super::located::whole_pages;
+use crate::backend::DriverResult;
+use crate::link::Link;
+use crate::order::{Fence, Fences, Site, Source, Use};
+use crate::sync::Arc;
+use crate::{Advice, DevicePtr, Hint, Order, Result};
+
+/// What one device's queues have advised. Some flags are about that device, so only it undoes them.
+#[derive(Clone)]
+pub(crate) struct Advised {
+    link: Arc<Link>,
+    undo: Advice,
+    /// A driver that applies advice in queue order has done so by these.
+    after: Fences,
+}
+
+impl Core {
+    /// Makes the block's free wait for a hint, and undo it if it is advice.
+    pub(super) fn note_hint(
+        &self,
+        ptr: DevicePtr,
+        link: &Arc<Link>,
+        hint: Hint,
+        done: Option<Fence>,
+    ) -> Result<()> {
+        let (mut lane, id, _) = self.locate(ptr, None)?;
+        let ties = lane.tie(id);
+        if let Some(fence) = done {
+            self.add_use(ties, Use { fence, until_free: false });
+        }
+        let Hint::Advice(advice) = hint else { return Ok(()) };
+        let known = ties.advised.iter().position(|advised| Arc::ptr_eq(&advised.link, link));
+        let index = known.unwrap_or_else(|| {
+            let (link, undo, after) = (link.clone(), Advice::empty(), Fences::default());
+            ties.advised.push(Advised { link, undo, after });
+            ties.advised.len() - 1
+        });
+        let advised = &mut ties.advised[index];
+        advised.undo |= advice.undoing();
+        advised.after.retain(|fence| !self.timelines.is_complete(fence));
+        advised.after.extend(done);
+        Ok(())
+    }
+
+    /// Undoes a block's advice, before a free on `site` takes its fence.
+    #[inline]
+    pub(super) fn undo_advice(
+        &self,
+        lane: &mut OpenLane,
+        block: &Block,
+        site: Option<&Site>,
+    ) -> Result<()> {
+        if block.status == Status::Tied { self.undo_tied(lane, block, site) } else { Ok(()) }
+    }
+
+    fn undo_tied(&self, lane: &mut OpenLane, block: &Block, site: Option<&Site>) -> Result<()> {
+        let Some(ties) = lane.books.ties.get_mut(&block.addr) else { return Ok(()) };
+        while let Some(advised) = ties.advised.last() {
+            let pages = whole_pages(block.addr, block.size);
+            let follows = |site: &&Site| {
+                let view = self.timelines.view(site.timeline);
+                site.can_wait()
+                    && Arc::ptr_eq(site.link(), &advised.link)
+                    && advised.after.iter().all(|fence| view.is_after(fence))
+            };
+            match site.filter(follows).and_then(|site| site.raw) {
+                _ if advised.undo.is_empty() => {}
+                Some(raw) => advised.link.apply(raw, pages, Hint::Advice(advised.undo))?,
+                None => {
+                    let fence = self.undo_aside(advised, pages)?;
+                    ties.uses.push(Use { fence, until_free: false });
+                }
+            }
+            ties.advised.pop();
+        }
+        Ok(())
+    }
+
+    /// Undoes advice on a queue of its own, so that no queue of the user's has to wait for another.
+    #[cold]
+    fn undo_aside(&self, advised: &Advised, pages: Range<usize>) -> DriverResult<Fence> {
+        let link = &advised.link;
+        let raw = link.call().create_queue(Order::InOrder)?;
+        let timeline = self.timelines.acquire(link, Source::Bare, Order::InOrder, false);
+        let site = Site::late(&self.timelines, timeline, raw);
+        let undo = || {
+            advised.after.iter().try_for_each(|fence| site.wait_for(fence))?;
+            link.apply(raw, pages, Hint::Advice(advised.undo))?;
+            site.record(raw).map(|(_, fence, _)| fence)
+        };
+        let undone = undo();
+        self.timelines.retire(timeline);
+        // SAFETY: the queue was made above.
+        link.note(unsafe { link.call().destroy_queue(raw) });
+        undone
+    }
+}

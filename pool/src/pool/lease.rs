@@ -1,0 +1,151 @@
+//! What stands behind a buffer: a pool, or memory that was allocated elsewhere.
+
+use super::core::Core;
+use crate::backend::{DriverErrorKind, ForeignBlock, MemorySpec};
+use crate::link::Link;
+use crate::order::Fences;
+use crate::sync::{Arc, Lock};
+use crate::{Device, DevicePtr, Error, Event, MemoryKind, Misuse, On, Ownership, Result};
+
+/// Keeps a pool alive for one queue's buffers, in a cache line that other queues never write.
+/// A wrapped buffer has one of its own.
+#[repr(align(128))]
+pub(super) struct Lease {
+    pub origin: Origin,
+    pub device: Device,
+}
+
+pub(super) enum Origin {
+    Pool(Arc<Core>),
+    /// A pool's block that somebody else frees.
+    Lent(Arc<Core>),
+    Foreign {
+        block: ForeignBlock,
+        ownership: Ownership,
+        /// The devices of its declared uses. With no pool to keep fences, each is waited for whole.
+        users: Lock<Vec<Device>>,
+    },
+}
+
+impl Lease {
+    pub fn new(core: Arc<Core>, device: Device) -> Self {
+        Self { origin: Origin::Pool(core), device }
+    }
+
+    pub fn link(&self) -> &Link {
+        self.device.link()
+    }
+
+    pub fn kind(&self) -> MemoryKind {
+        match &self.origin {
+            Origin::Pool(core) | Origin::Lent(core) => core.kind,
+            Origin::Foreign { block, .. } => block.kind,
+        }
+    }
+
+    pub fn record_use(&self, on: On, ptr: DevicePtr, until_free: bool) -> Result<()> {
+        match &self.origin {
+            Origin::Pool(core) | Origin::Lent(core) => core.record_use(on, ptr, until_free),
+            Origin::Foreign { users, .. } => {
+                let user = on.device().unwrap_or(&self.device);
+                self.link().check_process()?;
+                self.link().check_platform(user.link())?;
+                let mut users = users.lock();
+                if !users.contains(user) {
+                    users.push(user.clone());
+                }
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    pub fn free(&self, on: On, ptr: DevicePtr) -> Result<()> {
+        match &self.origin {
+            Origin::Pool(core) => core.free(on, ptr),
+            _ => self.free_wrapped(on, ptr),
+        }
+    }
+
+    #[cold]
+    fn free_wrapped(&self, on: On, ptr: DevicePtr) -> Result<()> {
+        let Origin::Foreign { block, ownership: Ownership::Owned, .. } = self.origin else {
+            return Ok(());
+        };
+        let free = || {
+            self.record_use(on, ptr, false)?;
+            self.wait_for_uses(ptr)?;
+            // SAFETY: the allocation is ours, and all work on it has finished.
+            Ok(unsafe { self.device.natives()?.free(block) }?)
+        };
+        free().or_else(|error: Error| if error.is_after_the_end() { Ok(()) } else { Err(error) })
+    }
+
+    pub fn free_after(&self, on: On, ptr: DevicePtr, wait: &[Event]) -> Result<Event> {
+        if let Origin::Pool(core) = &self.origin {
+            return core.free_after(on, ptr, wait);
+        }
+        wait.iter().try_for_each(|event| self.link().check_platform(event.device().link()))?;
+        wait.iter().try_for_each(|event| on.wait(event))?;
+        let event = on.record()?;
+        self.free(on, ptr).map(|()| event)
+    }
+
+    /// Reports a free that failed with no caller to try again.
+    #[cold]
+    pub fn abandon(&self, ptr: DevicePtr, error: Error) {
+        match &self.origin {
+            Origin::Pool(core) => core.abandon(ptr, error),
+            _ => self.link().reports.report::<()>(Err(error)),
+        }
+    }
+
+    /// Fails unless the host may touch this memory while the device works on other blocks.
+    pub fn check_host_access(&self) -> Result<()> {
+        self.link().check_process()?;
+        let kind = self.kind();
+        let known = match &self.origin {
+            _ if kind == MemoryKind::Device => Some(false),
+            Origin::Pool(core) | Origin::Lent(core) => core.host_accessible,
+            Origin::Foreign { .. } => None,
+        };
+        let ask = || match self.link().call().provider(MemorySpec::new(kind)) {
+            Err(error) if error.kind == DriverErrorKind::Unsupported => Ok(false),
+            provider => provider.map(|provider| provider.host_accessible()),
+        };
+        match known.map_or_else(ask, Ok)? {
+            true => Ok(()),
+            false => Err(Misuse::NoHostAccess(kind).into()),
+        }
+    }
+
+    /// Blocks until the work of the declared uses so far has finished.
+    pub fn wait_for_uses(&self, ptr: DevicePtr) -> Result<()> {
+        match &self.origin {
+            Origin::Pool(core) | Origin::Lent(core) => core.metered(|| core.wait_for_uses(ptr)),
+            Origin::Foreign { users, .. } => {
+                let users = users.lock().clone();
+                users.iter().try_for_each(|user| user.timelines().synchronize(user.link()))
+            }
+        }
+    }
+}
+
+impl Core {
+    fn wait_for_uses(&self, ptr: DevicePtr) -> Result<()> {
+        let (timelines, mut fences) = (&self.timelines, Fences::default());
+        let (lane, _, block) = self.locate(ptr, None)?;
+        self.add_ties(&lane, block.addr, &mut fences)?;
+        drop(lane);
+        for fence in fences.iter().filter(|&fence| !timelines.is_held_by_graph(fence)) {
+            if !timelines.block_on(fence)? {
+                timelines.synchronize(&timelines.get(fence.slot).link)?;
+            }
+        }
+        // Replays are launched behind our back, so a graph has no event to wait for.
+        match fences.iter().all(|fence| timelines.poll(fence, true)) {
+            true => Ok(()),
+            false => Err(Misuse::HeldByGraph(ptr).into()),
+        }
+    }
+}
