@@ -141,6 +141,14 @@ impl Device {
         self.link().check_process().ok()?;
         self.state().registry.all().iter().find_map(|core| core.describe(self, ptr))
     }
+
+    /// The pool of this device whose addresses include `ptr`, so that a block can be freed by its
+    /// pointer alone. Where one pool divides a block of another, it is the inner one.
+    ///
+    /// The handle keeps no pool open, and may be that of a pool whose other handles are gone.
+    pub fn pool_of(&self, ptr: DevicePtr) -> Result<Option<Pool>> {
+        Pool::holding(self, ptr)
+    }
 }
 
 impl fmt::Debug for Device {

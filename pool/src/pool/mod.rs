@@ -103,6 +103,17 @@ impl Pool {
         Ok(Self::new(device.clone(), core?, false))
     }
 
+    pub(crate) fn holding(device: &Device, ptr: DevicePtr) -> Result<Option<Self>> {
+        device.link().check_process()?;
+        let holds = |core: &Arc<Core>| match core.locate(ptr, None) {
+            Ok(_) => true,
+            Err(crate::Misuse::ForeignPointer(_)) => false,
+            Err(_) => !core.closed.load(crate::sync::Ordering::Relaxed),
+        };
+        let newest = device.state().registry.all().into_iter().rfind(holds);
+        Ok(newest.map(|core| Self::new(device.clone(), core, false)))
+    }
+
     /// The device whose memory it holds.
     pub fn device(&self) -> &Device {
         &self.handle.device

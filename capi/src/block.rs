@@ -1,0 +1,176 @@
+//! Allocating and freeing.
+
+use std::ffi::c_void;
+
+use streampool::{DevicePtr, Pool, Request};
+
+use crate::args::{cleared, need, read_struct};
+use crate::device::streampool_device_t;
+use crate::lookup::with_pool_of;
+use crate::pool::streampool_pool_t;
+use crate::queue::streampool_queue_t;
+use crate::status::{Failure, Outcome, STREAMPOOL_FORKED, boundary, streampool_status_t};
+
+/// Allocates `size` bytes, for work put on `queue` from now on and for queues that are ordered
+/// after that. Does not wait for the device, but for a last attempt before running out of memory.
+/// Size 0 gives a null pointer, and so does a failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn streampool_alloc(
+    pool: Option<&streampool_pool_t>,
+    queue: Option<&streampool_queue_t>,
+    size: usize,
+    ptr: Option<&mut *mut c_void>,
+) -> streampool_status_t {
+    boundary(|| {
+        let ptr = cleared(ptr);
+        need!(pool, queue, ptr);
+        *ptr = pool.pool.alloc_raw(queue.on(), size)?.as_ptr();
+        Ok(())
+    })
+}
+
+/// Frees a block of any pool of the queue's back end, after the work already on `queue` and after
+/// the block's declared uses. Does not wait. A null `ptr` does nothing.
+///
+/// `queue` must be ordered after the allocation, and after all undeclared work on the block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_free(
+    queue: Option<&streampool_queue_t>,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(queue);
+        // SAFETY: the caller's promises.
+        unsafe { free(queue, ptr) }
+    })
+}
+
+#[inline(always)]
+pub(crate) unsafe fn free(queue: &streampool_queue_t, ptr: *mut c_void) -> Outcome {
+    // SAFETY: the caller's promises.
+    free_by(queue.device, ptr, |pool, ptr| unsafe { pool.free_raw(queue.on(), ptr) })
+}
+
+#[inline(always)]
+fn free_by(
+    device: &'static streampool_device_t,
+    ptr: *mut c_void,
+    free: impl Fn(&Pool, DevicePtr) -> streampool::Result<()>,
+) -> Outcome {
+    let ptr = DevicePtr::from_ptr(ptr);
+    if ptr.is_null() {
+        return Ok(());
+    }
+    match with_pool_of(device, ptr, |pool| free(pool, ptr)) {
+        Err(Failure(STREAMPOOL_FORKED)) => Ok(()),
+        freed => freed,
+    }
+}
+
+/// What to allocate.
+#[repr(C)]
+pub struct streampool_request_t {
+    /// The size of this struct.
+    pub struct_size: usize,
+    /// The bytes wanted.
+    pub size: usize,
+    /// A power of two, or 0 for the pool's alignment, which is 256 unless set.
+    pub alignment: usize,
+    /// Fill the block with zeros in queue order, whether it is new or reused.
+    pub zeroed: bool,
+}
+
+pub(crate) unsafe fn request_from_c(request: *const streampool_request_t) -> Outcome<Request> {
+    // SAFETY: the caller passes such a struct.
+    let theirs = unsafe { read_struct(request, "request") }?;
+    let ours = Request::new(theirs.size).align(theirs.alignment.max(1));
+    Ok(if theirs.zeroed { ours.zeroed() } else { ours })
+}
+
+/// As `streampool_alloc`, with an alignment or zeros.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_alloc_with(
+    pool: Option<&streampool_pool_t>,
+    queue: Option<&streampool_queue_t>,
+    request: *const streampool_request_t,
+    ptr: Option<&mut *mut c_void>,
+) -> streampool_status_t {
+    boundary(|| {
+        let ptr = cleared(ptr);
+        need!(pool, queue, ptr);
+        // SAFETY: the caller passes such a struct.
+        *ptr = pool.pool.alloc_raw(queue.on(), unsafe { request_from_c(request) }?)?.as_ptr();
+        Ok(())
+    })
+}
+
+/// As `streampool_alloc` on a bare stream of the pool's device, with no handle to make.
+/// `alignment` is a power of two, or 0 for the pool's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_alloc_bare(
+    pool: Option<&streampool_pool_t>,
+    stream: *mut c_void,
+    size: usize,
+    alignment: usize,
+    ptr: Option<&mut *mut c_void>,
+) -> streampool_status_t {
+    boundary(|| {
+        let ptr = cleared(ptr);
+        need!(pool, ptr);
+        // SAFETY: the caller's stream is alive for this call.
+        let queue = unsafe { streampool_queue_t::bare(pool.device, stream) };
+        let request = Request::new(size).align(alignment.max(1));
+        *ptr = pool.pool.alloc_raw(queue.on(), request)?.as_ptr();
+        Ok(())
+    })
+}
+
+/// As `streampool_free` on a bare stream of `device`, with no handle to make.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_free_bare(
+    device: Option<&streampool_device_t>,
+    stream: *mut c_void,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(device);
+        // SAFETY: the caller's stream is alive for this call, and it keeps a free's promises.
+        unsafe { free(&streampool_queue_t::bare(device.forever(), stream), ptr) }
+    })
+}
+
+/// Frees a block that any queue can have at once, but for its declared uses and graphs. Its queue
+/// must have passed the allocation, and all undeclared work on it must have finished.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_free_idle(
+    device: Option<&streampool_device_t>,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(device);
+        // SAFETY: the caller's promises.
+        free_by(device.forever(), ptr, |pool, ptr| unsafe { pool.free_idle(ptr) })
+    })
+}
+
+/// Declares that `queue`, of any device of the back end, uses the block that holds `ptr`. The
+/// block's free then also waits for that queue: for its work up to the free if it is registered,
+/// and up to now if it is bare. A null `ptr` does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn streampool_record_use(
+    queue: Option<&streampool_queue_t>,
+    ptr: *const c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(queue);
+        record_use(queue, ptr)
+    })
+}
+
+pub(crate) fn record_use(queue: &streampool_queue_t, ptr: *const c_void) -> Outcome {
+    let ptr = DevicePtr::from_ptr(ptr);
+    if ptr.is_null() {
+        return Ok(());
+    }
+    with_pool_of(queue.device, ptr, |pool| pool.record_use(queue.on(), ptr))
+}
