@@ -17,3 +17,6 @@ pub mod block;
 
 mod args;
 mod lookup;
+
+/// cbindgen:ignore
+mod umf;
