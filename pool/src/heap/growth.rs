@@ -148,24 +148,32 @@ impl Heap {
             room,
             page_size: page_size.min(1 << provider.max_alloc().max(granularity).ilog2()),
             frugal,
+            smallest_donor: if frugal || small { 0 } else { self.tuning.smallest_mover(page_size) },
             // A few small blocks would hold a large page for ever, so it moves only if it must.
             largest_donor: if small && !frugal { granularity } else { usize::MAX },
         };
         self.poll_aliases();
 
-        let Some(mut plan) = self.plan(wanted, reach, terms, capacity)? else { return Ok(None) };
-        if plan.growth > terms.slack && !plan.spare.is_empty() {
-            // Free pages of the wrong size pay for the new ones.
-            let owed = plan.growth - terms.slack;
-            let paid = reserved > self.tuning.initial && self.exchange(&plan, owed, pool.link);
-            if !paid && small && reserved + plan.growth > target + target / 64 {
-                terms.largest_donor = usize::MAX;
-                plan = self.plan(wanted, reach, terms, capacity)?.unwrap_or(plan);
-            }
+        let mut plan = self.plan(wanted, reach, terms, capacity)?;
+        // Free pages of an awkward size pay for new ones if they are idle, or else move after all.
+        let settled = plan.as_ref().is_some_and(|plan| {
+            let owed = plan.growth.saturating_sub(terms.slack);
+            owed == 0
+                || plan.spare.is_empty()
+                || reserved > self.tuning.initial && self.exchange(plan, owed, pool.link)
+                || small && reserved + owed <= target + target / 128
+        });
+        if !settled && !frugal {
+            (terms.smallest_donor, terms.largest_donor) = (0, usize::MAX);
+            terms.slack = target.saturating_sub(self.budget.reserved);
+            plan = self.plan(wanted, reach, terms, capacity)?;
         }
+        let Some(plan) = plan else { return Ok(None) };
         let pages = self.map_planned(&plan, pool.link)?;
         self.commit(&plan, &pages, pool);
-        Ok(Some(self.ranges.carve_at(plan.start..plan.start + wanted.size)))
+        let taken = self.ranges.carve_at(plan.start..plan.start + wanted.size);
+        self.settle();
+        Ok(Some(taken))
     }
 
     /// Plans a miss, reserving more addresses if no window is wide enough.
@@ -245,7 +253,7 @@ impl Heap {
             if idle && self.has_idle_aliases(donor.page) {
                 link.note(self.release_page(donor.page, node));
             } else {
-                self.give_back_after(node, fences);
+                self.ranges.park(node, fences);
                 break;
             }
         }
@@ -306,10 +314,15 @@ impl Heap {
             }
             self.store().activate(page, step.at);
             let node = self.ranges.carve_at(step.at..step.at + step.size).node;
-            self.give_back_after(node, fences);
+            // A merge now could give the block a later fence than the plan counted on.
+            match fences.as_slice() {
+                [] => self.ranges.put(node, State::Clean),
+                _ => self.ranges.park(node, fences),
+            }
         }
         let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
-        self.tuning.note_moves(moved, pool.allocs);
+        let all = self.store().pages.len();
+        self.tuning.note_moves(moved, all, pool.allocs);
         self.counts.moves += u64::from(plan.steps.iter().any(|step| step.fill != Fill::New));
         self.counts.growths += u64::from(plan.growth > 0);
 

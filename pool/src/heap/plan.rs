@@ -17,8 +17,20 @@ pub(super) struct Donor {
     pub page: PageId,
     pub at: usize,
     pub size: usize,
-    /// Lower goes first: no wait, not a small blocks' page, and from a short run.
-    rank: (u64, bool, usize),
+    rank: Rank,
+}
+
+/// The lowest moves first. Taking pages from beside a gap, and from short runs, keeps what is
+/// mapped in few long stretches.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    wait: u64,
+    small_zone: bool,
+    /// How many ends of its run are not at a gap.
+    closed_ends: u8,
+    run: usize,
+    /// Counts from the run's open end.
+    place: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +67,8 @@ pub(super) struct Terms {
     pub page_size: usize,
     /// Count every byte that is not in use, even where an alias would save calls.
     pub frugal: bool,
-    /// The largest page that may move.
+    /// The sizes of page that may move, though a smaller one may fill the end of a gap.
+    pub smallest_donor: usize,
     pub largest_donor: usize,
 }
 
@@ -70,21 +83,31 @@ pub(super) struct Planner<'a> {
 impl Planner<'_> {
     /// Every wholly free page in reach that `may_move`, best first.
     pub fn donors(&self, may_move: impl Fn(usize) -> bool) -> Vec<Donor> {
+        let Self { ranges, store, reach, .. } = *self;
         let mut donors = Vec::new();
         for zone in Zone::ALL {
-            self.ranges.for_each_run(zone, self.store.granularity, self.reach, |_, pieces| {
+            ranges.for_each_run(zone, store.granularity, reach, |first, pieces| {
                 let run = span(pieces);
-                for (&at, &Mapping { page, size, .. }) in self.store.mappings.range(run.clone()) {
+                let last = ranges.onward(first).nth(pieces.len() - 1).expect("a node a piece");
+                let [closed_below, closed_above] = [ranges[first].prev, ranges[last].next]
+                    .map(|beside| beside.get().is_some_and(|id| !ranges.is_gap(id)));
+                for (&at, &Mapping { page, size, .. }) in store.mappings.range(run.clone()) {
                     if at + size <= run.end && may_move(at) {
-                        let under = pieces.iter().filter(|p| p.start < at + size && p.end > at);
-                        let price = under.map(|piece| piece.price).max().unwrap_or(0);
-                        let rank = (price, zone == Zone::Small, run.len());
+                        let from = pieces.partition_point(|piece| piece.end <= at);
+                        let under = pieces[from..].iter().take_while(|p| p.start < at + size);
+                        let rank = Rank {
+                            wait: under.map(|piece| piece.price).max().unwrap_or(0),
+                            small_zone: zone == Zone::Small,
+                            closed_ends: u8::from(closed_below) + u8::from(closed_above),
+                            run: run.len(),
+                            place: if closed_above && !closed_below { at } else { !at },
+                        };
                         donors.push(Donor { page, at, size, rank });
                     }
                 }
             });
         }
-        donors.sort_by_key(|donor| (donor.rank, std::cmp::Reverse(donor.at)));
+        donors.sort_unstable_by_key(|donor| donor.rank);
         donors
     }
 
@@ -130,8 +153,8 @@ impl Planner<'_> {
                         if busy {
                             end_stretch(&mut pieces);
                         } else {
-                            // A little, so that free ranges in place are used first.
-                            pieces.push(Piece { start: at, end: start, price: UNMAPPED / 16 });
+                            // Not nothing, so that free ranges in place are used first.
+                            pieces.push(Piece { start: at, end: start, price: UNMAPPED / 4 });
                         }
                     }
                 }
@@ -195,7 +218,7 @@ impl Planner<'_> {
 
     /// The next page for `needed` bytes, where up to `space` would fit.
     fn next_page(&self, plan: &mut Plan, needed: usize, space: usize) -> Option<(usize, Fill)> {
-        let Terms { slack, room, page_size, largest_donor, .. } = self.terms;
+        let Terms { slack, room, page_size, smallest_donor, largest_donor, .. } = self.terms;
         let power_within = |bytes: usize| bytes.checked_ilog2().map_or(0, |log| 1 << log);
         let ideal = page_size.min(power_within(space));
         let new = |plan: &mut Plan, size: usize| {
@@ -206,7 +229,8 @@ impl Planner<'_> {
             return new(plan, ideal);
         }
 
-        let fits = |donor: &Donor| donor.size <= space.min(largest_donor);
+        let sizes = smallest_donor.min(needed)..=largest_donor.min(space);
+        let fits = |donor: &Donor| sizes.contains(&donor.size);
         let largest = plan.spare.iter().filter(|d| fits(d)).map(|donor| donor.size).max();
         if let Some(largest) = largest {
             // Each page costs the same to move, so take one that does most of the job.

@@ -101,8 +101,8 @@ pub(crate) struct Ranges {
     landmarks: BTreeMap<usize, NodeId>,
     /// For each zone, whether two free ranges may lie side by side.
     pub(super) seams: [bool; 2],
-    /// Bytes in `Used` nodes.
-    pub handed_out: usize,
+    /// For each zone, the bytes in `Used` nodes.
+    pub handed_out: [usize; 2],
 }
 
 impl Index<NodeId> for Ranges {
@@ -131,7 +131,7 @@ impl Ranges {
             self.file(rest);
         }
         self.nodes[id.index()].state = State::Used(slot);
-        self.handed_out += size;
+        self.handed_out[zone as usize] += size;
         Some((id, was_own))
     }
 
@@ -177,8 +177,8 @@ impl Ranges {
         mut state: State,
         merged: impl Fn(State, State) -> Option<State>,
     ) {
-        if let Node { state: State::Used(_), size, .. } = self[id] {
-            self.handed_out -= size;
+        if let Node { state: State::Used(_), size, zone, .. } = self[id] {
+            self.handed_out[zone as usize] -= size;
         }
         let mut seam = false;
         while let Some(prev) = self[id].prev.get() {
@@ -225,7 +225,7 @@ impl Ranges {
             if self[id].end() == range.end {
                 // Until it is put back, nothing may merge with it.
                 self.assign(id, Slot(u32::MAX));
-                self.handed_out += range.len();
+                self.handed_out[self[id].zone as usize] += range.len();
                 return Taken { node: id, fences };
             }
             piece = self[id].next;

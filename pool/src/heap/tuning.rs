@@ -1,31 +1,38 @@
 //! The trade between memory and time: how much slack to allow, and how large to make pages.
 //!
 //! The driver charges by the page and hardly by the byte, so large pages and spare memory both buy
-//! time. Both are sized against the peak of live bytes, so their cost in memory is a fraction.
+//! time. A pool starts *tight*, which suits workloads that repeat. If it keeps moving pages it
+//! becomes *wide*, with more slack and larger pages.
 
 const MIB: usize = 1 << 20;
 
-/// The slack that the default starts at, and the most that it widens to.
+/// The slack of a tight pool and of a wide one, as parts of the peak of live bytes.
 const TIGHT: f64 = 0.04;
 const WIDE: f64 = 0.18;
-const WIDENING: f64 = 0.02;
 
-/// One page move in this many allocations costs about what the pool's own work does.
-const ALLOCS_PER_MOVE: f64 = 120.0;
-
-/// Moves beyond that rate which pass before the slack widens by a step.
-const PATIENCE: f64 = 48.0;
-
-/// A widened slack is at least this much, so that a small pool settles too.
+/// A wide pool has at least this much slack, so that a small one settles too.
 const WIDE_FLOOR: usize = 64 * MIB;
 
-const LARGEST_PAGE: usize = 64 * MIB;
+/// One page move in this many allocations costs a few times what the pool's own work does.
+const ALLOCS_PER_MOVE: f64 = 80.0;
+
+/// A pool widens when the moves above that rate add up to this part of its pages, or to
+/// `LEAST_PATIENCE`. One large request moves fewer, so a rare burst passes.
+const PATIENCE: f64 = 0.75;
+const LEAST_PATIENCE: f64 = 48.0;
+
+/// A tight pool's pages are the geometric mean of this and its peak: 16 MiB at 2 GiB. Stranded
+/// memory grows with the page size and driver time with the page count, and this balances them.
+const PAGE_SCALE: f64 = 128.0 * 1024.0;
+
+/// A pool that could fill its limit or device has at least this many pages when it does.
+const PAGES_WHEN_FULL: usize = 2048;
 
 #[derive(Default)]
 pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
     fixed: Option<f64>,
-    widened: f64,
+    wide: bool,
     /// Moves that the allocations since have not paid for.
     debt: f64,
     allocs_at_last_move: u64,
@@ -40,39 +47,40 @@ impl Tuning {
         Self { fixed, ..Self::default() }
     }
 
+    fn slack(&self) -> f64 {
+        self.fixed.unwrap_or(if self.wide { WIDE } else { TIGHT })
+    }
+
     /// Up to here the heap grows rather than moves pages. `capacity` is the most it could hold.
     pub fn target(&self, capacity: usize) -> usize {
-        let peak = self.peak_live as f64;
-        let slack = match self.fixed {
-            Some(fraction) => peak * fraction,
-            None => {
-                let floor = WIDE_FLOOR as f64 * self.widened / (WIDE - TIGHT);
-                // The fuller the device, the less of what is left goes to slack.
-                let left = capacity.saturating_sub(self.peak_live) as f64;
-                (peak * (TIGHT + self.widened)).max(floor).min(left / 4.0)
-            }
-        };
-        self.peak_live.saturating_add(slack as usize).max(self.initial)
+        let mut slack = (self.peak_live as f64 * self.slack()) as usize;
+        if self.fixed.is_none() {
+            // The fuller the device, the less of what is left goes to slack.
+            let left = capacity.saturating_sub(self.peak_live);
+            slack = slack.max(if self.wide { WIDE_FLOOR } else { 0 }).min(left / 4);
+        }
+        self.peak_live.saturating_add(slack).max(self.initial)
     }
 
     /// The size of new pages for a request of `size`.
     pub fn page_size(&self, size: usize, capacity: usize, granularity: usize) -> usize {
-        let slack = self.fixed.unwrap_or(TIGHT + self.widened).min(1.0);
-        let _ = size;
-        // Free ranges strand about a page each, and a peak has about a dozen of them.
-        let by_slack = (self.peak_live.max(self.initial) as f64 * slack / 8.0) as usize;
-        let by_capacity = capacity / 2048;
-        1 << by_slack.min(by_capacity).min(LARGEST_PAGE).max(granularity).ilog2()
+        let slack = self.slack().min(1.0);
+        let by_peak = (self.peak_live.max(self.initial) as f64 * PAGE_SCALE * slack / TIGHT).sqrt();
+        let by_request = size as f64 * (slack - TIGHT);
+        let size = (by_peak.max(by_request) as usize).min(capacity / PAGES_WHEN_FULL);
+        1 << size.max(granularity).ilog2()
     }
 
-    /// Notes that `pages` were moved when the pool had served `allocs` allocations.
-    pub fn note_moves(&mut self, pages: usize, allocs: u64) {
+    /// The smallest page that is worth moving, rather than replacing, when new ones are this size.
+    pub fn smallest_mover(&self, page_size: usize) -> usize {
+        if self.slack() > TIGHT { page_size / 2 } else { 0 }
+    }
+
+    /// Notes that `moved` of the pool's `pages` moved when it had served `allocs` allocations.
+    pub fn note_moves(&mut self, moved: usize, pages: usize, allocs: u64) {
         let since = allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_move, allocs));
-        self.debt = (self.debt - since as f64 / ALLOCS_PER_MOVE).max(0.0) + pages as f64;
-        if self.debt > PATIENCE {
-            self.debt = 0.0;
-            self.widened = (self.widened + WIDENING).min(WIDE - TIGHT);
-        }
+        self.debt = (self.debt - since as f64 / ALLOCS_PER_MOVE).max(0.0) + moved as f64;
+        self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
     }
 
     /// Starts afresh from `live` bytes, as after a trim.
@@ -85,10 +93,10 @@ impl Tuning {
         (self.peak_live / 256).max(MIB / 4)
     }
 
-    /// How many bytes of small blocks each of `lanes` queues may keep in its buckets.
+    /// How many bytes a queue may keep in its buckets, when `small` bytes are in small blocks.
     #[inline]
-    pub fn bucket_bytes(&self) -> usize {
-        (self.peak_live / 32).clamp(4 * MIB, 64 * MIB)
+    pub fn bucket_bytes(small: usize) -> usize {
+        (small / 4).clamp(4 * MIB, 64 * MIB)
     }
 
     /// How many bytes may be pending on other queues before a request waits rather than grows.

@@ -69,7 +69,7 @@ impl Heap {
         };
         ensure!(held == self.budget.reserved && backed <= held);
         ensure!(self.budget.limit.is_none_or(|limit| held <= limit));
-        ensure!(used == ranges.handed_out);
+        ensure!(used == ranges.handed_out.iter().sum());
         Ok(used)
     }
 }

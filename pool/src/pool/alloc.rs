@@ -3,7 +3,7 @@
 use super::core::Core;
 use super::lane::OpenLane;
 use super::request::{LARGE, Shape};
-use crate::heap::{Heap, Zone};
+use crate::heap::{Heap, Tuning, Zone};
 use crate::order::{Signal, Site};
 use crate::{DevicePtr, On, Order, Request, Result};
 
@@ -44,10 +44,11 @@ impl Core {
     #[inline]
     pub(super) fn note_admission(&self, lane: &mut OpenLane, heap: &mut Heap) {
         // Other lanes' counters are read only when the ranges handed out could make a new peak.
-        if heap.ranges.handed_out > heap.budget.peak_used.min(heap.tuning.peak_live) {
+        let [small, large] = heap.ranges.handed_out;
+        if small + large > heap.budget.peak_used.min(heap.tuning.peak_live) {
             heap.note_used(self.used());
         }
-        lane.books.bucket_limit = heap.tuning.bucket_bytes();
+        lane.books.bucket_limit = Tuning::bucket_bytes(small);
     }
 
     #[cold]

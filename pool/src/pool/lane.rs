@@ -12,9 +12,6 @@ use crate::heap::{Heap, NodeId};
 use crate::order::{Fence, Timeline, Use};
 use crate::sync::{Arc, AtomicU64, AtomicUsize, Guard, Lock, Ordering};
 
-/// Large blocks that a lane keeps, for as long as each large request matches one of them.
-const RECENT: usize = 8;
-
 const NONE: u32 = u32::MAX;
 
 #[repr(align(128))]
@@ -71,7 +68,8 @@ pub(crate) struct Books {
     buckets: [u32; CLASSES],
     bucket_bytes: usize,
     pub bucket_limit: usize,
-    recent: SmallVec<[u32; RECENT]>,
+    /// The last large block freed. Keeping more would spoil best fit and save little.
+    recent: u32,
     /// While above 0, frees go straight to the heap.
     pub bypass: u32,
     pub ties: HashMap<usize, Ties>,
@@ -96,7 +94,7 @@ impl Lane {
             buckets: [NONE; CLASSES],
             bucket_bytes: 0,
             bucket_limit: 0,
-            recent: SmallVec::new(),
+            recent: NONE,
             bypass: 0,
             ties: HashMap::new(),
             requested: 0,
@@ -136,9 +134,10 @@ impl OpenLane<'_> {
     pub fn reuse(&mut self, shape: Shape) -> Option<usize> {
         let books = &mut *self.books;
         let block = if shape.class == LARGE {
-            let same = |&id: &u32| books.blocks[id as usize].size == shape.size;
-            let index = books.recent.iter().rposition(same)?;
-            &mut books.blocks[books.recent.swap_remove(index) as usize]
+            let block = books.blocks.get_mut(books.recent as usize);
+            let block = block.filter(|block| block.size == shape.size)?;
+            books.recent = NONE;
+            block
         } else {
             let head = &mut books.buckets[shape.class as usize % CLASSES];
             let block = books.blocks.get_mut(*head as usize)?;
@@ -211,10 +210,10 @@ impl OpenLane<'_> {
             return false;
         } else if block.class == LARGE {
             // Others that are waiting for this queue's memory should get it with an early event.
-            if books.recent.len() == RECENT || self.lane.timeline.is_contended() {
+            if books.recent != NONE || self.lane.timeline.is_contended() {
                 return false;
             }
-            books.recent.push(id.0);
+            books.recent = id.0;
         } else {
             if books.bucket_bytes + block.size > books.bucket_limit {
                 return false;
@@ -238,13 +237,14 @@ impl OpenLane<'_> {
 
     #[inline]
     pub fn has_recent(&self) -> bool {
-        !self.books.recent.is_empty()
+        self.books.recent != NONE
     }
 
-    /// Gives the cached large blocks to the heap.
+    /// Gives the cached large block to the heap.
     #[inline]
     pub fn flush_recent(&mut self, heap: &mut Heap) {
-        while let Some(id) = self.books.recent.pop() {
+        let id = std::mem::replace(&mut self.books.recent, NONE);
+        if id != NONE {
             let block = self.evict(BlockId(id));
             heap.give_back(block.node, &self.lane.timeline, block.word);
         }
@@ -270,7 +270,7 @@ impl OpenLane<'_> {
         let Books { blocks, buckets, recent, .. } = &*self.books;
         let get = |id: u32| blocks.get(id as usize);
         let bucket = move |&head: &u32| std::iter::successors(get(head), move |b| get(b.next));
-        (buckets.iter().flat_map(bucket).chain(recent.iter().filter_map(move |&id| get(id))))
+        (buckets.iter().flat_map(bucket).chain(get(*recent)))
             .map(|block| (block.size, self.lane.timeline.fence(block.word)))
     }
 }

@@ -274,7 +274,6 @@ impl Pool {
     pub fn trim(&self, keep: usize) -> Result<usize> {
         let core = &self.core;
         core.link.check_process()?;
-        core.timelines.resume_device_fence(&core.link);
         let released = core.trim(keep, !core.link.is_capturing())?;
         if released > 0 {
             core.heap.lock().tuning.restart(core.used());

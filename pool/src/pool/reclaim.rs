@@ -22,7 +22,7 @@ impl Core {
         Bypass(lanes)
     }
 
-    /// Gives the heap every lane's cached large blocks.
+    /// Gives the heap every lane's cached large block.
     pub(super) fn flush_recent(&self) {
         for lane in self.lanes.iter() {
             let mut lane = lane.open();
