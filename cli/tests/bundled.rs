@@ -44,3 +44,20 @@ fn every_trace_replays() {
 fn fixed_shapes_settle_to_no_page_calls() {
     assert_eq!(replay("resnet-train", "--backend sim")["warm_page_calls"], 0);
 }
+
+#[test]
+fn default_settings_hold_little_more_than_is_live() {
+    for (name, .., bar) in TRACES {
+        let overhead = overhead(&replay(name, "--backend sim"));
+        assert!(overhead <= bar, "{name}: {overhead:.3} is over {bar}");
+    }
+}
+
+#[test]
+fn every_trace_completes_under_a_tight_limit() {
+    for (name, ..) in TRACES {
+        let result = replay(name, "--backend sim --limit 1.02x");
+        let [held, limit] = ["peak_reserved_bytes", "limit_bytes"].map(|k| result[k].as_u64());
+        assert!(held.unwrap() <= limit.unwrap(), "{result}");
+    }
+}

@@ -48,7 +48,7 @@ impl Core {
         if small + large > heap.budget.peak_used.min(heap.tuning.peak_live) {
             heap.note_used(self.used());
         }
-        lane.books.bucket_limit = Tuning::bucket_bytes(small);
+        lane.books.bucket_limit = Tuning::bucket_bytes(small, heap.budget.limit);
     }
 
     #[cold]

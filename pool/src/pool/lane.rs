@@ -67,6 +67,7 @@ pub(crate) struct Books {
     by_address: HashTable<u32>,
     buckets: [u32; CLASSES],
     bucket_bytes: usize,
+    /// The buckets take no more blocks once they hold more than this.
     pub bucket_limit: usize,
     /// The last large block freed. Keeping more would spoil best fit and save little.
     recent: u32,
@@ -215,7 +216,7 @@ impl OpenLane<'_> {
             }
             books.recent = id.0;
         } else {
-            if books.bucket_bytes + block.size > books.bucket_limit {
+            if books.bucket_bytes > books.bucket_limit {
                 return false;
             }
             books.bucket_bytes += block.size;
