@@ -98,7 +98,7 @@ impl Tuning {
     pub fn bucket_bytes(small: usize, limit: Option<usize>) -> usize {
         // Cached blocks spread live ones over more pages, which a small limit cannot afford.
         let floor = limit.map_or(4 * MIB, |limit| (limit / 4096).min(4 * MIB));
-        (small / 4).clamp(floor, 64 * MIB)
+        (small / 2).clamp(floor, 64 * MIB)
     }
 
     /// How many bytes may be pending on other queues before a request waits rather than grows.

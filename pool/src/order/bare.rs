@@ -1,13 +1,12 @@
 //! Timelines for bare streams, which are known by id and whose end is never announced.
 
 use std::cell::RefCell;
-use std::rc::Rc;
 
 use hashbrown::HashMap;
 
-use super::{Slot, Source, Timelines};
+use super::{Fence, Slot, Source, Timeline, Timelines};
 use crate::Result;
-use crate::backend::RawQueue;
+use crate::backend::{DriverResult, Identity, RawQueue};
 use crate::link::Link;
 use crate::settings::late_fences_allowed;
 use crate::sync::{Arc, Lock};
@@ -15,26 +14,23 @@ use crate::sync::{Arc, Lock};
 /// Streams that a device remembers before it lets go of those not in use.
 const MOST_STREAMS: usize = 256;
 
-/// While anyone but the map holds one, the stream keeps its slot.
-struct Tenancy {
+/// Streams that a thread finds again with no shared lock.
+const MOST_FAMILIAR: usize = 8;
+
+/// While anyone but the device's map holds one, the stream keeps its slot.
+pub(crate) struct Tenancy {
     id: u64,
-    slot: Slot,
+    pub slot: Slot,
 }
 
-/// A hold on a bare stream's slot that costs no atomic instruction to copy.
-#[derive(Clone)]
-pub(crate) struct BareHold(Rc<(Arc<()>, Arc<Tenancy>)>);
-
-impl BareHold {
-    #[inline]
-    pub fn slot(&self) -> Slot {
-        self.0.1.slot
-    }
+struct Familiar {
+    raw: RawQueue,
+    device: Arc<()>,
+    tenancy: Arc<Tenancy>,
 }
 
 thread_local! {
-    /// A thread mostly stays with one stream, and then takes no shared lock to find it.
-    static LAST: RefCell<Option<BareHold>> = const { RefCell::new(None) };
+    static FAMILIAR: RefCell<Vec<Familiar>> = const { RefCell::new(Vec::new()) };
 }
 
 #[derive(Default)]
@@ -45,18 +41,31 @@ pub(super) struct BareStreams {
 }
 
 impl Timelines {
-    /// The slot of the live stream `raw`, whose id is `id`.
+    /// The timeline of the live stream `raw`, if this thread has met it and it is not capturing.
+    /// It stays that stream's until the thread next resolves a bare stream.
+    ///
+    /// Success has made [`Timelines::FAMILIAR_CALLS`] driver calls, which the caller counts. After
+    /// a failed call, the general path asks again and returns the error.
     #[inline]
-    pub(super) fn bare(&self, link: &Arc<Link>, raw: RawQueue, id: u64) -> Result<BareHold> {
+    pub fn familiar(&self, link: &Link, raw: RawQueue) -> Option<&Timeline> {
         let identity = &self.devices[link.ordinal].bare.identity;
-        let is_it = |hold: &BareHold| hold.0.1.id == id && Arc::ptr_eq(&hold.0.0, identity);
-        match LAST.try_with(|last| last.borrow().clone().filter(is_it)) {
-            Ok(Some(hold)) => Ok(hold),
-            _ => self.find_bare(link, raw, id),
-        }
+        let find = |known: &RefCell<Vec<Familiar>>| {
+            let is_it = |f: &&Familiar| f.raw == raw && Arc::ptr_eq(&f.device, identity);
+            known.borrow().iter().find(is_it).map(|f| (f.tenancy.id, f.tenancy.slot))
+        };
+        let (id, slot) = FAMILIAR.try_with(find).ok()??;
+        // SAFETY: the caller holds the stream alive.
+        let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
+        let same = matches!(capture, None | Some(Ok(None)))
+            // SAFETY: the stream is alive, and is not capturing.
+            && matches!(unsafe { link.driver.identify(raw) }, Ok(Identity::Unique(now)) if now == id);
+        same.then(|| &**self.get(slot))
     }
 
-    fn find_bare(&self, link: &Arc<Link>, raw: RawQueue, id: u64) -> Result<BareHold> {
+    pub const FAMILIAR_CALLS: u64 = 2;
+
+    /// The slot of the live stream `raw`, whose id is `id`.
+    pub(super) fn bare(&self, link: &Arc<Link>, raw: RawQueue, id: u64) -> Result<Arc<Tenancy>> {
         let bare = &self.devices[link.ordinal].bare;
         let mut streams = bare.streams.lock();
         let tenancy = match streams.get(&id) {
@@ -74,9 +83,22 @@ impl Timelines {
             }
         };
         drop(streams);
-        let hold = BareHold(Rc::new((bare.identity.clone(), tenancy)));
         // A thread that is exiting has nowhere to remember it, which only costs time.
-        _ = LAST.try_with(|last| last.replace(Some(hold.clone())));
-        Ok(hold)
+        _ = FAMILIAR.try_with(|known| {
+            let known = &mut *known.borrow_mut();
+            known.retain(|f| f.raw != raw || !Arc::ptr_eq(&f.device, &bare.identity));
+            known.truncate(MOST_FAMILIAR - 1);
+            let (device, tenancy) = (bare.identity.clone(), tenancy.clone());
+            known.insert(0, Familiar { raw, device, tenancy });
+        });
+        Ok(tenancy)
+    }
+}
+
+impl Timeline {
+    /// Records the event for a free on `raw`, this timeline's live stream.
+    #[inline]
+    pub fn stamp_on(&self, raw: RawQueue) -> DriverResult<Fence> {
+        self.close(&mut self.state.lock(), raw, true)
     }
 }

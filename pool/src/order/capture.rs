@@ -46,14 +46,14 @@ pub(super) struct CaptureTable {
     unannounced: HashMap<u64, Arc<Graph>>,
 }
 
-impl CaptureTable {
-    /// Whether no capture that we have seen can still be in progress.
-    pub fn is_quiet(&self) -> bool {
-        self.announced.is_empty() && self.unannounced.is_empty()
-    }
-}
-
 impl Timelines {
+    /// Whether a capture that we have seen can still be in progress. Nobody tells us when an
+    /// unannounced one ends, so it counts until its graph is gone.
+    pub fn may_be_capturing(&self, link: &Link) -> bool {
+        let table = self.devices[link.ordinal].captures.lock();
+        !table.announced.is_empty() || !table.unannounced.is_empty()
+    }
+
     /// Readies a device for a capture on `origin`, which stays alive until [`Self::end_capture`].
     pub fn announce(&self, link: &Link, origin: RawQueue, graph: Arc<Graph>) {
         let device = &self.devices[link.ordinal];

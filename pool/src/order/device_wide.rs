@@ -91,7 +91,7 @@ impl Timelines {
     /// Records a device-wide fence that a capture put off, if no capture can be in progress.
     pub fn resume_device_fence(&self, link: &Link) {
         let device = &self.devices[link.ordinal];
-        if device.sweeper.wanted.load(Ordering::SeqCst) && device.captures.lock().is_quiet() {
+        if device.sweeper.wanted.load(Ordering::SeqCst) && !self.may_be_capturing(link) {
             link.note(self.fence_device(link));
         }
     }

@@ -1,6 +1,6 @@
 //! Where one call is ordered: its queue, resolved to a timeline.
 
-use super::bare::BareHold;
+use super::bare::Tenancy;
 use super::{Fence, Fences, Graph, Signal, Source, Timeline, Timelines};
 use crate::backend::{DefaultQueue, DriverResult, Identity, RawQueue};
 use crate::link::Link;
@@ -22,7 +22,7 @@ enum Kind<'a> {
     /// A registered queue that must be fenced during this call.
     Eager,
     Bare {
-        _hold: BareHold,
+        _hold: Arc<Tenancy>,
     },
     /// A bare stream with no id: each of its fences gets a timeline of its own.
     Anonymous,
@@ -79,7 +79,7 @@ impl<'a> Site<'a> {
         let (timeline, kind) = match unsafe { link.call().identify(raw) }? {
             Identity::Unique(id) => {
                 let hold = timelines.bare(link, raw, id)?;
-                (timelines.get(hold.slot()), Kind::Bare { _hold: hold })
+                (timelines.get(hold.slot), Kind::Bare { _hold: hold })
             }
             Identity::Legacy => {
                 let legacy = link.driver.default_queue(DefaultQueue::Legacy).unwrap_or(raw);
@@ -132,7 +132,7 @@ impl<'a> Site<'a> {
         match (&self.kind, self.raw) {
             (Kind::Late | Kind::Capturing { .. }, _) => Ok(self.timeline.open()),
             (Kind::Anonymous, Some(raw)) => Ok(self.close_anonymous(raw)?.1),
-            (_, Some(raw)) => self.timeline.close(&mut self.timeline.state.lock(), raw, true),
+            (_, Some(raw)) => self.timeline.stamp_on(raw),
             (_, None) => self.timelines.fence_device(self.link()),
         }
     }

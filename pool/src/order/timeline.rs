@@ -173,7 +173,14 @@ impl Timeline {
                 state.marks.thin();
             }
         }
-        let epoch = self.advance();
+        let epoch = if matches!(state.source, Source::Bare) {
+            // Nobody stamps a bare stream's open epoch, so the lock is order enough.
+            let epoch = self.open.load(Ordering::Relaxed);
+            self.open.store(epoch + 1, Ordering::Release);
+            epoch
+        } else {
+            self.advance()
+        };
         if !state.marks.push(&self.link, epoch, movable && !state.exact, record)? {
             return Ok(None);
         }

@@ -12,14 +12,24 @@ impl Core {
     #[inline]
     pub fn alloc(&self, on: On, request: Request) -> Result<DevicePtr> {
         let Some(queue) = on.direct(&self.link).filter(|_| request.is_plain(self.unit())) else {
-            return self.alloc_general(on, request);
+            return self.alloc_indirect(on, request);
         };
         let shape = Shape::of(request.size, self.shift);
-        let mut lane = self.lane(queue.timeline()).open();
-        match lane.reuse(shape).or_else(move || self.take_range(lane, shape)) {
-            Some(addr) => Ok(DevicePtr::new(addr)),
+        match self.take_ready(self.lane(queue.timeline()).open(), shape) {
+            Some(ptr) => Ok(ptr),
             None => self.alloc_missed(queue, shape),
         }
+    }
+
+    /// A block from the lane's buckets, or else from a range that needs no check.
+    #[inline]
+    pub(super) fn take_ready(&self, mut lane: OpenLane, shape: Shape) -> Option<DevicePtr> {
+        lane.reuse(shape).or_else(move || self.take_range(lane, shape)).map(DevicePtr::new)
+    }
+
+    #[inline(never)]
+    fn alloc_indirect(&self, on: On, request: Request) -> Result<DevicePtr> {
+        self.alloc_bare(on, request).map_or_else(|| self.alloc_general(on, request), Ok)
     }
 
     /// Serves a bucket miss from the queue's own ranges or the clean ones.
@@ -73,12 +83,10 @@ impl Core {
         self.metered(|| {
             let site = on.site(&self.timelines, &self.link)?;
             let shape = Shape::of(request.size, self.shift);
-            let found = (request.align <= self.unit()).then(|| {
-                let mut lane = self.lane(site.timeline).open();
-                lane.reuse(shape).or_else(move || self.take_range(lane, shape))
-            });
+            let found = (request.align <= self.unit())
+                .then(|| self.take_ready(self.lane(site.timeline).open(), shape));
             let ptr = match found.flatten() {
-                Some(addr) => DevicePtr::new(addr),
+                Some(ptr) => ptr,
                 None => self.miss(&site, shape, request.align.max(self.unit()))?,
             };
             if site.is_capturing() {

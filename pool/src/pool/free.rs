@@ -13,19 +13,24 @@ impl Core {
         if let Some(queue) = on.direct(&self.link)
             && let Some(lane) = self.lanes.get(queue.timeline().slot.index())
         {
-            let mut lane = lane.open();
+            let lane = lane.open();
             if let Some((id, block)) = lane.find(ptr.addr())
                 && block.status == Status::Live
             {
-                let epoch = queue.timeline().open().epoch;
-                lane.retire(id);
-                if !lane.cache(id, epoch) {
-                    self.spill(lane, id, epoch);
-                }
+                self.put_back(lane, id, queue.timeline().open().epoch);
                 return Ok(());
             }
         }
-        self.free_general(on, ptr)
+        self.free_indirect(on, ptr)
+    }
+
+    /// Frees a block whose one fence is `epoch` of its own lane's in-order queue.
+    #[inline]
+    pub(super) fn put_back(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
+        lane.retire(id);
+        if !lane.cache(id, epoch) {
+            self.spill(lane, id, epoch);
+        }
     }
 
     /// Gives the heap a block that its lane has no room for.
@@ -41,13 +46,21 @@ impl Core {
     }
 
     #[inline(never)]
-    fn free_general(&self, on: On, ptr: DevicePtr) -> Result<()> {
+    fn free_indirect(&self, on: On, ptr: DevicePtr) -> Result<()> {
         if ptr.is_null() {
             return Ok(());
         }
+        match self.free_bare(on, ptr).unwrap_or_else(|| self.free_general(on, ptr)) {
+            Err(error) if !error.is_after_the_end() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn free_general(&self, on: On, ptr: DevicePtr) -> Result<()> {
         let freed = self.metered(|| self.free_at(&on.site(&self.timelines, &self.link)?, ptr));
         self.reap_if_closed();
-        freed.or_else(|error| if error.is_after_the_end() { Ok(()) } else { Err(error) })
+        freed
     }
 
     /// Frees a block after the work on `site`, and after all that it is tied to.

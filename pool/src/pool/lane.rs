@@ -79,6 +79,8 @@ pub(crate) struct Books {
     pub frees: u64,
     /// Allocations that no bucket served.
     pub misses: u64,
+    /// Calls about bare streams, which are too frequent for the pool's shared counter.
+    pub driver_calls: u64,
 }
 
 #[inline]
@@ -102,6 +104,7 @@ impl Lane {
             peak_used: 0,
             frees: 0,
             misses: 0,
+            driver_calls: 0,
         };
         let (used, allocs) = Default::default();
         Self { books: Lock::new(books), used, allocs, timeline }

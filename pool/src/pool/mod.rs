@@ -2,6 +2,7 @@
 
 mod advised;
 mod alloc;
+mod bare;
 mod buffer;
 mod builder;
 mod core;

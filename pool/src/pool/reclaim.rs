@@ -101,7 +101,7 @@ impl Core {
             let link = &timelines.get(fence.slot).link;
             if timelines.block_on(fence)? {
                 *waited = true;
-            } else if may_synchronize && !link.is_capturing() {
+            } else if may_synchronize && !timelines.may_be_capturing(link) {
                 timelines.synchronize(link)?;
                 *waited = true;
             }

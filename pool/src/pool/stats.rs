@@ -66,6 +66,7 @@ impl Core {
             stats.requested += lane.books.requested;
             stats.peak_used = stats.peak_used.max(lane.books.peak_used);
             stats.allocs += lane.lane.allocs();
+            stats.driver_calls += lane.books.driver_calls;
             stats.frees += lane.books.frees;
             stats.bucket_hits += lane.lane.allocs() - lane.books.misses;
             for (size, fence) in lane.cached().filter(|&(_, f)| !self.timelines.is_complete(f)) {
@@ -94,7 +95,7 @@ impl Core {
             growths: counts.growths,
             inserted_waits: counts.inserted_waits,
             host_waits: counts.host_waits,
-            driver_calls: self.driver_calls.load(Ordering::Relaxed),
+            driver_calls: stats.driver_calls + self.driver_calls.load(Ordering::Relaxed),
             page_calls: heap.page_calls(),
             ..stats
         }

@@ -61,6 +61,13 @@ impl<'a> On<'a> {
         }
     }
 
+    /// The handle, if it is a bare stream of `link`'s device.
+    #[inline]
+    pub(crate) fn bare_on(self, link: &Link) -> Option<RawQueue> {
+        let Target::Bare(device, raw) = self.0 else { return None };
+        (std::ptr::eq(&**device.link(), link) && !link.is_forked()).then_some(raw)
+    }
+
     #[inline]
     pub(crate) fn device(self) -> Option<&'a Device> {
         match self.0 {
