@@ -81,6 +81,7 @@ impl Drop for PlatformState {
             for core in device.registry.all() {
                 self.reports.report(core.tear_down());
             }
+            self.timelines.join_sweeper(&device.link);
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Fences on all work of a device, for frees that name no queue.
 
+use std::thread::JoinHandle;
+
 use super::{Fence, Source, Timeline, Timelines};
 use crate::backend::{DriverError, DriverErrorKind, DriverResult};
 use crate::link::Link;
-use crate::sync::{Arc, AtomicBool, Ordering, wait_until};
+use crate::sync::{Arc, AtomicBool, Lock, Ordering, wait_until};
 use crate::{Misuse, Result};
 
 /// Stands in for device-wide events where the driver has none, by synchronising on a thread.
@@ -12,6 +14,7 @@ pub(super) struct Sweeper {
     /// Both change only under the device-wide timeline's lock.
     running: Arc<AtomicBool>,
     wanted: Arc<AtomicBool>,
+    threads: Lock<Vec<JoinHandle<()>>>,
 }
 
 impl Sweeper {
@@ -35,9 +38,13 @@ impl Sweeper {
                 }
             }
         };
-        std::thread::Builder::new().name("streampool-sweep".into()).spawn(sweep).map_err(|e| {
-            DriverError::new(DriverErrorKind::Other, "pthread_create", 0, e.to_string())
-        })?;
+        let thread =
+            std::thread::Builder::new().name("streampool-sweep".into()).spawn(sweep).map_err(
+                |e| DriverError::new(DriverErrorKind::Other, "pthread_create", 0, e.to_string()),
+            )?;
+        let mut threads = self.threads.lock();
+        threads.retain(|thread| !thread.is_finished());
+        threads.push(thread);
         self.running.store(true, Ordering::SeqCst);
         Ok(())
     }
@@ -49,6 +56,18 @@ impl Sweeper {
 }
 
 impl Timelines {
+    /// Waits for the device's sweeping threads to end, so that none outlives the platform with a
+    /// reference to the driver.
+    pub fn join_sweeper(&self, link: &Link) {
+        let threads = std::mem::take(&mut *self.devices[link.ordinal].sweeper.threads.lock());
+        for thread in threads {
+            if thread.thread().id() != std::thread::current().id() {
+                // A panic there has already been printed.
+                drop(thread.join());
+            }
+        }
+    }
+
     /// A fence for all work now on the device.
     ///
     /// It is never recorded late, since a device-wide event ends any capture in error. During an

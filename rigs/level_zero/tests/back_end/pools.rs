@@ -5,7 +5,7 @@ use streampool_level_zero::{platform, platform_in, with_list};
 use streampool_level_zero_rig::{Config, run_in_child};
 use streampool_pool::backend::RawQueue;
 use streampool_pool::{
-    Backing, Device, Error, MemoryKind, Ownership, Platform, Pool, QueueOptions,
+    Backing, Device, Error, MemoryKind, On, Ownership, Platform, Pool, QueueOptions,
 };
 
 use crate::user::User;
@@ -112,6 +112,21 @@ rig_tests! {
             }
         }
         assert!(matches!(platform_in(0, &[], Ownership::Owned), Err(Error::Unavailable { .. })));
+    }
+
+    // Such a free is completed by a thread of the pool's, which must not outlive the platform.
+    fn a_borrowed_context_can_go_right_after_a_free_with_no_queue(_) {
+        for _ in 0..300 {
+            let user = User::new();
+            {
+                let platform = platform_in(user.context.0, &[user.device.0], Ownership::Borrowed);
+                let device = platform.unwrap().device(0).unwrap();
+                let pool = device.default_pool(MemoryKind::Device).unwrap();
+                device.create_queue().unwrap().record().unwrap();
+                pool.free_raw(On::no_queue(), pool.alloc_raw(On::no_queue(), MIB).unwrap()).unwrap();
+            }
+            user.destroy();
+        }
     }
 
     fn a_users_appends_take_turns_with_the_pools(_) {
