@@ -20,13 +20,10 @@ pub(crate) struct Virtual {
 }
 
 impl Virtual {
-    /// `None` if the driver has no virtual memory that the pool can use.
+    /// `None` if the driver has no virtual memory.
     pub fn new(device: LevelZero) -> DriverResult<Option<Self>> {
         let (api, context, hardware) =
             (device.context.api, device.context.handle, device.hardware());
-        if !hardware.maps_twice {
-            return Ok(None);
-        }
         // The page size grows with the allocation, so that of the largest suits them all.
         let (mut granularity, largest) = (0, hardware.max_alloc);
         // SAFETY: the device is one of the context's.
@@ -52,6 +49,10 @@ unsafe impl Pages for Virtual {
     /// The specification does not say whether a page may be mapped twice.
     fn by_default(&self) -> bool {
         false
+    }
+
+    fn aliases(&self) -> bool {
+        self.device.hardware().maps_twice
     }
 
     fn reserve(&self, size: usize) -> DriverResult<DevicePtr> {

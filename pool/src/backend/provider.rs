@@ -108,6 +108,12 @@ pub unsafe trait Pages: Send + Sync {
         true
     }
 
+    /// Whether a page can be at several addresses at once. If not, the pool never moves one: it
+    /// releases idle pages and makes new ones.
+    fn aliases(&self) -> bool {
+        true
+    }
+
     /// Reserves addresses, with no memory behind them.
     fn reserve(&self, size: usize) -> DriverResult<DevicePtr>;
 

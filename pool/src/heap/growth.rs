@@ -187,7 +187,8 @@ impl Heap {
         loop {
             let Supply::Pages(store) = &self.supply else { unreachable!("the caller matched") };
             let planner = Planner { ranges: &self.ranges, store, wanted, reach, terms };
-            let donors = planner.donors(|at| !self.pins.contains_key(&at));
+            let movable = store.driver().aliases();
+            let donors = planner.donors(|at| movable && !self.pins.contains_key(&at));
             if let Some(start) = planner.window(&donors) {
                 return Ok(planner.plan(start, donors));
             }

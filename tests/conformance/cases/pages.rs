@@ -87,6 +87,8 @@ enum Taker {
 fn pages_move_under_running_work(t: &Fixture, taker: Taker) -> Outcome {
     const SIZE: usize = 4 * MIB;
     t.needs_pages()?;
+    let aliases = t.provider.pages().is_some_and(|pages| pages.aliases());
+    crate::fixture::needs(aliases, "a page has one address at a time")?;
     let (pool, lanes) = (t.pool_with(|builder| builder.limit(4 * SIZE))?, t.lanes::<2>());
     let (owner, taker) = (&lanes[0], &lanes[taker as usize]);
     let mut blocks = [0, 1, 2, 3].map(|byte| owner.filled(&pool, SIZE, byte));

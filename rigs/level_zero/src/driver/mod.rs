@@ -85,7 +85,7 @@ impl Default for Config {
             current: true,
             peers: true,
             shared: true,
-            intel: false,
+            intel: true,
         }
     }
 }

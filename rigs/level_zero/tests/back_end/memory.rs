@@ -106,7 +106,7 @@ rig_tests! {
         assert!(provider(&device, Host).allow_peer(2).is_err());
     }
 
-    fn a_page_moves_with_its_contents(_) {
+    fn a_page_moves_with_its_contents(_, intel: false) {
         let [device, peer] = devices();
         let (memory, list) = (provider(&device, Device), List::new(&peer));
         let pages = memory.pages().unwrap();

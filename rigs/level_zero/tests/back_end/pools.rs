@@ -82,13 +82,6 @@ rig_tests! {
         device.synchronize().unwrap();
     }
 
-    fn intels_driver_gets_slabs(_, intel: true) {
-        let device = device();
-        assert_eq!(device.default_pool(MemoryKind::Device).unwrap().backing(), Backing::Slabs);
-        let refused = Pool::builder(&device).backing(Backing::Pages).build().unwrap_err();
-        assert!(matches!(refused, Error::Setting { .. }), "{refused}");
-    }
-
     fn a_users_context_and_list_are_borrowed_or_owned(_) {
         for ownership in [Ownership::Borrowed, Ownership::Owned] {
             let user = User::new();
