@@ -138,6 +138,9 @@ impl Heap {
         let granularity = self.store().granularity;
         let frugal = effort != Effort::Normal;
         let target = self.tuning.target(capacity);
+        if !frugal {
+            self.packed_up_to = self.tuning.packed_up_to(capacity, granularity);
+        }
         let small = wanted.zone == Zone::Small;
         let page_size = match frugal || small {
             true => granularity,
@@ -148,6 +151,7 @@ impl Heap {
             room,
             page_size: page_size.min(1 << provider.max_alloc().max(granularity).ilog2()),
             frugal,
+            packing: self.packs(wanted.zone, wanted.size),
             smallest_donor: if frugal || small { 0 } else { self.tuning.smallest_mover(page_size) },
             // A few small blocks would hold a large page for ever, so it moves only if it must.
             largest_donor: if small && !frugal { granularity } else { usize::MAX },
@@ -187,7 +191,7 @@ impl Heap {
         loop {
             let Supply::Pages(store) = &self.supply else { unreachable!("the caller matched") };
             let planner = Planner { ranges: &self.ranges, store, wanted, reach, terms };
-            let movable = store.driver().aliases();
+            let movable = store.provider.pages().is_some_and(|pages| pages.aliases());
             let donors = planner.donors(|at| movable && !self.pins.contains_key(&at));
             if let Some(start) = planner.window(&donors) {
                 return Ok(planner.plan(start, donors));
@@ -326,6 +330,7 @@ impl Heap {
         self.tuning.note_moves(moved, all, pool.allocs);
         self.counts.moves += u64::from(plan.steps.iter().any(|step| step.fill != Fill::New));
         self.counts.growths += u64::from(plan.growth > 0);
+        self.counts.completed_hits += u64::from(plan.steps.is_empty());
 
         let store = self.store();
         let most = store.pages.len() * (1 + ALIASES_PER_PAGE) + 64;

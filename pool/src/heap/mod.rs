@@ -64,6 +64,8 @@ pub(crate) struct Heap {
     pub counts: Counts,
     /// All blocks share the large zone, where the memory was given as one piece.
     pub one_zone: bool,
+    /// The largest block that is [packed](Self::packs). It is 0 unless a small limit is near.
+    pub packed_up_to: usize,
     supply: Supply,
     /// For each pinned page or slab, by address: its size, and how many pins hold it.
     pins: hashbrown::HashMap<usize, (usize, usize)>,
@@ -84,7 +86,17 @@ pub(crate) struct Counts {
 impl Heap {
     pub fn new(supply: Supply, budget: Budget, tuning: Tuning, timelines: Arc<Timelines>) -> Self {
         let (ranges, counts, pins) = Default::default();
-        Self { ranges, budget, tuning, counts, one_zone: false, supply, pins, timelines }
+        Self {
+            ranges,
+            budget,
+            tuning,
+            counts,
+            one_zone: false,
+            packed_up_to: 0,
+            supply,
+            pins,
+            timelines,
+        }
     }
 
     /// Takes the user's memory as all that there is.
@@ -93,6 +105,12 @@ impl Heap {
         self.budget.limit = Some(memory.len());
         self.ranges.add_region(memory, Zone::Large, State::Clean);
         self.one_zone = true;
+    }
+
+    /// Whether a block is placed to use up the remnants of pages, rather than by best fit.
+    #[inline]
+    pub fn packs(&self, zone: Zone, size: usize) -> bool {
+        size <= self.packed_up_to && zone == Zone::Large
     }
 
     /// Notes how many bytes are live, for the peaks.

@@ -67,6 +67,8 @@ pub(super) struct Terms {
     pub page_size: usize,
     /// Count every byte that is not in use, even where an alias would save calls.
     pub frugal: bool,
+    /// Use up the remnants of partly used pages, even if pages must move to join them.
+    pub packing: bool,
     /// The sizes of page that may move, though a smaller one may fill the end of a gap.
     pub smallest_donor: usize,
     pub largest_donor: usize,
@@ -116,12 +118,25 @@ impl Planner<'_> {
         alias.fences.iter().any(|fence| !self.reach.view.timelines.is_complete(fence))
     }
 
+    /// Adds a free range. When packing, its whole pages cost nearly what a gap does.
+    fn add_free(&self, pieces: &mut Vec<Piece>, free: Piece) {
+        let page = self.store.granularity;
+        let (start, end) = (free.start.next_multiple_of(page), free.end & !(page - 1));
+        if !self.terms.packing || start >= end {
+            return pieces.push(free);
+        }
+        let whole = Piece { start, end, price: free.price + UNMAPPED - UNMAPPED / 1024 };
+        let parts = [Piece { end: start, ..free }, whole, Piece { start: end, ..free }];
+        pieces.extend(parts.into_iter().filter(|part| part.start < part.end));
+    }
+
     /// The start of the window that needs the fewest bytes mapped.
     pub fn window(&self, donors: &[Donor]) -> Option<usize> {
         let Self { ranges, store, reach, wanted, .. } = *self;
-        let mut revivable: Vec<_> = (donors.iter().filter(|_| !self.terms.frugal))
-            .flat_map(|donor| store.page(donor.page).addresses.iter().copied())
-            .collect();
+        let mut revivable: Vec<_> =
+            (donors.iter().filter(|_| !self.terms.frugal && !self.terms.packing))
+                .flat_map(|donor| store.page(donor.page).addresses.iter().copied())
+                .collect();
         revivable.sort_unstable();
 
         let member = |id| ranges.is_gap(id) || ranges.price(id, reach).is_some();
@@ -131,14 +146,18 @@ impl Planner<'_> {
             best = best.into_iter().chain(cheapest_window(pieces, wanted)).min();
             pieces.clear();
         };
-        for &gap in ranges.gaps.values().filter(|&&gap| ranges[gap].zone == wanted.zone) {
-            let Some(first) = ranges.run_start(gap, member, |id| ranges.is_gap(id)) else {
+        let packing = self.terms.packing;
+        let gaps = ranges.gaps.values().copied().filter(|&gap| ranges[gap].zone == wanted.zone);
+        let free = packing.then(|| ranges.free_from(wanted.zone, 0)).into_iter().flatten();
+        for seed in gaps.chain(free.filter(|&id| member(id))) {
+            let Some(first) = ranges.run_start(seed, member, |id| packing || ranges.is_gap(id))
+            else {
                 continue;
             };
             for id in ranges.onward(first).take_while(|&id| member(id)) {
                 let (mut start, end) = (ranges[id].addr, ranges[id].end());
                 if let Some(price) = ranges.price(id, reach) {
-                    pieces.push(Piece { start, end, price });
+                    self.add_free(&mut pieces, Piece { start, end, price });
                     continue;
                 }
                 for (&at, alias) in store.mappings.range(start..end) {

@@ -28,6 +28,9 @@ const PAGE_SCALE: f64 = 128.0 * 1024.0;
 /// A pool that could fill its limit or device has at least this many pages when it does.
 const PAGES_WHEN_FULL: usize = 2048;
 
+/// Larger blocks are few, so their remnants matter less, and moving pages for them costs more.
+const PACKED_PAGES: usize = 16;
+
 #[derive(Default)]
 pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
@@ -69,6 +72,13 @@ impl Tuning {
         let by_request = size as f64 * (slack - TIGHT);
         let size = (by_peak.max(by_request) as usize).min(capacity / PAGES_WHEN_FULL);
         1 << size.max(granularity).ilog2()
+    }
+
+    /// The largest block that is worth a page move to keep it beside another. That is so only when
+    /// the pool nearly fills a `capacity` for which even the smallest pages are large.
+    pub fn packed_up_to(&self, capacity: usize, granularity: usize) -> usize {
+        let cramped = capacity / PAGES_WHEN_FULL < granularity && self.peak_live > capacity / 8 * 7;
+        if cramped { PACKED_PAGES * granularity } else { 0 }
     }
 
     /// The smallest page that is worth moving, rather than replacing, when new ones are this size.

@@ -39,6 +39,9 @@ impl Core {
         let mut heap = self.heap.lock();
         if shape.class == LARGE {
             lane.flush_recent(&mut heap);
+            if heap.packs(Zone::Large, shape.size) {
+                return None;
+            }
         }
         let zone = if heap.one_zone { Zone::Large } else { shape.zone() };
         let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot)?;

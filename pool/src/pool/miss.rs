@@ -153,6 +153,10 @@ impl Miss<'_> {
     /// Frees that are complete, or that this queue is already ordered after.
     fn reuse_ready(&self, heap: &mut Heap, thorough: bool) -> Found {
         heap.gather(self.site.timeline, self.wanted.zone);
+        if heap.packs(self.wanted.zone, self.wanted.size) && !thorough {
+            // Planning a move looks at the ranges in place too.
+            return Ok(None);
+        }
         let taken = self.take_run(heap, self.reach(false, thorough));
         heap.counts.completed_hits += u64::from(taken.is_some());
         self.claim(heap, taken)
