@@ -30,6 +30,7 @@
 //! | Use a block on several queues | [`Buffer::record_use`], [`Buffer::move_to`] |
 //! | Work with pointers and native streams | [`Pool::alloc_raw`], [`On`] |
 //! | Allocate while a graph is captured | [`GraphMemory`] |
+//! | Share a block with another process | [`Buffer::export`], [`Device::open`] |
 //! | Add a back end | [`backend`] |
 //!
 //! Each GPU back end has a Cargo feature of its name, on by default. None needs an SDK to build,

@@ -129,10 +129,11 @@ impl Device {
     }
 
     /// Blocks until all work on the device is done. Its pools then return what is above their
-    /// release thresholds, and dropped pools what they have left.
+    /// release thresholds, and dropped pools what they have left. Closed imports are unmapped.
     pub fn synchronize(&self) -> Result<()> {
         self.link().check_process()?;
         self.timelines().synchronize(self.link())?;
+        self.platform.0.sharing.settle();
         self.state().registry.after_synchronize(true)
     }
 

@@ -23,6 +23,9 @@ pub enum Error {
     /// A driver call failed.
     #[error(transparent)]
     Driver(#[from] DriverError),
+    /// A handle could not be made, read or opened.
+    #[error(transparent)]
+    Share(#[from] crate::ShareError),
     /// The back end has no driver or no such device on this machine.
     #[error("the {backend} back end is unavailable: {reason}")]
     Unavailable {
@@ -140,6 +143,12 @@ pub enum Misuse {
     /// The per-thread default stream was wrapped as one queue.
     #[error("the per-thread default stream is a different queue on each thread; pass it bare")]
     PerThreadQueue,
+    /// No import starts at the address.
+    #[error("{0} is not open: it has been closed already, or did not come from a handle")]
+    NotOpen(DevicePtr),
+    /// Other processes may write the block, so there can be no reference to its bytes.
+    #[error("the block at {0} has been exported, so its bytes can be copied but not borrowed")]
+    Exported(DevicePtr),
     /// The call would end a graph capture in error.
     #[error("cannot {0} during a graph capture")]
     Capturing(&'static str),
@@ -170,6 +179,8 @@ pub struct OutOfMemory {
     pub pinned: usize,
     /// Held for graphs, live or pending.
     pub graph_owned: usize,
+    /// In exported blocks, live or pending.
+    pub exported: usize,
     /// All that the pool holds.
     pub reserved: usize,
     /// The pool's limit.
@@ -188,6 +199,7 @@ impl OutOfMemory {
             (!at_limit, "lower `headroom` or stop other users of the device"),
             (self.pinned > 0, "unpin blocks"),
             (self.graph_owned > 0, "release graphs' memory"),
+            (self.exported > 0, "close exported blocks in the processes that opened them"),
             (stranded, "use pages with a smaller `slack`, as the cached bytes are in pieces"),
         ];
         remedies.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
@@ -200,7 +212,7 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory: asked for {}; the pool holds {} ({} live, {} pending, {} cached; \
-             {} pinned, {} held for graphs); limit {}; free on the device {}. Try: {}",
+             {} pinned, {} held for graphs, {} exported); limit {}; free on the device {}. Try: {}",
             size(self.requested),
             size(self.reserved),
             size(self.live),
@@ -208,6 +220,7 @@ impl fmt::Display for OutOfMemory {
             size(self.cached),
             size(self.pinned),
             size(self.graph_owned),
+            size(self.exported),
             self.limit.map_or("none".to_owned(), size),
             self.device_free.map_or("unknown".to_owned(), size),
             self.remedies().join("; "),

@@ -18,6 +18,7 @@ mod platform;
 mod pool;
 mod queue;
 mod settings;
+mod share;
 mod sync;
 mod types;
 
@@ -30,4 +31,7 @@ pub use platform::Platform;
 pub use pool::{BlockInfo, Buffer, Pin, Pool, PoolBuilder, PoolId, Request, Stats};
 pub use queue::{Event, On, Ownership, Queue, QueueOptions};
 pub use settings::Backing;
+#[doc(hidden)]
+pub use share::check_message;
+pub use share::{Import, ShareError, ShareHandle};
 pub use types::{Advice, Destination, DevicePtr, MemoryKind, Order};

@@ -6,6 +6,7 @@ use crate::backend::Driver;
 use crate::device::DeviceState;
 use crate::link::{Link, Reports};
 use crate::order::Timelines;
+use crate::share::Exchange;
 use crate::sync::Arc;
 use crate::{Device, Error, Result};
 
@@ -20,6 +21,7 @@ pub(crate) struct PlatformState {
     pub devices: Vec<DeviceState>,
     pub timelines: Arc<Timelines>,
     pub reports: Arc<Reports>,
+    pub sharing: Exchange,
 }
 
 impl Platform {
@@ -30,7 +32,8 @@ impl Platform {
         let links: Vec<_> = drivers.into_iter().enumerate().map(link).collect();
         let timelines = Arc::new(Timelines::new(&links));
         let devices = links.into_iter().map(DeviceState::new).collect();
-        Self(Arc::new(PlatformState { devices, timelines, reports }))
+        let sharing = Exchange::new(timelines.clone());
+        Self(Arc::new(PlatformState { devices, timelines, reports, sharing }))
     }
 
     /// The back end's name.
@@ -77,6 +80,9 @@ impl fmt::Debug for Platform {
 
 impl Drop for PlatformState {
     fn drop(&mut self) {
+        if self.devices.iter().all(|device| !device.link.is_forked()) {
+            self.sharing.shut_down();
+        }
         for device in self.devices.iter().filter(|device| !device.link.is_forked()) {
             for core in device.registry.all() {
                 self.reports.report(core.tear_down());

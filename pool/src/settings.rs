@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 const VARIABLE: &str = "STREAMPOOL";
 const NAMES: &str = "alignment, backing, headroom, initial_size, late_fences, limit, \
-                     pending_budget, release_threshold, slack and strict";
+                     pending_budget, release_threshold, shareable, slack and strict";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,6 +59,7 @@ pub(crate) struct Settings {
     pub slack: Option<Option<f64>>,
     pub late_fences: Option<bool>,
     pub strict: Option<bool>,
+    pub shareable: Option<bool>,
 }
 
 impl Settings {
@@ -107,6 +108,7 @@ impl Settings {
                 self.slack = Some(Some(fraction));
             }
             "late_fences" => self.late_fences = switch()?,
+            "shareable" => self.shareable = switch()?,
             "strict" => self.strict = switch()?,
             _ => return Err(Error::setting(name, format!("unknown; the settings are {NAMES}"))),
         }
@@ -126,6 +128,7 @@ impl Settings {
             slack: self.slack.or(defaults.slack),
             late_fences: self.late_fences.or(defaults.late_fences),
             strict: self.strict.or(defaults.strict),
+            shareable: self.shareable.or(defaults.shareable),
         }
     }
 

@@ -9,8 +9,8 @@ use cudarc::driver::sys::{
     CUstream_flags, CUstreamCaptureStatus,
 };
 use streampool_pool::backend::{
-    Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, Hints,
-    Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
+    Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, GateOpener,
+    Hints, Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
 };
 use streampool_pool::{DevicePtr, Order};
 
@@ -108,7 +108,7 @@ unsafe impl Driver for CudaDriver {
     }
 
     fn provider(&self, spec: MemorySpec) -> DriverResult<Arc<dyn Provider>> {
-        Ok(Arc::new(CudaProvider::new(*self, spec.kind)?))
+        Ok(Arc::new(CudaProvider::new(*self, spec)?))
     }
 
     fn create_queue(&self, order: Order) -> DriverResult<RawQueue> {
@@ -248,6 +248,11 @@ unsafe impl Driver for CudaDriver {
         // SAFETY: the event is live, and belongs to this context.
         let call = || check("cuCtxRecordEvent", unsafe { record(context, cu_event(event)) });
         self.context.enter_relaxed(call).map(|()| true)
+    }
+
+    unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
+        // SAFETY: the stream is live.
+        unsafe { self.close_gate(queue) }
     }
 
     fn captures(&self) -> Option<&dyn Captures> {

@@ -13,11 +13,13 @@
 mod capture;
 mod context;
 mod driver;
+mod gate;
 mod hints;
 mod library;
 mod memory;
 mod natives;
 mod pages;
+mod sharing;
 mod status;
 
 use std::sync::{Arc, OnceLock};

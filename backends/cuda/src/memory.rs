@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY;
 use cudarc::driver::sys::{self, CUmemAttach_flags, CUresult};
 use streampool_pool::backend::{
-    DriverError, DriverErrorKind, DriverResult, MemoryInfo, Pages, Provider,
+    DriverError, DriverErrorKind, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
 };
 use streampool_pool::{DevicePtr, MemoryKind};
 
@@ -17,13 +17,15 @@ use crate::status::{check, cu};
 pub(crate) struct CudaProvider {
     driver: CudaDriver,
     kind: MemoryKind,
+    shareable: bool,
     pages: Option<CudaPages>,
 }
 
 impl CudaProvider {
-    pub(crate) fn new(driver: CudaDriver, kind: MemoryKind) -> DriverResult<Self> {
+    pub(crate) fn new(driver: CudaDriver, spec: MemorySpec) -> DriverResult<Self> {
+        let (kind, shareable) = (spec.kind, spec.shareable && spec.kind == MemoryKind::Device);
         let pages = match kind {
-            MemoryKind::Device => CudaPages::new(driver)?,
+            MemoryKind::Device => CudaPages::new(driver, shareable)?,
             // The driver can map pinned pages too, but refuses a fill that spans two of them.
             MemoryKind::Host => None,
             MemoryKind::Shared if driver.has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? => None,
@@ -32,7 +34,7 @@ impl CudaProvider {
                 return Err(DriverError::unsupported("cuDeviceGetAttribute", why));
             }
         };
-        Ok(Self { driver, kind, pages })
+        Ok(Self { driver, kind, shareable, pages })
     }
 }
 
@@ -131,5 +133,9 @@ unsafe impl Provider for CudaProvider {
 
     fn pages(&self) -> Option<&dyn Pages> {
         self.pages.as_ref().map(|pages| pages as _)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.shareable.then_some(&self.driver)
     }
 }

@@ -6,6 +6,7 @@ use std::ptr::from_ref;
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
 };
 use cudarc::driver::sys::{
@@ -17,6 +18,7 @@ use streampool_pool::backend::{DriverResult, Pages, RawPage};
 
 use crate::driver::{CudaDriver, address};
 use crate::library::Location;
+use crate::sharing::POSIX_FD;
 use crate::status::cu;
 
 /// `CUmemAllocationProp`, with our [`Location`].
@@ -50,15 +52,18 @@ pub(crate) struct CudaPages {
 }
 
 impl CudaPages {
-    /// Pages of device memory, if the device can map them.
-    pub(crate) fn new(driver: CudaDriver) -> DriverResult<Option<Self>> {
-        if !driver.has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+    /// Pages of device memory, if the device can map them, and export them if they are `shareable`.
+    pub(crate) fn new(driver: CudaDriver, shareable: bool) -> DriverResult<Option<Self>> {
+        if !driver.has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?
+            || shareable
+                && !driver.has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?
+        {
             return Ok(None);
         }
         let rdma = driver.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         let properties = Properties {
             kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            handle_types: 0,
+            handle_types: if shareable { POSIX_FD } else { 0 },
             location: Location::device(driver.context.ordinal),
             win32_metadata: 0,
             compression: 0,

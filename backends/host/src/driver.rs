@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use streampool_pool::backend::{
     DefaultQueue, DeviceInfo, Driver, DriverError, DriverErrorKind, DriverResult, Fencing,
-    ForeignBlock, Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
+    ForeignBlock, GateOpener, Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent,
+    RawQueue,
 };
 use streampool_pool::{DevicePtr, Order};
 
 use crate::memory::{HostProvider, Memory};
 use crate::os::lock;
+use crate::sharing::SharedMemory;
 use crate::stream::{Job, Mark, OpenStream, Stream};
 
 const LEGACY: RawQueue = RawQueue(1);
@@ -149,6 +151,9 @@ unsafe impl Driver for HostDriver {
 
     fn provider(&self, spec: MemorySpec) -> DriverResult<Arc<dyn Provider>> {
         self.claim()?;
+        if spec.shareable {
+            return Ok(Arc::new(SharedMemory::new(self.memory.clone())));
+        }
         Ok(Arc::new(HostProvider::new(self.memory.clone(), spec.kind)))
     }
 
@@ -265,6 +270,16 @@ unsafe impl Driver for HostDriver {
         // SAFETY: the event is live.
         *lock(unsafe { borrow::<Event>(event.0) }) = marks;
         Ok(true)
+    }
+
+    unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
+        let (opener, opened) = std::sync::mpsc::channel::<()>();
+        // SAFETY: the queue is live.
+        unsafe { self.with(queue, |stream| stream.submit(Job::Gate(opened))) }??;
+        Ok(Box::new(move || {
+            drop(opener);
+            Ok(())
+        }))
     }
 
     fn natives(&self) -> Option<&dyn Natives> {

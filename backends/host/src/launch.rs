@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::{slice, thread};
 
 use streampool_pool::backend::RawQueue;
-use streampool_pool::{Buffer, Device, Error, Order, Queue, Result};
+use streampool_pool::{Buffer, Device, Error, Misuse, Order, Queue, Result};
 
 use crate::driver::HostDriver;
 
@@ -34,13 +34,17 @@ pub fn launch<T: Send + 'static>(
 /// Enqueues `work`, which gets the buffers' bytes in queue order.
 ///
 /// Each buffer first moves to `queue`, as with [`Buffer::move_to`]. Whatever is done to it next,
-/// dropping it included, takes effect after the closure.
+/// dropping it included, takes effect after the closure. An exported buffer is refused, since
+/// another process may write it.
 pub fn launch_with<T: Send + 'static, const N: usize>(
     queue: &Queue,
     mut buffers: [&mut Buffer; N],
     work: impl FnOnce([&mut [u8]; N]) -> T + Send + 'static,
 ) -> Result<Task<T>> {
     host_driver(queue.device())?;
+    if let Some(exported) = buffers.iter().find(|buffer| buffer.is_exported()) {
+        return Err(Misuse::Exported(exported.ptr()).into());
+    }
     buffers.iter_mut().try_for_each(|buffer| buffer.move_to(queue))?;
     let ranges = buffers.map(|buffer| (buffer.ptr(), buffer.len()));
     // Later uses of a buffer order themselves in the same way.

@@ -24,6 +24,7 @@ mod launch;
 mod memory;
 mod os;
 mod pages;
+mod sharing;
 mod stream;
 
 use std::sync::{Arc, OnceLock};

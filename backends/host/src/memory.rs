@@ -48,6 +48,10 @@ impl Memory {
         self.held.fetch_sub(size, Relaxed);
     }
 
+    pub(crate) fn info(&self) -> MemoryInfo {
+        MemoryInfo { free: self.capacity - self.held.load(Relaxed), total: self.capacity }
+    }
+
     pub(crate) fn find_slab(&self, ptr: DevicePtr) -> Option<ForeignBlock> {
         let slab = *lock(&self.slabs).range(..=ptr).next_back()?.1;
         (ptr < slab.base.offset(slab.size)).then_some(slab)
@@ -99,8 +103,7 @@ unsafe impl Provider for HostProvider {
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        let total = self.memory.capacity;
-        Ok(MemoryInfo { free: total - self.memory.held.load(Relaxed), total })
+        Ok(self.memory.info())
     }
 
     fn host_accessible(&self) -> bool {

@@ -27,6 +27,8 @@ pub(crate) enum Job {
     Run(Box<dyn FnOnce() + Send>),
     /// Holds back every later job until all the marks are reached.
     Wait(Vec<Mark>),
+    /// Holds back every later job until the sender is dropped.
+    Gate(std::sync::mpsc::Receiver<()>),
 }
 
 /// The first `jobs` jobs of a stream.
@@ -129,7 +131,7 @@ impl Stream {
                 continue;
             };
             let number = state.next;
-            let blocks = matches!(job, Job::Wait(_));
+            let blocks = !matches!(job, Job::Run(_));
             state.next += 1;
             state.running.push(number);
             state.blocked = blocks;
@@ -140,6 +142,7 @@ impl Stream {
                 // Dropping a panic's payload could panic again, and end the worker.
                 Job::Run(work) => std::mem::forget(panic::catch_unwind(AssertUnwindSafe(work))),
                 Job::Wait(marks) => marks.iter().for_each(Mark::block),
+                Job::Gate(opened) => _ = opened.recv(),
             }
 
             state = lock(&self.state);

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Captures, DriverResult, Hints, MemorySpec, Natives, Provider};
+use super::{
+    Captures, DriverError, DriverResult, GateOpener, Hints, MemorySpec, Natives, Provider,
+};
 use crate::{DevicePtr, Order};
 
 /// The vendor's own queue handle, such as a `CUstream`.
@@ -205,6 +207,12 @@ pub unsafe trait Driver: Any + Send + Sync {
     /// pool then calls [`synchronize`](Self::synchronize) on a thread of its own.
     unsafe fn record_device(&self, _event: RawEvent) -> DriverResult<bool> {
         Ok(false)
+    }
+
+    /// Holds back all later work on `queue`, which is not capturing, until the result is called.
+    /// Where that is unsupported, opening a block that is still being written blocks the host.
+    unsafe fn gate(&self, _queue: RawQueue) -> DriverResult<GateOpener> {
+        Err(DriverError::unsupported("gate", "this driver's queues cannot wait for the host"))
     }
 
     /// Graph capture, if the driver has it.

@@ -1,7 +1,7 @@
 //! What a back end implements: calls and status codes, and no policy.
 //!
 //! A [`Driver`] is one device's queues and events. A [`Provider`] supplies one kind of its memory
-//! in coarse pieces. [`Pages`], [`Captures`], [`Hints`] and [`Natives`] are optional.
+//! in coarse pieces. [`Pages`], [`Captures`], [`Hints`], [`Natives`] and [`Sharing`] are optional.
 //!
 //! Every method may be called from any thread, with any driver context current or none. None may
 //! panic, call back into the pool, or wait for the device unless its documentation says so.
@@ -10,6 +10,7 @@ mod driver;
 mod error;
 mod optional;
 mod provider;
+mod sharing;
 
 pub use driver::{
     DefaultQueue, DeviceInfo, Driver, Fencing, Identity, QueueInfo, RawEvent, RawQueue,
@@ -17,3 +18,4 @@ pub use driver::{
 pub use error::{DriverError, DriverErrorKind, DriverResult};
 pub use optional::{Captures, ForeignBlock, Hints, Lack, Natives};
 pub use provider::{MemoryInfo, MemorySpec, Pages, Provider, RawPage};
+pub use sharing::{Extent, GateOpener, Parcel, Sharing};

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::{DriverError, DriverResult};
+use super::{DriverError, DriverResult, Sharing};
 use crate::{DevicePtr, MemoryKind};
 
 /// A piece of physical memory, which has no address until it is mapped.
@@ -18,12 +18,15 @@ pub struct MemorySpec {
     pub kind: MemoryKind,
     /// A hint that kernels never write it. Fills and copies still may.
     pub read_only: bool,
+    /// Whether other processes may map it. A provider that cannot do that has no
+    /// [`sharing`](Provider::sharing).
+    pub shareable: bool,
 }
 
 impl MemorySpec {
     /// Writable memory of one kind.
     pub fn new(kind: MemoryKind) -> Self {
-        Self { kind, read_only: false }
+        Self { kind, read_only: false, shareable: false }
     }
 }
 
@@ -84,6 +87,11 @@ pub unsafe trait Provider: Any + Send + Sync {
 
     /// Virtual memory, if the driver has it for this kind.
     fn pages(&self) -> Option<&dyn Pages> {
+        None
+    }
+
+    /// Export and import, if this memory was asked for as shareable and the driver can do that.
+    fn sharing(&self) -> Option<&dyn Sharing> {
         None
     }
 }

@@ -23,7 +23,7 @@ impl Heap {
     }
 
     /// The pages or slabs that overlap `range`, which has memory behind all of it.
-    fn extents(&self, range: Range<usize>) -> Vec<Range<usize>> {
+    pub(super) fn extents(&self, range: Range<usize>) -> Vec<Range<usize>> {
         if let Supply::Pages(store) = &self.supply {
             return store.overlapping(range).map(|(at, mapping)| at..at + mapping.size).collect();
         }
@@ -72,6 +72,7 @@ impl Heap {
             Supply::Slabs(_) => 0,
             Supply::Fixed => return Ok(()),
         };
+        self.release_condemned()?;
         let mut idle = Vec::new();
         for zone in Zone::ALL.into_iter().rev() {
             for id in self.ranges.clean[zone as usize].from(&self.ranges.nodes, least) {
@@ -88,15 +89,7 @@ impl Heap {
             if self.budget.reserved <= keep {
                 break;
             }
-            if let Supply::Slabs(slabs) = &mut self.supply {
-                slabs.release(&mut self.ranges, &mut self.budget, extent.start)?;
-                continue;
-            }
-            let page = self.store().mappings[&extent.start].page;
-            if self.has_idle_aliases(page) {
-                let node = self.ranges.carve_at(extent).node;
-                self.release_page(page, node)?;
-            }
+            self.release_extent(extent)?;
         }
         if let Supply::Pages(store) = &mut self.supply {
             while let Some(page) = store.strays.pop() {
@@ -138,7 +131,7 @@ impl Heap {
     }
 
     /// Gives back the reservations that nothing is mapped in.
-    fn unreserve_empty(&mut self) -> DriverResult<()> {
+    pub(super) fn unreserve_empty(&mut self) -> DriverResult<()> {
         let Supply::Pages(store) = &self.supply else { return Ok(()) };
         let regions = self.ranges.regions.iter().map(|(&base, &(end, _))| base..end);
         let empty = |region: &Range<usize>| store.mappings.range(region.clone()).next().is_none();

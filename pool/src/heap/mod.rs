@@ -5,8 +5,11 @@
 
 mod bins;
 mod budget;
+mod condemned;
 mod extents;
 mod growth;
+mod isolated;
+mod loans;
 mod pages;
 mod plan;
 mod ranges;
@@ -18,6 +21,7 @@ mod validate;
 
 pub(crate) use budget::Budget;
 pub(crate) use growth::{Effort, Supplied};
+pub(crate) use loans::Loan;
 pub(crate) use ranges::{NodeId, Ranges, State, Taken};
 pub(crate) use search::{Reach, Wanted};
 pub(crate) use tuning::Tuning;
@@ -66,6 +70,8 @@ pub(crate) struct Heap {
     pub one_zone: bool,
     /// The largest block that is [packed](Self::packs). It is 0 unless a small limit is near.
     pub packed_up_to: usize,
+    pub loans: loans::Loans,
+    condemned: Vec<condemned::Condemned>,
     supply: Supply,
     /// For each pinned page or slab, by address: its size, and how many pins hold it.
     pins: hashbrown::HashMap<usize, (usize, usize)>,
@@ -85,7 +91,7 @@ pub(crate) struct Counts {
 
 impl Heap {
     pub fn new(supply: Supply, budget: Budget, tuning: Tuning, timelines: Arc<Timelines>) -> Self {
-        let (ranges, counts, pins) = Default::default();
+        let (ranges, counts, pins, loans, condemned) = Default::default();
         Self {
             ranges,
             budget,
@@ -93,6 +99,8 @@ impl Heap {
             counts,
             one_zone: false,
             packed_up_to: 0,
+            loans,
+            condemned,
             supply,
             pins,
             timelines,

@@ -20,7 +20,7 @@ use crate::sync::Arc;
 pub(super) struct PageId(usize);
 
 pub(super) struct Page {
-    raw: RawPage,
+    pub raw: RawPage,
     pub size: usize,
     pub active: Option<usize>,
     /// Every address at which it is mapped.
@@ -88,7 +88,12 @@ impl PageStore {
     pub(super) fn create(&mut self, size: usize) -> DriverResult<PageId> {
         self.calls += 1;
         let raw = self.driver().create(size)?;
-        Ok(PageId(self.pages.insert(Page { raw, size, active: None, addresses: SmallVec::new() })))
+        Ok(self.adopt(raw, size))
+    }
+
+    /// Enters a page that the provider has just made.
+    pub(super) fn adopt(&mut self, raw: RawPage, size: usize) -> PageId {
+        PageId(self.pages.insert(Page { raw, size, active: None, addresses: SmallVec::new() }))
     }
 
     /// Maps a page, as an alias until [`Self::activate`].

@@ -10,7 +10,7 @@ use crate::sync::Arc;
 use crate::{DevicePtr, Error, Result};
 
 /// Drivers round slabs to this anyway.
-const SLAB_STEP: usize = 2 << 20;
+pub(super) const SLAB_STEP: usize = 2 << 20;
 
 pub(crate) struct SlabStore {
     pub provider: Arc<dyn Provider>,
@@ -37,7 +37,7 @@ impl SlabStore {
         unit: usize,
         frugal: bool,
     ) -> Result<bool> {
-        let least = wanted.size + wanted.align.saturating_sub(self.alignment);
+        let least = wanted.size + self.padding(wanted.align);
         let largest = self.provider.max_alloc();
         if least > largest {
             return Err(Error::Unsupported(format!(
@@ -59,6 +59,25 @@ impl SlabStore {
 
         count_call();
         let base = self.provider.alloc(size)?.addr();
+        self.adopt(ranges, budget, base, size, wanted.zone, unit)?;
+        Ok(true)
+    }
+
+    /// What a new slab may lose before its first byte at `align`.
+    pub fn padding(&self, align: usize) -> usize {
+        align.saturating_sub(self.alignment)
+    }
+
+    /// Enters a slab that the provider has just made, and returns its region if it has one.
+    pub fn adopt(
+        &mut self,
+        ranges: &mut Ranges,
+        budget: &mut Budget,
+        base: usize,
+        size: usize,
+        zone: Zone,
+        unit: usize,
+    ) -> DriverResult<Option<Range<usize>>> {
         budget.add(size);
         self.alignment = self.alignment.min(1 << base.trailing_zeros().min(8));
         let start = base.next_multiple_of(unit);
@@ -68,12 +87,17 @@ impl SlabStore {
             count_call();
             // SAFETY: it was just allocated, and nobody has seen it.
             unsafe { self.provider.free(DevicePtr::new(base), size) }?;
-            return Ok(true);
+            return Ok(None);
         }
         self.slabs.insert(start, base..base + size);
-        self.small_bytes += if wanted.zone == Zone::Small { size } else { 0 };
-        ranges.add_region(start..end, wanted.zone, State::Clean);
-        Ok(true)
+        self.small_bytes += if zone == Zone::Small { size } else { 0 };
+        ranges.add_region(start..end, zone, State::Clean);
+        Ok(Some(start..end))
+    }
+
+    /// The slab of the region at `start`, as the provider gave it.
+    pub fn slab(&self, start: usize) -> Range<usize> {
+        self.slabs[&start].clone()
     }
 
     /// Frees the slab of the region at `start`, which is one clean range.
@@ -83,7 +107,7 @@ impl SlabStore {
         budget: &mut Budget,
         start: usize,
     ) -> DriverResult<()> {
-        let slab = self.slabs[&start].clone();
+        let slab = self.slab(start);
         count_call();
         // SAFETY: the slab is whole, and a clean range has no work left on it.
         unsafe { self.provider.free(DevicePtr::new(slab.start), slab.len()) }?;

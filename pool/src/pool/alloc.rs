@@ -86,18 +86,19 @@ impl Core {
         self.metered(|| {
             let site = on.site(&self.timelines, &self.link)?;
             let shape = Shape::of(request.size, self.shift);
-            let found = (request.align <= self.unit())
+            let found = (request.align <= self.unit() && !request.isolated)
                 .then(|| self.take_ready(self.lane(site.timeline).open(), shape));
-            let ptr = match found.flatten() {
-                Some(ptr) => ptr,
-                None => self.miss(&site, shape, request.align.max(self.unit()))?,
+            let (ptr, len) = match found.flatten() {
+                Some(ptr) => (ptr, request.size),
+                None if request.isolated => self.alloc_isolated(&site, request)?,
+                None => (self.miss(&site, shape, request.align.max(self.unit()))?, request.size),
             };
             if site.is_capturing() {
                 let (mut lane, id, _) = self.locate(ptr, Some(site.timeline))?;
                 lane.tie(id).born = Some(site.timeline.open());
             }
             if request.zeroed {
-                self.zero(&site, ptr, request.size).inspect_err(|_| {
+                self.zero(&site, ptr, len).inspect_err(|_| {
                     self.free_at(&site, ptr).unwrap_or_else(|error| self.abandon(ptr, error));
                 })?;
             }

@@ -5,8 +5,8 @@ use std::{fmt, slice};
 use super::lease::Lease;
 use crate::sync::Arc;
 use crate::{
-    Advice, Destination, Device, DevicePtr, Event, Hint, Hinted, MemoryKind, Misuse, On, Queue,
-    Result,
+    Advice, Destination, Device, DevicePtr, Error, Event, Hint, Hinted, MemoryKind, Misuse, On,
+    Queue, Result, ShareHandle,
 };
 
 /// A block that is freed in queue order when dropped.
@@ -131,7 +131,7 @@ impl Buffer {
     /// uses. No safe call can write them during the borrow.
     ///
     /// It fails for device memory, for shared memory that the host may not touch while the device
-    /// is busy, and for a block that a graph holds. [`read`](Self::read) works on all of those.
+    /// is busy, and for a block that is exported or that a graph holds. [`read`](Self::read) works on all of those.
     pub fn bytes(&self) -> Result<&[u8]> {
         // SAFETY: the bytes are initialised and idle, and all that writes them needs `&mut self`.
         Ok(unsafe { slice::from_raw_parts(self.settle()?, self.len) })
@@ -146,6 +146,9 @@ impl Buffer {
     /// Waits until no work can touch the bytes. No guard is involved, so none can be forgotten.
     fn settle(&self) -> Result<*mut u8> {
         self.lease.check_host_access()?;
+        if self.is_exported() {
+            return Err(Misuse::Exported(self.ptr).into());
+        }
         if self.is_empty() {
             return Ok(std::ptr::dangling_mut());
         }
@@ -201,6 +204,24 @@ impl Buffer {
         }
         self.queue = Some(queue.clone());
         Ok(())
+    }
+
+    /// Makes a handle that [opens](Device::open) the buffer, in this process or another, after the
+    /// work now on its queue. Its pool must be [shareable](crate::PoolBuilder::shareable).
+    ///
+    /// The handle lasts until it is [withdrawn](crate::Pool::withdraw) or the buffer is freed. A
+    /// buffer that is freed while open stays out of use until every importer has closed it. From
+    /// now on its bytes can be copied, but not borrowed.
+    pub fn export(&mut self) -> Result<ShareHandle> {
+        let core = self.lease.core().filter(|_| !self.is_empty()).ok_or_else(|| {
+            Error::Unsupported("only a pool's block of more than 0 bytes can be exported".into())
+        })?;
+        core.export(self.device(), self.on(), self.ptr)
+    }
+
+    /// Whether it has ever been exported.
+    pub fn is_exported(&self) -> bool {
+        self.lease.core().is_some_and(|core| core.is_exported(self.ptr))
     }
 
     /// Frees it as dropping does, but returns any error.

@@ -49,6 +49,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Lets the pool's blocks be [exported](crate::Buffer::export) to other processes. Building
+    /// then fails if the back end cannot share this kind of memory. The default is off.
+    pub fn shareable(mut self, shareable: bool) -> Self {
+        self.settings.shareable = Some(shareable);
+        self
+    }
+
     /// The most that the pool ever holds, even briefly. The default is no limit.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.settings.limit = Some(bytes);
@@ -155,7 +162,7 @@ impl PoolBuilder {
     }
 
     pub(super) fn build_core(self) -> Result<Arc<Core>> {
-        let Self { device, spec, mut settings, origin, on_out_of_memory } = self;
+        let Self { device, mut spec, mut settings, origin, on_out_of_memory } = self;
         let link = device.link();
         link.check_process()?;
         let environment = Settings::from_environment()?;
@@ -166,6 +173,7 @@ impl PoolBuilder {
             settings.alignment = settings.alignment.or_else(|| link.advice_unit());
         }
         settings.check()?;
+        spec.shareable = settings.shareable == Some(true);
         let unit = settings.alignment.unwrap_or(DEFAULT_ALIGNMENT);
         let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
         let new_heap = |supply| {
@@ -192,6 +200,10 @@ impl PoolBuilder {
                 (heap, Backing::Slabs)
             }
         };
+        if spec.shareable && heap.provider().is_none_or(|provider| provider.sharing().is_none()) {
+            let reason = format!("this pool's source of {} memory cannot share it", spec.kind);
+            return Err(Error::setting("shareable", reason));
+        }
         let core = Arc::new(Core {
             link: link.clone(),
             shift: unit.ilog2(),
@@ -203,6 +215,7 @@ impl PoolBuilder {
             kind: spec.kind,
             host_accessible,
             backing,
+            shareable: spec.shareable,
             release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
             pending_budget: settings.pending_budget,
             on_out_of_memory,

@@ -26,6 +26,7 @@ pub(crate) struct Core {
     /// Its provider's answer, if it has one.
     pub host_accessible: Option<bool>,
     pub backing: Backing,
+    pub shareable: bool,
     pub release_threshold: usize,
     pub pending_budget: Option<usize>,
     pub on_out_of_memory: Option<OutOfMemoryHandler>,

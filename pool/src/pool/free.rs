@@ -77,11 +77,16 @@ impl Core {
             let view = self.timelines.view(site.timeline);
             fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
         }
+        let lent = block.status == Status::Tied && lane.books.ties[&block.addr].lent;
         lane.retire(id);
         let own = &*lane.lane.timeline;
         match *fences.as_slice() {
-            [only] if only.slot == own.slot && own.is_in_order() && lane.cache(id, only.epoch) => {}
-            _ => self.heap.lock().give_back_after(lane.evict(id).node, fences),
+            [only]
+                if !lent
+                    && only.slot == own.slot
+                    && own.is_in_order()
+                    && lane.cache(id, only.epoch) => {}
+            _ => self.heap.lock().give_back_block(lane.evict(id).node, fences),
         }
         Ok(())
     }
@@ -133,7 +138,7 @@ impl Core {
             // would reach the next owner, so such a block is never reused.
             if !stuck {
                 lane.retire(id);
-                self.heap.lock().give_back_after(lane.evict(id).node, fences);
+                self.heap.lock().give_back_block(lane.evict(id).node, fences);
             }
         }
         self.link.reports.report::<()>(Err(error));
@@ -154,7 +159,7 @@ impl Core {
             }
             lane.retire(id);
             if block.status == Status::Tied || !lane.cache(id, 0) {
-                self.heap.lock().give_back_after(lane.evict(id).node, fences);
+                self.heap.lock().give_back_block(lane.evict(id).node, fences);
             }
             Ok(())
         });

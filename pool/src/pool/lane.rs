@@ -60,6 +60,8 @@ pub(crate) struct Ties {
     /// The graph that it was allocated in.
     pub born: Option<Fence>,
     pub advised: Vec<Advised>,
+    /// The heap has a loan for it, so no bucket may have it.
+    pub lent: bool,
 }
 
 pub(crate) struct Books {

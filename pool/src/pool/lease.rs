@@ -43,6 +43,14 @@ impl Lease {
         }
     }
 
+    /// Its pool, unless the memory was allocated elsewhere.
+    pub fn core(&self) -> Option<&Core> {
+        match &self.origin {
+            Origin::Pool(core) | Origin::Lent(core) => Some(core),
+            Origin::Foreign { .. } => None,
+        }
+    }
+
     pub fn record_use(&self, on: On, ptr: DevicePtr, until_free: bool) -> Result<()> {
         match &self.origin {
             Origin::Pool(core) | Origin::Lent(core) => core.record_use(on, ptr, until_free),

@@ -6,7 +6,9 @@ mod bare;
 mod buffer;
 mod builder;
 mod core;
+mod export;
 mod free;
+mod isolated;
 mod lane;
 mod lease;
 mod located;
@@ -21,6 +23,7 @@ use std::fmt;
 
 pub use buffer::Buffer;
 pub use builder::PoolBuilder;
+pub(crate) use export::Hold;
 pub(crate) use located::Located;
 pub use pin::Pin;
 pub(crate) use registry::Registry;
@@ -128,6 +131,11 @@ impl Pool {
     /// Whether it is on pages or slabs.
     pub fn backing(&self) -> Backing {
         self.core.backing
+    }
+
+    /// Whether its blocks can be exported.
+    pub fn is_shareable(&self) -> bool {
+        self.core.shareable
     }
 
     /// What [`BlockInfo::pool`] is for its blocks.

@@ -92,7 +92,7 @@ impl Core {
         let mut fences = {
             let heap = self.heap.lock();
             let mut fences = heap.awaited();
-            fences.extend(heap.alias_fences().iter());
+            fences.extend(heap.alias_fences().iter().chain(heap.condemned_fences()));
             fences
         };
         let timelines = &self.timelines;

@@ -1,9 +1,9 @@
 //! The pools of one device.
 
-use super::PoolId;
 use super::core::Core;
+use super::{Hold, PoolId};
 use crate::sync::{Arc, Lock, Ordering};
-use crate::{MemoryKind, Result};
+use crate::{MemoryKind, Result, ShareHandle};
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -16,6 +16,11 @@ pub(crate) struct Registry {
 impl Registry {
     pub fn all(&self) -> Vec<Arc<Core>> {
         self.pools.lock().clone()
+    }
+
+    /// Takes a hold on the block of a handle, if that is one of these pools'.
+    pub fn hold(&self, handle: &ShareHandle) -> Option<Hold> {
+        self.all().iter().find_map(|core| Hold::take(core, handle))
     }
 
     pub(super) fn add(&self, core: Arc<Core>) {
@@ -48,6 +53,7 @@ impl Registry {
             } else if core.release_threshold != usize::MAX {
                 core.trim(core.release_threshold, !core.link.is_capturing())?;
             }
+            core.release_condemned(device_is_idle)?;
         }
         Ok(())
     }

@@ -24,13 +24,15 @@ pub struct Request {
     pub(crate) size: usize,
     pub(crate) align: usize,
     pub(crate) zeroed: bool,
+    /// Never without `zeroed`.
+    pub(crate) isolated: bool,
 }
 
 impl Request {
     /// `size` bytes with the pool's alignment and any contents. Size 0 holds no memory.
     #[inline]
     pub const fn new(size: usize) -> Self {
-        Self { size, align: 1, zeroed: false }
+        Self { size, align: 1, zeroed: false, isolated: false }
     }
 
     /// Aligns the block to at least `align`, a power of two.
@@ -45,6 +47,13 @@ impl Request {
     #[must_use]
     pub const fn zeroed(self) -> Self {
         Self { zeroed: true, ..self }
+    }
+
+    /// Gives the block a page or slab of its own, all zeroed, so that exporting it shows an
+    /// importer nothing else. That comes from the driver, and goes back there after the free.
+    #[must_use]
+    pub const fn isolated(self) -> Self {
+        Self { zeroed: true, isolated: true, ..self }
     }
 
     /// Whether it is valid, and any block of its rounded size will do as it is.

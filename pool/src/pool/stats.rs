@@ -24,6 +24,9 @@ pub struct Stats {
     pub pinned: usize,
     /// The part of `used` and `pending` that graphs hold.
     pub graph_owned: usize,
+    /// The part of `used` and `pending` in exported blocks. A freed one is pending until it is
+    /// closed, or if its importer was killed, until its pages are released.
+    pub exported: usize,
     /// The most that `used` has been. It is exact for one queue. For several it is sampled at each
     /// allocation that no bucket serves, so it may miss a peak that buckets alone made.
     pub peak_used: usize,
@@ -80,12 +83,14 @@ impl Core {
         let mut heap = self.heap.lock();
         heap.note_used(self.used());
         let (pending, counts) = (heap.pending(), heap.counts);
-        let pending_bytes = stats.pending + pending.bytes;
+        let lent = heap.lent();
+        let pending_bytes = stats.pending + pending.bytes + lent.withheld;
         Stats {
             pending: pending_bytes,
             cached: heap.budget.reserved.saturating_sub(stats.used + pending_bytes),
             reserved: heap.budget.reserved,
             pinned: heap.pinned(),
+            exported: lent.exported,
             graph_owned: stats.graph_owned + pending.graph_owned,
             peak_used: stats.peak_used.max(heap.budget.peak_used),
             peak_reserved: heap.budget.peak_reserved,
@@ -111,7 +116,8 @@ impl Core {
     }
 
     pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
-        let Stats { used, pending, cached, pinned, graph_owned, reserved, .. } = self.stats();
+        let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
+            self.stats();
         let mut heap = self.heap.lock();
         let provider = heap.provider().cloned();
         let info = provider.and_then(|provider| self.link.note(heap.budget.look(&*provider)));
@@ -124,6 +130,7 @@ impl Core {
             cached,
             pinned,
             graph_owned,
+            exported,
             reserved,
             limit,
             device_free,
@@ -137,6 +144,7 @@ impl Core {
             .iter()
             .map(|lane| lane.used() + lane.open().cached().map(|(size, _)| size).sum::<usize>());
         let (in_lanes, handed_out) = (in_lanes.sum::<usize>(), self.heap.lock().validate()?);
+        let in_lanes = in_lanes + self.heap.lock().lent().withheld;
         if in_lanes != handed_out {
             return Err(format!("lanes hold {in_lanes} bytes, but the heap gave {handed_out}"));
         }

@@ -1,0 +1,119 @@
+//! A page or slab for one block alone.
+
+use std::ops::Range;
+
+use super::slabs::SLAB_STEP;
+use super::{Heap, NodeId, State, Supply, Zone};
+use crate::backend::{DriverErrorKind, DriverResult, Provider};
+use crate::link::{Link, count_call};
+use crate::order::Fences;
+use crate::{Error, Result};
+
+impl Heap {
+    /// Makes a page or slab that holds `size` bytes at `align`, and takes it from there to its
+    /// end. `None`, if there is no room, changes nothing.
+    pub fn isolate(
+        &mut self,
+        size: usize,
+        align: usize,
+        unit: usize,
+        link: &Link,
+    ) -> Result<Option<NodeId>> {
+        let (provider, size) = match &self.supply {
+            Supply::Pages(store) => {
+                (store.provider.clone(), size.next_multiple_of(store.granularity.max(unit)))
+            }
+            Supply::Slabs(slabs) => {
+                let least = size + slabs.padding(align);
+                (slabs.provider.clone(), least.next_multiple_of(SLAB_STEP))
+            }
+            Supply::Fixed => {
+                let why = "a pool over the user's memory cannot isolate a block";
+                return Err(Error::Unsupported(why.to_owned()));
+            }
+        };
+        let largest = provider.max_alloc();
+        if size > largest {
+            let why = format!("an isolated block is one allocation, of at most {largest} bytes");
+            return Err(Error::Unsupported(why));
+        }
+        if self.budget.room(&*provider, size)? < size {
+            return Ok(None);
+        }
+        let made = match self.supply {
+            Supply::Pages(_) => self.lone_page(&*provider, size, align, link),
+            _ => self.lone_slab(&*provider, size, align, unit),
+        };
+        match made {
+            Ok(range) => {
+                self.counts.growths += 1;
+                Ok(range.map(|range| self.ranges.carve_at(range).node))
+            }
+            Err(error) if error.kind == DriverErrorKind::OutOfMemory => {
+                self.budget.forget();
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Maps a new page in a reservation of its own.
+    fn lone_page(
+        &mut self,
+        provider: &dyn Provider,
+        size: usize,
+        align: usize,
+        link: &Link,
+    ) -> DriverResult<Option<Range<usize>>> {
+        let padded = size + align.saturating_sub(self.store().granularity);
+        let base = self.store().driver().reserve(padded)?.addr();
+        self.ranges.add_region(base..base + padded, Zone::Large, State::Gap);
+        let at = base.next_multiple_of(align);
+        let mut place = || {
+            let apart = provider.sharing().map_or(Ok(None), |it| it.create_apart(size))?;
+            let store = self.store();
+            let page = apart.map(|raw| store.adopt(raw, size));
+            let page = page.map_or_else(|| store.create(size), Ok)?;
+            let mapped = store.map(page, at).and_then(|()| store.grant(at..at + size));
+            self.budget.add(size);
+            match mapped {
+                Ok(()) => self.store().activate(page, at),
+                Err(_) => {
+                    self.budget.reserved -= link.note(self.store().release(page)).unwrap_or(0)
+                }
+            }
+            mapped
+        };
+        let placed = place();
+        if placed.is_err() {
+            link.note(self.unreserve_empty());
+        }
+        placed.map(|()| Some(at..at + size))
+    }
+
+    /// Allocates a slab, and condemns what comes before its first aligned byte.
+    fn lone_slab(
+        &mut self,
+        provider: &dyn Provider,
+        size: usize,
+        align: usize,
+        unit: usize,
+    ) -> DriverResult<Option<Range<usize>>> {
+        count_call();
+        let apart = provider.sharing().map_or(Ok(None), |it| it.alloc_apart(size))?;
+        let base = apart.map_or_else(|| provider.alloc(size), Ok)?;
+        let Self { supply: Supply::Slabs(slabs), ranges, budget, .. } = self else {
+            unreachable!()
+        };
+        let Some(region) = slabs.adopt(ranges, budget, base.addr(), size, Zone::Large, unit)?
+        else {
+            return Ok(None);
+        };
+        let at = region.start.next_multiple_of(align).min(region.end - unit);
+        if at > region.start {
+            let head = self.ranges.carve_at(region.start..at).node;
+            self.condemn(head, Fences::default(), false);
+        }
+        Ok(Some(at..region.end))
+    }
+}

@@ -1,0 +1,106 @@
+//! Sharing blocks between processes.
+//!
+//! An exporting platform has one [`server`] thread on a Unix socket. An importer has one
+//! [`connection`] to each exporter, takes a *hold* on each block that it opens, and maps the
+//! block's pages in a [`mirror`] of the exporter's addresses. Order crosses as two messages: the
+//! exporter says when its work is done, which opens a gate on the importer's queue, and the
+//! importer's [`closer`] ends a hold when its own work is. So neither side can be left waiting for
+//! an event of a process that has died.
+
+mod closer;
+mod connection;
+mod descriptor;
+mod error;
+mod handle;
+mod import;
+mod imports;
+mod mirror;
+mod peer;
+mod server;
+mod socket;
+mod watch;
+mod wire;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+pub use error::ShareError;
+pub use handle::ShareHandle;
+pub use import::Import;
+#[doc(hidden)]
+pub use wire::check_message;
+
+use self::closer::Closer;
+use self::imports::Imports;
+use self::server::Server;
+use crate::order::Timelines;
+use crate::sync::Arc;
+use crate::{Platform, Result};
+
+/// One platform's part in sharing. It has no thread or descriptor until it is used.
+pub(crate) struct Exchange {
+    server: Mutex<Option<Server>>,
+    imports: Imports,
+    closer: Arc<Closer>,
+}
+
+impl Exchange {
+    pub fn new(timelines: Arc<Timelines>) -> Self {
+        let (server, imports) = Default::default();
+        Self { server, imports, closer: Arc::new(Closer::new(timelines)) }
+    }
+
+    /// The number that names the platform's socket, which listens from the first call on.
+    pub fn listen(&self, platform: &Platform) -> Result<u64> {
+        let mut server = lock(&self.server);
+        match &*server {
+            Some(server) => Ok(server.name),
+            None => Ok(server.insert(Server::start(platform)?).name),
+        }
+    }
+
+    fn is_exporter_of(&self, handle: &ShareHandle) -> bool {
+        lock(&self.server).as_ref().is_some_and(|server| server.name == handle.exporter())
+    }
+
+    /// Completes the closes whose work has finished.
+    pub fn settle(&self) {
+        self.closer.pass();
+    }
+
+    /// Completes all closes, and stops every thread.
+    pub fn shut_down(&self) {
+        self.closer.finish();
+        let server = lock(&self.server).take();
+        drop(server);
+    }
+}
+
+/// No user code runs under these locks, so a poisoned one still holds good data.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A thread that has been told to end by the time this is dropped, and is then joined.
+struct Worker(Option<JoinHandle<()>>, crate::fork::Process);
+
+impl Worker {
+    fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self, ShareError> {
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+        let thread = thread.map_err(|cause| ShareError::system("pthread_create", cause))?;
+        Ok(Self(Some(thread), crate::fork::Process::current()))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let Some(thread) = self.0.take() else { return };
+        if !self.1.is_current() {
+            // The thread did not survive the fork.
+            std::mem::forget(thread);
+        } else if thread.thread().id() != thread::current().id() {
+            // A panic there has been printed already.
+            drop(thread.join());
+        }
+    }
+}
