@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use streampool::backend::{Driver, DriverError, DriverErrorKind, MemorySpec, Provider};
-use streampool::{Backing, Device, DevicePtr, Error, Pool, PoolBuilder};
+use streampool::{Backing, Device, DevicePtr, Error, MemoryKind, Pool, PoolBuilder};
 
 use crate::hold::Hold;
 use crate::lane::{Kind, Lane};
@@ -54,12 +54,18 @@ type Body = dyn Fn(&Fixture) -> Outcome + Send;
 
 pub struct Case {
     pub name: String,
+    memory: MemoryKind,
     body: Box<Body>,
 }
 
 impl Case {
     pub fn new(name: String, body: impl Fn(&Fixture) -> Outcome + Send + 'static) -> Self {
-        Self { name, body: Box::new(body) }
+        Self { name, memory: MemoryKind::Device, body: Box::new(body) }
+    }
+
+    /// The same case, with pools of this kind.
+    pub fn in_memory(self, memory: MemoryKind) -> Self {
+        Self { name: format!("{}::in_{memory}_memory", self.name), memory, ..self }
     }
 }
 
@@ -86,6 +92,8 @@ pub(crate) use cases;
 pub struct Fixture {
     pub device: Device,
     pub backing: Backing,
+    /// The kind of its pools.
+    pub memory: MemoryKind,
     /// Device memory, straight from the driver.
     pub provider: Arc<dyn Provider>,
     rig: Box<dyn Rig>,
@@ -98,14 +106,16 @@ impl Fixture {
     pub fn run(rig: Box<dyn Rig>, backing: Backing, case: &Case) -> Outcome {
         let device = rig.platform().device(0)?;
         let provider = device.dyn_driver().provider(MemorySpec::default())?;
-        needs(backing == Backing::Slabs || provider.pages().is_some(), "no pages")?;
+        let memory = case.memory;
+        let pooled = supported(device.dyn_driver().provider(MemorySpec::new(memory)))?;
+        needs(backing == Backing::Slabs || pooled.pages().is_some(), "no pages")?;
         let unheard = Arc::new(Mutex::new(Vec::new()));
         let heard = unheard.clone();
         rig.platform().on_error(move |error| heard.lock().unwrap().push(error.to_string()));
 
         let reader = Mutex::new(Lane::new(&device, Kind::Bare)?);
         let (pools, scratch) = Default::default();
-        let t = Self { device, backing, provider, rig, reader, pools, scratch };
+        let t = Self { device, backing, memory, provider, rig, reader, pools, scratch };
         let outcome = (case.body)(&t);
         let cleanup = t.finish();
         let unheard = unheard.lock().unwrap().join("\n");
@@ -144,8 +154,9 @@ impl Fixture {
         needs(self.backing == Backing::Pages, "slabs do not move")
     }
 
+    /// Aligned alike for every kind, since the cases' exact limits leave no room to align further.
     pub fn builder(&self) -> PoolBuilder {
-        Pool::builder(&self.device).backing(self.backing)
+        Pool::builder(&self.device).backing(self.backing).kind(self.memory).alignment(256)
     }
 
     /// A pool whose invariants are checked when the case ends.

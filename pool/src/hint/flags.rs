@@ -60,6 +60,53 @@ impl Advice {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::{DriverResult, RawQueue};
+    use crate::{Destination, DevicePtr};
+
+    /// Has read-mostly advice, and would have a preferred location on a better device.
+    struct Modest;
+
+    // SAFETY: it is never given a hint.
+    unsafe impl Hints for Modest {
+        fn lacks_advice(&self, flag: Advice) -> Option<Lack> {
+            match flag {
+                Advice::SET_READ_MOSTLY | Advice::CLEAR_READ_MOSTLY => None,
+                Advice::SET_PREFERRED_LOCATION => Some(Lack::Device("migration")),
+                _ => Some(Lack::Backend),
+            }
+        }
+
+        fn lacks_prefetch(&self, _: Destination) -> Option<Lack> {
+            Some(Lack::Backend)
+        }
+
+        unsafe fn advise(
+            &self,
+            _: RawQueue,
+            _: DevicePtr,
+            _: usize,
+            _: Advice,
+        ) -> DriverResult<()> {
+            unreachable!()
+        }
+
+        unsafe fn prefetch(
+            &self,
+            _: RawQueue,
+            _: DevicePtr,
+            _: usize,
+            _: Destination,
+        ) -> DriverResult<()> {
+            unreachable!()
+        }
+    }
+
+    #[test]
+    fn the_default_is_what_the_driver_has_and_the_devices_lack_is_named() {
+        let lacking = Advice::SET_PREFERRED_LOCATION | Advice::BIAS_UNCACHED;
+        let expected = (Advice::CLEAR_READ_MOSTLY, Some((lacking, Lack::Device("migration"))));
+        assert_eq!((Advice::DEFAULT | lacking).split(&Modest), expected);
+    }
 
     #[test]
     fn every_flag_but_the_default_is_in_one_pair() {

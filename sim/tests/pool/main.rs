@@ -6,9 +6,12 @@
 mod busy;
 mod captures;
 mod faults;
+mod hints;
 mod limits;
+mod natives;
 mod pages;
 mod queues;
+mod read_only;
 
 use streampool_pool::backend::RawQueue;
 use streampool_pool::{

@@ -3,7 +3,10 @@
 mod blocks;
 mod driver;
 mod exhaustion;
+mod hints;
+mod kinds;
 mod misuse;
+mod natives;
 mod order;
 mod pages;
 mod pools;
@@ -21,6 +24,9 @@ pub fn all() -> Vec<Case> {
         pools::all,
         exhaustion::all,
         pages::all,
+        kinds::all,
+        hints::all,
+        natives::all,
     ];
     modules.into_iter().flat_map(|cases| cases()).collect()
 }

@@ -1,6 +1,7 @@
 //! Cases that need CUDA itself, and the calls that a CUDA user would make.
 
 mod graphs;
+mod hints;
 mod process;
 mod sys;
 
@@ -8,7 +9,7 @@ pub use self::sys::Gpu;
 use crate::fixture::Case;
 
 pub fn cases() -> Vec<Case> {
-    process::all().into_iter().chain(graphs::all()).collect()
+    process::all().into_iter().chain(graphs::all()).chain(hints::all()).collect()
 }
 
 /// Must be the first thing that `main` does.
