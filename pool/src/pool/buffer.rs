@@ -131,7 +131,8 @@ impl Buffer {
     /// uses. No safe call can write them during the borrow.
     ///
     /// It fails for device memory, for shared memory that the host may not touch while the device
-    /// is busy, and for a block that is exported or that a graph holds. [`read`](Self::read) works on all of those.
+    /// is busy, and for a block that is exported or that a graph holds. [`read`](Self::read) works
+    /// on all of those.
     pub fn bytes(&self) -> Result<&[u8]> {
         // SAFETY: the bytes are initialised and idle, and all that writes them needs `&mut self`.
         Ok(unsafe { slice::from_raw_parts(self.settle()?, self.len) })
