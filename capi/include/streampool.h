@@ -86,6 +86,10 @@ typedef enum streampool_status_t {
      * A bug in streampool.
      */
     STREAMPOOL_INTERNAL_ERROR = 15,
+    /**
+     * A hint would have been ignored, and the back end is strict.
+     */
+    STREAMPOOL_ADAPTER_SPECIFIC = 16,
 } streampool_status_t;
 
 /**
@@ -139,9 +143,154 @@ typedef enum streampool_kind_t {
 } streampool_kind_t;
 
 /**
+ * Why a hint was ignored. Later versions may add reasons.
+ */
+typedef enum streampool_reason_t {
+    /**
+     * It was not: there is no warning.
+     */
+    STREAMPOOL_REASON_NONE = 0,
+    /**
+     * The memory is of another kind, or is unknown to the driver.
+     */
+    STREAMPOOL_REASON_NOT_SHARED = 1,
+    /**
+     * The vendor's interface has no such hint.
+     */
+    STREAMPOOL_REASON_BACKEND = 2,
+    /**
+     * The device lacks a capability.
+     */
+    STREAMPOOL_REASON_DEVICE = 3,
+    /**
+     * Each page of the range also holds other blocks, which the advice would reach.
+     */
+    STREAMPOOL_REASON_SHARED_PAGE = 4,
+    /**
+     * The queue is capturing a graph.
+     */
+    STREAMPOOL_REASON_CAPTURING = 5,
+} streampool_reason_t;
+
+/**
+ * Where a prefetch moves shared memory.
+ */
+typedef enum streampool_destination_t {
+    /**
+     * The queue's device.
+     */
+    STREAMPOOL_TO_DEVICE = 0,
+    /**
+     * The host.
+     */
+    STREAMPOOL_TO_HOST = 1,
+} streampool_destination_t;
+
+/**
+ * Hints about shared memory, with Unified Runtime's meanings and values. Join them with `|`.
+ */
+typedef enum streampool_advice_t {
+    /**
+     * Clears all earlier advice.
+     */
+    STREAMPOOL_ADVICE_DEFAULT = (1 << 0),
+    /**
+     * Mostly read, so each reader may keep a copy.
+     */
+    STREAMPOOL_ADVICE_SET_READ_MOSTLY = (1 << 1),
+    /**
+     * Undoes `SET_READ_MOSTLY`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_READ_MOSTLY = (1 << 2),
+    /**
+     * Best kept on the queue's device.
+     */
+    STREAMPOOL_ADVICE_SET_PREFERRED_LOCATION = (1 << 3),
+    /**
+     * Undoes `SET_PREFERRED_LOCATION`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_PREFERRED_LOCATION = (1 << 4),
+    /**
+     * Mostly accessed without atomics.
+     */
+    STREAMPOOL_ADVICE_SET_NON_ATOMIC_MOSTLY = (1 << 5),
+    /**
+     * Undoes `SET_NON_ATOMIC_MOSTLY`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_NON_ATOMIC_MOSTLY = (1 << 6),
+    /**
+     * Best cached.
+     */
+    STREAMPOOL_ADVICE_BIAS_CACHED = (1 << 7),
+    /**
+     * Best not cached.
+     */
+    STREAMPOOL_ADVICE_BIAS_UNCACHED = (1 << 8),
+    /**
+     * The queue's device will access it, so keep it mapped there.
+     */
+    STREAMPOOL_ADVICE_SET_ACCESSED_BY_DEVICE = (1 << 9),
+    /**
+     * Undoes `SET_ACCESSED_BY_DEVICE`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_ACCESSED_BY_DEVICE = (1 << 10),
+    /**
+     * The host will access it, so keep it mapped there.
+     */
+    STREAMPOOL_ADVICE_SET_ACCESSED_BY_HOST = (1 << 11),
+    /**
+     * Undoes `SET_ACCESSED_BY_HOST`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_ACCESSED_BY_HOST = (1 << 12),
+    /**
+     * Best kept on the host.
+     */
+    STREAMPOOL_ADVICE_SET_PREFERRED_LOCATION_HOST = (1 << 13),
+    /**
+     * Undoes `SET_PREFERRED_LOCATION_HOST`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_PREFERRED_LOCATION_HOST = (1 << 14),
+    /**
+     * Needs to be coherent only at synchronisation points.
+     */
+    STREAMPOOL_ADVICE_SET_NON_COHERENT_MEMORY = (1 << 15),
+    /**
+     * Undoes `SET_NON_COHERENT_MEMORY`.
+     */
+    STREAMPOOL_ADVICE_CLEAR_NON_COHERENT_MEMORY = (1 << 16),
+} streampool_advice_t;
+
+/**
+ * What a `cudaStream_t` points to.
+ */
+typedef struct CUstream_st CUstream_st;
+
+/**
+ * An announced capture.
+ */
+typedef struct streampool_capture_t streampool_capture_t;
+
+/**
  * A device. Each has one handle, which lasts as long as the process.
  */
 typedef struct streampool_device_t streampool_device_t;
+
+/**
+ * A point in a queue's work, which the host and other queues can wait for.
+ */
+typedef struct streampool_event_t streampool_event_t;
+
+/**
+ * Owns what is allocated or freed in a graph capture, in any pool of one device, so that those
+ * addresses stay valid for every replay. Graphs that share one reuse each other's freed blocks:
+ * replay them one at a time, in the order of their capture.
+ */
+typedef struct streampool_graph_memory_t streampool_graph_memory_t;
+
+/**
+ * Keeps a block's pages or slab at their addresses, through trims and moves.
+ */
+typedef struct streampool_pin_t streampool_pin_t;
 
 /**
  * Queue-ordered allocation of one kind of one device's memory.
@@ -278,6 +427,369 @@ typedef struct streampool_request_t {
     bool zeroed;
 } streampool_request_t;
 
+/**
+ * What a pool is.
+ */
+typedef struct streampool_pool_info_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * The device whose memory it holds.
+     */
+    struct streampool_device_t *device;
+    /**
+     * Tells it from all other pools of this copy of the library.
+     */
+    uint64_t id;
+    /**
+     * The kind of its memory.
+     */
+    enum streampool_kind_t kind;
+    /**
+     * Whether it is on pages that can move, rather than on slabs.
+     */
+    bool on_pages;
+} streampool_pool_info_t;
+
+/**
+ * A live block.
+ */
+typedef struct streampool_block_info_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * Its first byte.
+     */
+    void *base;
+    /**
+     * The size that was asked for.
+     */
+    size_t size;
+    /**
+     * The size that it was rounded to, all of which may be used.
+     */
+    size_t usable_size;
+    /**
+     * Its pool's device.
+     */
+    struct streampool_device_t *device;
+    /**
+     * The `id` of its pool.
+     */
+    uint64_t pool_id;
+    /**
+     * Where it lives.
+     */
+    enum streampool_kind_t kind;
+} streampool_block_info_t;
+
+/**
+ * A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
+ * `reserved = used + pending + cached`.
+ */
+typedef struct streampool_stats_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * Bytes in live blocks, as rounded.
+     */
+    size_t used;
+    /**
+     * Bytes in live blocks, as asked for.
+     */
+    size_t requested;
+    /**
+     * Freed bytes that the pool has not yet seen complete. Their own queue can reuse them.
+     */
+    size_t pending;
+    /**
+     * Free bytes that any queue can have.
+     */
+    size_t cached;
+    /**
+     * All bytes held from the back end.
+     */
+    size_t reserved;
+    /**
+     * Bytes in pinned pages or slabs, whatever they hold.
+     */
+    size_t pinned;
+    /**
+     * The part of `used` and `pending` that graphs hold.
+     */
+    size_t graph_owned;
+    /**
+     * The most that `used` has been. It is exact for one queue. For several it is sampled at each
+     * allocation that no bucket serves, so it may miss a peak that buckets alone made.
+     */
+    size_t peak_used;
+    /**
+     * The most that `reserved` has been. It is always exact.
+     */
+    size_t peak_reserved;
+    /**
+     * Allocations of more than 0 bytes.
+     */
+    uint64_t allocs;
+    /**
+     * Their frees.
+     */
+    uint64_t frees;
+    /**
+     * Allocations served by their queue's buckets.
+     */
+    uint64_t bucket_hits;
+    /**
+     * Allocations served by their queue's own free ranges.
+     */
+    uint64_t own_range_hits;
+    /**
+     * Allocations served by frees that were complete, or ordered before their queue.
+     */
+    uint64_t completed_hits;
+    /**
+     * Allocations for which pages moved.
+     */
+    uint64_t moves;
+    /**
+     * Allocations for which the pool grew.
+     */
+    uint64_t growths;
+    /**
+     * Times that the pool made one queue wait for another.
+     */
+    uint64_t inserted_waits;
+    /**
+     * Times that an allocation blocked the host: as a last attempt, or to zero with no queue.
+     */
+    uint64_t host_waits;
+    /**
+     * All driver calls made for this pool.
+     */
+    uint64_t driver_calls;
+    /**
+     * Those that created, mapped, unmapped or released a page.
+     */
+    uint64_t page_calls;
+} streampool_stats_t;
+
+/**
+ * An adapter-specific warning: a hint that had no effect.
+ */
+typedef struct streampool_warning_t {
+    /**
+     * The size of this struct, which the caller of a hint sets.
+     */
+    size_t struct_size;
+    /**
+     * Why the hint was ignored, if it was.
+     */
+    enum streampool_reason_t reason;
+    /**
+     * The flags of the advice that were not applied, or 0 for a prefetch.
+     */
+    uint32_t ignored_advice;
+    /**
+     * Which back end ignored what, and what to do instead.
+     */
+    char message[512];
+} streampool_warning_t;
+
+/**
+ * What a back end says about one of its queues. It starts as an in-order queue of the device that
+ * is asked, which takes events at any time.
+ */
+typedef struct streampool_queue_info_t {
+    /**
+     * The size of this struct, which the library sets.
+     */
+    size_t struct_size;
+    /**
+     * The ordinal of the queue's device.
+     */
+    size_t device;
+    /**
+     * Only events order its work.
+     */
+    bool out_of_order;
+    /**
+     * An event may be recorded on it only during a call that names it.
+     */
+    bool record_in_call_only;
+} streampool_queue_info_t;
+
+/**
+ * A back end. Each callback gets its device's context, and returns 0 or a failure: one of
+ * `STREAMPOOL_OUT_OF_MEMORY`, `_UNSUPPORTED`, `_DEVICE_LOST` and `_SHUT_DOWN` where that fits, or
+ * else `STREAMPOOL_DRIVER_ERROR` or a negative code of its own. A failed call changes nothing.
+ *
+ * Callbacks come from any thread, several at once, and never in a forked child. None may call
+ * streampool, wait for the device or disturb a capture unless it says so.
+ *
+ * Events follow CUDA's rules. A record covers all work already on the queue and replaces the
+ * event's earlier record. A wait holds back later work until the record that was current at the
+ * call has finished, whatever then happens to the event. Work reaches the device unprompted.
+ */
+typedef struct streampool_backend_t {
+    /**
+     * The size of this struct.
+     */
+    size_t struct_size;
+    /**
+     * Its name, which no built-in back end has.
+     */
+    const char *name;
+    /**
+     * Allocates a slab, best aligned to 256 bytes or more. A kind that it lacks is unsupported.
+     */
+    int (*alloc)(void *context, enum streampool_kind_t kind, size_t size, void **ptr);
+    /**
+     * Frees a slab that no work can touch. May wait for the device if `free_waits` is set.
+     */
+    int (*free)(void *context, enum streampool_kind_t kind, void *ptr, size_t size);
+    /**
+     * Says how many bytes of a kind could still be allocated, and how many there are in all.
+     */
+    int (*memory_info)(void *context, enum streampool_kind_t kind, size_t *available, size_t *total);
+    /**
+     * Makes an event.
+     */
+    int (*create_event)(void *context, void **event);
+    /**
+     * Destroys an event, finished or not.
+     */
+    int (*destroy_event)(void *context, void *event);
+    /**
+     * Records an event after all work on a queue.
+     */
+    int (*record)(void *context, void *event, void *queue);
+    /**
+     * Says whether an event's last record has finished.
+     */
+    int (*is_complete)(void *context, void *event, bool *complete);
+    /**
+     * Makes later work on a queue wait for an event, which may be another device's.
+     */
+    int (*wait)(void *context, void *queue, void *event);
+    /**
+     * Blocks until an event has finished.
+     */
+    int (*synchronize_event)(void *context, void *event);
+    /**
+     * Blocks until all work on the device has finished. It is the last that must not be null.
+     */
+    int (*synchronize)(void *context);
+    /**
+     * Fills in a device's `name`, `total_memory`, `uuid` and `accelerator`.
+     */
+    int (*describe_device)(void *context, struct streampool_device_info_t *info);
+    /**
+     * Describes a queue of any of the devices.
+     */
+    int (*describe_queue)(void *context, void *queue, struct streampool_queue_info_t *info);
+    /**
+     * Gives a number that no other queue ever has, even if the handle is reused. Without it, what
+     * a bare stream frees is reused only once it is complete or has been waited for.
+     */
+    int (*identify_queue)(void *context, void *queue, uint64_t *id);
+    /**
+     * Makes a queue. Without it, queues must be wrapped or bare. It needs `destroy_queue`.
+     */
+    int (*create_queue)(void *context, bool out_of_order, void **queue);
+    /**
+     * Destroys a queue. Its work still runs, and its events stay valid.
+     */
+    int (*destroy_queue)(void *context, void *queue);
+    /**
+     * Enqueues setting bytes, which zeroed requests need.
+     */
+    int (*fill)(void *context, void *queue, void *dst, uint8_t byte, size_t size);
+    /**
+     * Enqueues a copy. Either range may be the host's own memory, and then it may block.
+     */
+    int (*copy)(void *context, void *queue, void *dst, const void *src, size_t size);
+    /**
+     * Lets the device with ordinal `peer` reach all slabs of a kind, present and future.
+     */
+    int (*allow_peer)(void *context, enum streampool_kind_t kind, size_t peer);
+    /**
+     * The smallest page of device memory, a power of two; or 0 for slabs alone. Pages make all
+     * free memory usable, and need the seven callbacks below.
+     */
+    size_t granularity;
+    /**
+     * Reserves addresses, with no memory behind them.
+     */
+    int (*reserve)(void *context, size_t size, void **base);
+    /**
+     * Gives back one whole reservation, which has no mapping.
+     */
+    int (*unreserve)(void *context, void *base, size_t size);
+    /**
+     * Makes a page: physical memory with no address.
+     */
+    int (*create_page)(void *context, size_t size, size_t *page);
+    /**
+     * Returns the memory of a page that has no mapping.
+     */
+    int (*release_page)(void *context, size_t page, size_t size);
+    /**
+     * Maps a whole page. It may be mapped at several addresses at once.
+     */
+    int (*map)(void *context, void *at, size_t page, size_t size);
+    /**
+     * Opens a run of whole mappings to the device, and to `count` peers.
+     */
+    int (*grant)(void *context, void *at, size_t size, const size_t *peers, size_t count);
+    /**
+     * Removes one mapping that no work can touch.
+     */
+    int (*unmap)(void *context, void *at, size_t size);
+    /**
+     * Gives the graph capture that a queue is part of, as a number that is never reused, or 0.
+     */
+    int (*capture_id)(void *context, void *queue, uint64_t *id);
+    /**
+     * Arranges to call `gone(token)` once, when the graph that a queue is capturing is destroyed
+     * and its last replay has finished. Without it, captures must be announced.
+     */
+    int (*on_graph_gone)(void *context, void *queue, void (*gone)(void *token), void *token);
+    /**
+     * Applies one flag of `supported_advice` to shared memory, at once or in queue order.
+     */
+    int (*advise)(void *context, void *queue, const void *ptr, size_t size, uint32_t flag);
+    /**
+     * Enqueues a migration of shared memory.
+     */
+    int (*prefetch)(void *context,
+                    void *queue,
+                    const void *ptr,
+                    size_t size,
+                    enum streampool_destination_t to);
+    /**
+     * The `streampool_advice_t` flags that `advise` takes.
+     */
+    uint32_t supported_advice;
+    /**
+     * Whether `free` waits for unrelated work, as `cudaFree` does.
+     */
+    bool free_waits;
+    /**
+     * Whether the runtime grants more than it has. The pool then keeps within `memory_info`.
+     */
+    bool overcommits;
+    /**
+     * The largest slab or page, or 0 for any size.
+     */
+    size_t max_alloc;
+} streampool_backend_t;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -322,6 +834,16 @@ enum streampool_status_t streampool_device_info(const struct streampool_device_t
  * thresholds, and destroyed pools what they have left.
  */
 enum streampool_status_t streampool_device_synchronize(const struct streampool_device_t *device);
+
+/**
+ * Sends failures of `device`'s back end that have no caller, as in a destroy, to `handler` rather
+ * than to standard error. It runs on any thread, with no lock held.
+ */
+enum streampool_status_t streampool_on_error(const struct streampool_device_t *device,
+                                             void (*handler)(void *user,
+                                                             enum streampool_status_t status,
+                                                             const char *message),
+                                             void *user);
 
 /**
  * Makes a registered, in-order queue.
@@ -482,6 +1004,318 @@ enum streampool_status_t streampool_free_idle(const struct streampool_device_t *
  */
 enum streampool_status_t streampool_record_use(const struct streampool_queue_t *queue,
                                                const void *ptr);
+
+/**
+ * Makes an event that finishes after all work now on the queue.
+ */
+enum streampool_status_t streampool_event_record(const struct streampool_queue_t *queue,
+                                                 struct streampool_event_t **event);
+
+/**
+ * Wraps a vendor's event that has been recorded. It must outlive the handle and the waits for it.
+ */
+enum streampool_status_t streampool_event_wrap(const struct streampool_device_t *device,
+                                               void *native,
+                                               enum streampool_ownership_t ownership,
+                                               struct streampool_event_t **event);
+
+/**
+ * Destroys an event, finished or not. Waits for it stay in force.
+ */
+enum streampool_status_t streampool_event_destroy(struct streampool_event_t *event);
+
+/**
+ * Gets the vendor's handle, which stays the event's: wait for it or query it, but never record it.
+ */
+enum streampool_status_t streampool_event_native(const struct streampool_event_t *event,
+                                                 void **native);
+
+/**
+ * Says whether the work before an event has finished. Does not wait.
+ */
+enum streampool_status_t streampool_event_is_complete(const struct streampool_event_t *event,
+                                                      bool *complete);
+
+/**
+ * Blocks until the work before an event has finished.
+ */
+enum streampool_status_t streampool_event_synchronize(const struct streampool_event_t *event);
+
+/**
+ * Makes later work on the queue wait for an event. The pool remembers it, and lets this queue
+ * reuse what was freed before the event.
+ */
+enum streampool_status_t streampool_queue_wait(const struct streampool_queue_t *queue,
+                                               const struct streampool_event_t *event);
+
+/**
+ * As `streampool_alloc_with`, after making the queue wait for `count` events. `wait` may be null
+ * if there are none. The new event finishes when the block is ready for other queues.
+ */
+enum streampool_status_t streampool_alloc_after(const struct streampool_pool_t *pool,
+                                                const struct streampool_queue_t *queue,
+                                                const struct streampool_request_t *request,
+                                                struct streampool_event_t *const *wait,
+                                                size_t count,
+                                                void **ptr,
+                                                struct streampool_event_t **event);
+
+/**
+ * As `streampool_free`, after making the queue wait for `count` events. `wait` may be null if
+ * there are none. The new event finishes when the queue has passed the free.
+ */
+enum streampool_status_t streampool_free_after(const struct streampool_queue_t *queue,
+                                               void *ptr,
+                                               struct streampool_event_t *const *wait,
+                                               size_t count,
+                                               struct streampool_event_t **event);
+
+/**
+ * Enqueues setting `size` bytes to `byte`, on a registered queue.
+ */
+enum streampool_status_t streampool_fill(const struct streampool_queue_t *queue,
+                                         void *dst,
+                                         uint8_t byte,
+                                         size_t size);
+
+/**
+ * Enqueues a copy between ranges that do not overlap, on a registered queue.
+ */
+enum streampool_status_t streampool_copy(const struct streampool_queue_t *queue,
+                                         void *dst,
+                                         const void *src,
+                                         size_t size);
+
+/**
+ * Copies from the host's own memory in the order of a registered queue, and waits for that.
+ */
+enum streampool_status_t streampool_write(const struct streampool_queue_t *queue,
+                                          void *dst,
+                                          const void *src,
+                                          size_t size);
+
+/**
+ * Copies to the host's own memory in the order of a registered queue, and waits for that.
+ */
+enum streampool_status_t streampool_read(const struct streampool_queue_t *queue,
+                                         void *dst,
+                                         const void *src,
+                                         size_t size);
+
+/**
+ * Enqueues `kernel(user)` on a registered queue of the host back end. It may allocate and free,
+ * but must not wait for its own queue or for later work.
+ */
+enum streampool_status_t streampool_host_launch(const struct streampool_queue_t *queue,
+                                                void (*kernel)(void *user),
+                                                void *user);
+
+/**
+ * Calls `submit` at once with a registered queue's native handle. Level Zero forbids concurrent
+ * appends, so this is how to put work on a list that streampool made: other threads are kept off
+ * it meanwhile. `submit` must not call streampool.
+ */
+enum streampool_status_t streampool_queue_submit(const struct streampool_queue_t *queue,
+                                                 void (*submit)(void *user, void *stream),
+                                                 void *user);
+
+/**
+ * Describes a pool.
+ */
+enum streampool_status_t streampool_pool_info(const struct streampool_pool_t *pool,
+                                              struct streampool_pool_info_t *info);
+
+/**
+ * Describes the live block that holds `ptr`, in any pool of `device`'s back end. If there is none,
+ * the status is `STREAMPOOL_FOREIGN_POINTER` or `STREAMPOOL_DOUBLE_FREE`.
+ */
+enum streampool_status_t streampool_find(const struct streampool_device_t *device,
+                                         const void *ptr,
+                                         struct streampool_block_info_t *info);
+
+/**
+ * Gets a pool's figures. Makes no driver call.
+ */
+enum streampool_status_t streampool_pool_stats(const struct streampool_pool_t *pool,
+                                               struct streampool_stats_t *stats);
+
+/**
+ * Sets a pool's peaks to the present values.
+ */
+enum streampool_status_t streampool_pool_reset_peaks(const struct streampool_pool_t *pool);
+
+/**
+ * Advises the driver about `size` bytes of shared memory, a pool's or anyone's. `advice` is made
+ * of `streampool_advice_t` flags. Those that cannot be applied are a success with a warning, and
+ * the others still are applied. A pool's block loses its advice when it is freed.
+ */
+enum streampool_status_t streampool_advise(const struct streampool_queue_t *queue,
+                                           const void *ptr,
+                                           size_t size,
+                                           uint32_t advice,
+                                           struct streampool_warning_t *warning);
+
+/**
+ * Enqueues moving `size` bytes of shared memory, a pool's or anyone's. If they cannot be moved,
+ * that is a success with a warning.
+ */
+enum streampool_status_t streampool_prefetch(const struct streampool_queue_t *queue,
+                                             const void *ptr,
+                                             size_t size,
+                                             enum streampool_destination_t to,
+                                             struct streampool_warning_t *warning);
+
+/**
+ * Also sends the warnings of `device`'s back end to `handler`, on any thread and with no lock
+ * held. It hears of each flag or direction once for each reason and device.
+ */
+enum streampool_status_t streampool_on_warning(const struct streampool_device_t *device,
+                                               void (*handler)(void *user,
+                                                               const struct streampool_warning_t *warning),
+                                               void *user);
+
+/**
+ * Sets whether, on `device`'s back end, a hint that would give a warning does nothing and fails
+ * with `STREAMPOOL_ADAPTER_SPECIFIC`. The default is `strict` in `STREAMPOOL`, or else false.
+ */
+enum streampool_status_t streampool_set_strict(const struct streampool_device_t *device,
+                                               bool strict);
+
+/**
+ * Pins the block that holds `ptr`, as NCCL and RDMA registrations need. The block can still be
+ * freed, and its addresses reused.
+ */
+enum streampool_status_t streampool_pin_create(const struct streampool_device_t *device,
+                                               const void *ptr,
+                                               struct streampool_pin_t **pin);
+
+/**
+ * Ends a pin, before or after its block's free.
+ */
+enum streampool_status_t streampool_pin_destroy(struct streampool_pin_t *pin);
+
+/**
+ * Makes memory for graphs on a device. It holds nothing yet. Captures on bare streams need none.
+ */
+enum streampool_status_t streampool_graph_memory_create(const struct streampool_device_t *device,
+                                                        struct streampool_graph_memory_t **memory);
+
+/**
+ * Lets the memory go after the work now on `queue`, where the last replay has been put. Does not
+ * wait. Its graphs must not be replayed afterwards, but it can serve new captures.
+ */
+enum streampool_status_t streampool_graph_memory_release(const struct streampool_graph_memory_t *memory,
+                                                         const struct streampool_queue_t *queue);
+
+/**
+ * Destroys the handle, and releases what it still holds after all work now on the device.
+ */
+enum streampool_status_t streampool_graph_memory_destroy(struct streampool_graph_memory_t *memory);
+
+/**
+ * Announces a capture on a registered queue. Call it before the vendor's call that begins the
+ * capture. Other queues and threads carry on.
+ */
+enum streampool_status_t streampool_capture_announce(const struct streampool_graph_memory_t *memory,
+                                                     const struct streampool_queue_t *queue,
+                                                     struct streampool_capture_t **capture);
+
+/**
+ * Ends the announcement and destroys its handle, after the vendor's call that ends the capture.
+ */
+enum streampool_status_t streampool_capture_end(struct streampool_capture_t *capture);
+
+/**
+ * Gets the vendor's handle or ordinal for a device, and the context that its queues and memory
+ * belong to, which stays the back end's.
+ */
+enum streampool_status_t streampool_device_native(const struct streampool_device_t *device,
+                                                  size_t *native,
+                                                  void **context);
+
+/**
+ * Gets the device with a vendor's handle or ordinal, working in `context`: the same handle each
+ * time. On OpenCL and Level Zero that may be a context of the caller's, which then has pools of
+ * its own and must never be destroyed. On CUDA and HIP it is the device's primary context.
+ */
+enum streampool_status_t streampool_device_wrap(const char *backend,
+                                                size_t native,
+                                                void *context,
+                                                struct streampool_device_t **device);
+
+/**
+ * Gets this thread's current device of "cuda" or "hip", as `cudaGetDevice` and `hipGetDevice` do.
+ */
+enum streampool_status_t streampool_current_device(const char *backend,
+                                                   struct streampool_device_t **device);
+
+/**
+ * As `cudaMallocAsync`, from the default pool of the stream's device; for a default stream, that
+ * is the current device. `streampool_cuda.h` wraps it with CUDA's types and error codes.
+ */
+enum streampool_status_t streampool_cuda_alloc(void **ptr, size_t size, void *stream);
+
+/**
+ * As `cudaFreeAsync`, for a block of any of streampool's CUDA pools.
+ */
+enum streampool_status_t streampool_cuda_free(void *ptr, void *stream);
+
+/**
+ * As `hipMallocAsync`, from the default pool of the stream's device; for a default stream, that
+ * is the current device. `streampool_hip.h` wraps it with HIP's types and error codes.
+ */
+enum streampool_status_t streampool_hip_alloc(void **ptr, size_t size, void *stream);
+
+/**
+ * As `hipFreeAsync`, for a block of any of streampool's HIP pools.
+ */
+enum streampool_status_t streampool_hip_free(void *ptr, void *stream);
+
+/**
+ * The `device_alloc` of cuDSS's and cuQuantum's memory handlers. `context` is a pool, or null for
+ * what `streampool_cuda_alloc` would use. Returns a `streampool_status_t`.
+ */
+int streampool_handler_alloc(void *context, void **ptr, size_t size, struct CUstream_st *stream);
+
+/**
+ * The `device_free` that goes with `streampool_handler_alloc`. `size` is not needed.
+ */
+int streampool_handler_free(void *context, void *ptr, size_t size, struct CUstream_st *stream);
+
+/**
+ * The `alloc_fn` of PyTorch's `CUDAPluggableAllocator`, from the default pool of `device`.
+ *
+ * PyTorch would put a null pointer in a tensor, so where PyTorch is loaded a failure throws
+ * `std::runtime_error`, which Python sees as a `RuntimeError`. Elsewhere it returns null.
+ */
+void *streampool_torch_alloc(size_t size, int device, void *stream);
+
+/**
+ * The `free_fn` that goes with `streampool_torch_alloc`. A failure is written to standard error.
+ */
+void streampool_torch_free(void *ptr, size_t size, int device, void *stream);
+
+/**
+ * For `set_record_stream_fn`, without which `Tensor.record_stream` silently does nothing. The
+ * block's `streampool_torch_free` then waits for the stream's work up to that free.
+ */
+void streampool_torch_record_stream(void *ptr, void *stream);
+
+/**
+ * For `set_reset_fn`, which `torch.cuda.empty_cache` calls. Waits for each device whose default
+ * pool is in use, and trims that pool.
+ */
+void streampool_torch_empty_cache(void);
+
+/**
+ * Makes a back end of `count` devices, one for each of `contexts`, and writes their handles to
+ * `devices`. The table is copied. The callbacks and contexts must stay valid as long as the
+ * process, and can end the back end's life by returning `STREAMPOOL_SHUT_DOWN`.
+ */
+enum streampool_status_t streampool_backend_create(const struct streampool_backend_t *backend,
+                                                   void *const *contexts,
+                                                   size_t count,
+                                                   struct streampool_device_t **devices);
 
 #ifdef __cplusplus
 }  // extern "C"

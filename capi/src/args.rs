@@ -67,7 +67,7 @@ pub(crate) fn choose<T, U: Copy>(value: &MaybeUninit<T>, all: &[U], name: &str) 
 const LARGEST_STRUCT: usize = 4096;
 
 /// The `struct_size` at the start of a caller's struct.
-unsafe fn size_at<T>(theirs: *const T, name: &str) -> Outcome<usize> {
+pub(crate) unsafe fn size_at<T>(theirs: *const T, name: &str) -> Outcome<usize> {
     // SAFETY: the caller's struct starts with its size.
     let size = *unsafe { theirs.cast::<usize>().as_ref() }.ok_or_else(|| Failure::null(name))?;
     if size == 0 || size > LARGEST_STRUCT || !size.is_multiple_of(size_of::<usize>()) {
@@ -77,7 +77,8 @@ unsafe fn size_at<T>(theirs: *const T, name: &str) -> Outcome<usize> {
     Ok(size)
 }
 
-/// Reads a struct of any version. `T` starts with `struct_size`, and all zeros is its default.
+/// Reads a struct of any version; new fields start past the old size, never in its padding.
+/// `T` starts with `struct_size`, and all zeros is its default.
 pub(crate) unsafe fn read_struct<T>(theirs: *const T, name: &str) -> Outcome<T> {
     // SAFETY: the caller's struct has as many bytes as it says, and zeros are a valid `T`.
     unsafe {

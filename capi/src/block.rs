@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 
-use streampool::{DevicePtr, Pool, Request};
+use streampool::{DevicePtr, Request, Result};
 
 use crate::args::{cleared, need, read_struct};
 use crate::device::streampool_device_t;
 use crate::lookup::with_pool_of;
 use crate::pool::streampool_pool_t;
 use crate::queue::streampool_queue_t;
-use crate::status::{Failure, Outcome, STREAMPOOL_FORKED, boundary, streampool_status_t};
+use crate::status::{
+    Outcome, STREAMPOOL_FORKED, STREAMPOOL_SHUT_DOWN, boundary, status_of, streampool_status_t,
+};
 
 /// Allocates `size` bytes, for work put on `queue` from now on and for queues that are ordered
 /// after that. Does not wait for the device, but for a last attempt before running out of memory.
@@ -41,28 +43,26 @@ pub unsafe extern "C" fn streampool_free(
     boundary(|| {
         need!(queue);
         // SAFETY: the caller's promises.
-        unsafe { free(queue, ptr) }
+        Ok(unsafe { free(queue, ptr) }?)
     })
 }
 
 #[inline(always)]
-pub(crate) unsafe fn free(queue: &streampool_queue_t, ptr: *mut c_void) -> Outcome {
+pub(crate) unsafe fn free(queue: &streampool_queue_t, ptr: *mut c_void) -> Result<()> {
+    let ptr = DevicePtr::from_ptr(ptr);
     // SAFETY: the caller's promises.
-    free_by(queue.device, ptr, |pool, ptr| unsafe { pool.free_raw(queue.on(), ptr) })
+    unless_too_late(with_pool_of(queue.device, ptr, |pool| unsafe {
+        pool.free_raw(queue.on(), ptr)
+    }))
 }
 
+/// In a forked child, or once the driver has shut down, there is nothing left to free.
 #[inline(always)]
-fn free_by(
-    device: &'static streampool_device_t,
-    ptr: *mut c_void,
-    free: impl Fn(&Pool, DevicePtr) -> streampool::Result<()>,
-) -> Outcome {
-    let ptr = DevicePtr::from_ptr(ptr);
-    if ptr.is_null() {
-        return Ok(());
-    }
-    match with_pool_of(device, ptr, |pool| free(pool, ptr)) {
-        Err(Failure(STREAMPOOL_FORKED)) => Ok(()),
+pub(crate) fn unless_too_late(freed: Result<()>) -> Result<()> {
+    match freed {
+        Err(error) if matches!(status_of(&error), STREAMPOOL_FORKED | STREAMPOOL_SHUT_DOWN) => {
+            Ok(())
+        }
         freed => freed,
     }
 }
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn streampool_free_bare(
     boundary(|| {
         need!(device);
         // SAFETY: the caller's stream is alive for this call, and it keeps a free's promises.
-        unsafe { free(&streampool_queue_t::bare(device.forever(), stream), ptr) }
+        Ok(unsafe { free(&streampool_queue_t::bare(device.forever(), stream), ptr) }?)
     })
 }
 
@@ -148,8 +148,10 @@ pub unsafe extern "C" fn streampool_free_idle(
 ) -> streampool_status_t {
     boundary(|| {
         need!(device);
+        let ptr = DevicePtr::from_ptr(ptr);
         // SAFETY: the caller's promises.
-        free_by(device.forever(), ptr, |pool, ptr| unsafe { pool.free_idle(ptr) })
+        let freed = with_pool_of(device.forever(), ptr, |pool| unsafe { pool.free_idle(ptr) });
+        Ok(unless_too_late(freed)?)
     })
 }
 
@@ -163,14 +165,11 @@ pub extern "C" fn streampool_record_use(
 ) -> streampool_status_t {
     boundary(|| {
         need!(queue);
-        record_use(queue, ptr)
+        Ok(record_use(queue, ptr)?)
     })
 }
 
-pub(crate) fn record_use(queue: &streampool_queue_t, ptr: *const c_void) -> Outcome {
+pub(crate) fn record_use(queue: &streampool_queue_t, ptr: *const c_void) -> Result<()> {
     let ptr = DevicePtr::from_ptr(ptr);
-    if ptr.is_null() {
-        return Ok(());
-    }
     with_pool_of(queue.device, ptr, |pool| pool.record_use(queue.on(), ptr))
 }

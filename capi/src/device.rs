@@ -1,15 +1,16 @@
 //! Devices, whose handles last as long as the process.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::AtomicBool;
 
-use streampool::{Backend, Device, Error, MemoryKind, Platform};
+use streampool::{Backend, Device, DevicePtr, Error, MemoryKind, Platform, Result};
 
 use crate::args::{cleared, lend, need, text, write_struct};
+use crate::fork::{process, starting};
 use crate::pool::{KINDS, streampool_pool_t};
 use crate::queue::streampool_queue_t;
-use crate::status::{Outcome, boundary, c_text, streampool_status_t};
+use crate::status::{Outcome, boundary, c_text, complain, status_of, streampool_status_t};
 
 /// A device. Each has one handle, which lasts as long as the process.
 pub struct streampool_device_t {
@@ -19,14 +20,17 @@ pub struct streampool_device_t {
     pub(crate) no_queue: OnceLock<streampool_queue_t>,
     default_pools: [OnceLock<streampool_pool_t>; KINDS.len()],
     all: OnceLock<&'static [streampool_device_t]>,
+    process: usize,
 }
 
 impl streampool_device_t {
-    /// Makes the handles of a platform's devices.
+    /// Makes the handles of a platform's devices. Call it within [`starting`].
     pub(crate) fn all_of(platform: &Platform) -> &'static [Self] {
+        // A C program has no logger, where these would otherwise go.
+        platform.on_error(|error| complain(error));
         let new = |device| {
             let (has_nested_pools, no_queue, default_pools, all) = Default::default();
-            Self { device, has_nested_pools, no_queue, default_pools, all }
+            Self { device, has_nested_pools, no_queue, default_pools, all, process: process() }
         };
         let all: &[Self] = Box::leak(platform.devices().into_iter().map(new).collect());
         for device in all {
@@ -41,19 +45,28 @@ impl streampool_device_t {
         self.all.get().expect("it is set before the handle is seen")
     }
 
-    pub(crate) fn sibling(&self, ordinal: usize) -> Outcome<&'static Self> {
+    pub(crate) fn sibling(&self, ordinal: usize) -> Result<&'static Self> {
         match self.siblings().get(ordinal) {
             Some(device) => Ok(device),
-            None => Err(self.device.platform().device(ordinal).expect_err("it is absent").into()),
+            None => Err(self.device.platform().device(ordinal).expect_err("it is absent")),
         }
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.process == process() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    pub(crate) fn made_default_pool(&self, kind: MemoryKind) -> Option<&streampool_pool_t> {
+        self.default_pools[crate::pool::kind_for_c(kind) as usize].get()
+    }
+
+    #[inline]
     pub(crate) fn forever(&self) -> &'static Self {
         &self.siblings()[self.device.ordinal()]
     }
 
     #[inline]
-    pub(crate) fn default_pool(&self, kind: MemoryKind) -> streampool::Result<&streampool_pool_t> {
+    pub(crate) fn default_pool(&self, kind: MemoryKind) -> Result<&streampool_pool_t> {
         let slot = &self.default_pools[crate::pool::kind_for_c(kind) as usize];
         if let Some(pool) = slot.get() {
             return Ok(pool);
@@ -64,36 +77,9 @@ impl streampool_device_t {
     }
 }
 
-/// Threads that are starting a back end.
-static STARTING: AtomicUsize = AtomicUsize::new(0);
-/// This process was forked while that went on, so the locks of start-up may be held for good.
-static FORKED_IN_START: AtomicBool = AtomicBool::new(false);
-
-/// Runs `start`, which may wait for other threads that start a back end.
-fn starting<T>(start: impl FnOnce() -> streampool::Result<T>) -> streampool::Result<T> {
-    extern "C" fn in_child() {
-        FORKED_IN_START.store(STARTING.load(Ordering::SeqCst) != 0, Ordering::SeqCst);
-    }
-    // No `Once`, which a child could inherit half run. A second handler does no harm.
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    if !WATCHING.load(Ordering::SeqCst) {
-        // SAFETY: the handler only touches atomics, which is allowed after a fork.
-        let status = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        assert_eq!(status, 0, "no host memory left for a fork handler");
-        WATCHING.store(true, Ordering::SeqCst);
-    }
-    if FORKED_IN_START.load(Ordering::SeqCst) {
-        return Err(Error::Forked);
-    }
-    STARTING.fetch_add(1, Ordering::SeqCst);
-    let started = start();
-    STARTING.fetch_sub(1, Ordering::SeqCst);
-    started
-}
-
 /// The devices of a built-in back end, of which there is at least one.
 #[inline]
-pub(crate) fn devices(backend: Backend) -> streampool::Result<&'static [streampool_device_t]> {
+pub(crate) fn devices(backend: Backend) -> Result<&'static [streampool_device_t]> {
     static FOUND: [OnceLock<&[streampool_device_t]>; Backend::ALL.len()] =
         [const { OnceLock::new() }; _];
     let slot = &FOUND[Backend::ALL.iter().position(|&b| b == backend).expect("it lists them all")];
@@ -185,8 +171,8 @@ pub unsafe extern "C" fn streampool_device_info(
         let found = device.device.info();
         let ours = streampool_device_info_t {
             struct_size: 0,
-            backend: c_text(device.device.platform().name()).map(|byte| byte as c_char),
-            name: c_text(&found.name).map(|byte| byte as c_char),
+            backend: c_text(device.device.platform().name()),
+            name: c_text(&found.name),
             ordinal: device.device.ordinal(),
             total_memory: found.total_memory,
             uuid: found.uuid.unwrap_or_default(),
@@ -206,5 +192,32 @@ pub extern "C" fn streampool_device_synchronize(
     boundary(|| {
         need!(device);
         Ok(device.device.synchronize()?)
+    })
+}
+
+/// Sends failures of `device`'s back end that have no caller, as in a destroy, to `handler` rather
+/// than to standard error. It runs on any thread, with no lock held.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_on_error(
+    device: Option<&streampool_device_t>,
+    handler: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            status: streampool_status_t,
+            message: *const c_char,
+        ),
+    >,
+    user: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(device, handler);
+        device.check_process()?;
+        let user = DevicePtr::from_ptr(user);
+        device.device.platform().on_error(move |error| {
+            let message = c_text::<1024>(&error.to_string());
+            // SAFETY: the caller's function takes its own pointer, on any thread.
+            unsafe { handler(user.as_ptr(), status_of(error), message.as_ptr()) }
+        });
+        Ok(())
     })
 }

@@ -15,7 +15,24 @@ pub mod pool;
 
 pub mod block;
 
+pub mod event;
+
+pub mod work;
+
+pub mod inspect;
+
+pub mod hint;
+
+pub mod hold;
+
+pub mod native;
+
+pub mod adopt;
+
+pub mod backend;
+
 mod args;
+mod fork;
 mod lookup;
 
 /// cbindgen:ignore

@@ -3,10 +3,9 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
-use streampool::{DevicePtr, Error, Misuse, Pool};
+use streampool::{DevicePtr, Error, Misuse, Pool, Result};
 
 use crate::device::streampool_device_t;
-use crate::status::{Failure, Outcome, STREAMPOOL_FOREIGN_POINTER};
 
 struct Found {
     device: &'static streampool_device_t,
@@ -19,38 +18,33 @@ thread_local! {
 }
 
 /// The pool of `ptr` on `device`, or else on another device of its back end.
-pub(crate) fn pool_of(device: &streampool_device_t, ptr: DevicePtr) -> Outcome<Pool> {
+pub(crate) fn pool_of(device: &streampool_device_t, ptr: DevicePtr) -> Result<Pool> {
     let others = device.siblings().iter().filter(|&other| !std::ptr::eq(other, device));
-    for device in std::iter::once(device).chain(others) {
-        if let Some(pool) = device.device.pool_of(ptr)? {
-            return Ok(pool);
-        }
-    }
-    let backend = device.device.platform().name();
-    let message = format_args!("{ptr} is in no pool of the {backend} back end");
-    Err(Failure::new(STREAMPOOL_FOREIGN_POINTER, message))
+    let mut devices = std::iter::once(device).chain(others);
+    let found = devices.find_map(|device| device.device.pool_of(ptr).transpose());
+    found.unwrap_or(Err(Misuse::ForeignPointer(ptr).into()))
 }
 
-/// Runs `call` on the pool of `ptr`. It may first be run on another pool, which it must leave
-/// unchanged and call the pointer foreign to.
+/// Runs `call` on the pool of `ptr`, unless that is null. It may first be run on another pool,
+/// which it must leave unchanged.
 #[inline(always)]
 pub(crate) fn with_pool_of(
     device: &'static streampool_device_t,
     ptr: DevicePtr,
-    call: impl Fn(&Pool) -> streampool::Result<()>,
-) -> Outcome {
+    call: impl Fn(&Pool) -> Result<()>,
+) -> Result<()> {
     // The entry is out of its cell during the call, whose callbacks may come here again.
-    let tried = LAST.try_with(|cell| {
-        let last = cell.take()?;
+    let done = LAST.try_with(|cell| {
+        let Some(last) = cell.take() else { return Ok(false) };
         let applies =
             std::ptr::eq(last.device, device) && !device.has_nested_pools.load(Ordering::Relaxed);
-        let result = applies.then(|| call(&last.pool));
+        let result = if applies { call(&last.pool).map(|()| true) } else { Ok(false) };
         cell.set(Some(last));
         result
     });
-    match tried {
-        Ok(Some(Ok(()))) => Ok(()),
-        Ok(Some(Err(error))) if !is_elsewhere(&error) => Err(error.into()),
+    match done {
+        Ok(Ok(true)) => Ok(()),
+        Ok(Err(error)) if !is_elsewhere(&error) => Err(error),
         _ => search(device, ptr, &call),
     }
 }
@@ -64,8 +58,11 @@ fn is_elsewhere(error: &Error) -> bool {
 fn search(
     device: &'static streampool_device_t,
     ptr: DevicePtr,
-    call: &dyn Fn(&Pool) -> streampool::Result<()>,
-) -> Outcome {
+    call: &dyn Fn(&Pool) -> Result<()>,
+) -> Result<()> {
+    if ptr.is_null() {
+        return Ok(());
+    }
     let pool = pool_of(device, ptr)?;
     call(&pool)?;
     if *pool.device() == device.device {

@@ -48,13 +48,15 @@ pub enum streampool_status_t {
     STREAMPOOL_FORKED = 14,
     /// A bug in streampool.
     STREAMPOOL_INTERNAL_ERROR = 15,
+    /// A hint would have been ignored, and the back end is strict.
+    STREAMPOOL_ADAPTER_SPECIFIC = 16,
 }
 
 const MESSAGE_BYTES: usize = 1024;
 
 thread_local! {
     /// It has no destructor, so that exit handlers still have it.
-    static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
+    static MESSAGE: Cell<[c_char; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
 }
 
 /// Why this thread's last failed call failed, or an empty string. A success leaves it as it is.
@@ -71,11 +73,19 @@ pub extern "C" fn streampool_version() -> *const c_char {
 }
 
 /// `text` as a C string in an array, cut to fit.
-pub(crate) fn c_text<const N: usize>(text: &str) -> [u8; N] {
+pub(crate) fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     let mut bytes = [0; N];
     let len = text.floor_char_boundary(N - 1);
     bytes[..len].copy_from_slice(&text.as_bytes()[..len]);
-    bytes
+    bytes.map(|byte| c_char::from_ne_bytes([byte]))
+}
+
+/// Tells of a failure that has no caller to return to.
+pub(crate) fn complain(message: impl Display) {
+    // Not `eprintln`, whose lock a forked child could inherit held. There is nobody else to tell.
+    let line = format!("streampool: {message}\n");
+    // SAFETY: the buffer has that many bytes.
+    _ = unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
 /// A failure whose message this thread has been given.
@@ -113,7 +123,14 @@ impl Failure {
 impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
-        Self::new(status_of(&error), error)
+        match error {
+            // Rust's calls name a pool, and C's do not.
+            Error::Misuse(Misuse::ForeignPointer(ptr)) => Self::new(
+                STREAMPOOL_FOREIGN_POINTER,
+                format_args!("{ptr} is in no pool of this back end"),
+            ),
+            _ => Self::new(status_of(&error), error),
+        }
     }
 }
 
@@ -138,6 +155,7 @@ pub(crate) fn status_of(error: &Error) -> streampool_status_t {
         Error::Unavailable { .. } => STREAMPOOL_UNAVAILABLE,
         Error::Unsupported(_) => STREAMPOOL_UNSUPPORTED,
         Error::Setting { .. } => STREAMPOOL_BAD_SETTING,
+        Error::AdapterSpecific(_) => STREAMPOOL_ADAPTER_SPECIFIC,
         Error::Forked => STREAMPOOL_FORKED,
         _ => STREAMPOOL_INTERNAL_ERROR,
     }

@@ -40,6 +40,11 @@ use crate::{Backing, Device, DevicePtr, Error, Event, MemoryKind, On, Queue, Res
 pub struct PoolId(u64);
 
 impl PoolId {
+    /// The id as a number, for other languages.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+
     fn next() -> Self {
         use std::sync::atomic::{AtomicU64, Ordering};
         static NEXT: AtomicU64 = AtomicU64::new(1);
