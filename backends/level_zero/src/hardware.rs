@@ -28,6 +28,8 @@ pub(crate) struct Hardware {
     pub compute_group: u32,
     pub host_memory: bool,
     pub shared_memory: bool,
+    /// Whether the host may touch a shared allocation while the device works on another part of it.
+    pub concurrent_shared_access: bool,
     /// Whether it can use the shared memory of other devices.
     pub cross_device_memory: bool,
     /// Whether a page may be at two addresses at once. Intel's driver keeps one address for each
@@ -65,6 +67,7 @@ impl Hardware {
         info.uuid = Some(properties.uuid);
         info.accelerator = properties.r#type != ZE_DEVICE_TYPE_CPU;
         let usable = |capabilities| capabilities & ZE_MEMORY_ACCESS_CAP_FLAG_RW != 0;
+        let shared = access.sharedSingleDeviceAllocCapabilities;
         Ok(Self {
             api,
             handle,
@@ -72,7 +75,8 @@ impl Hardware {
             max_alloc: properties.maxMemAllocSize as usize,
             compute_group: compute_group as u32,
             host_memory: usable(access.hostAllocCapabilities),
-            shared_memory: usable(access.sharedSingleDeviceAllocCapabilities),
+            shared_memory: usable(shared),
+            concurrent_shared_access: shared & ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT != 0,
             cross_device_memory: usable(access.sharedCrossDeviceAllocCapabilities),
             maps_twice: properties.vendorId != INTEL,
             held: HELD.lock().entry(handle.0).or_default().clone(),

@@ -174,7 +174,11 @@ unsafe impl Provider for Memory {
     }
 
     fn host_accessible(&self) -> bool {
-        self.spec.kind != MemoryKind::Device
+        match self.spec.kind {
+            MemoryKind::Host => true,
+            MemoryKind::Shared => self.device.hardware().concurrent_shared_access,
+            _ => false,
+        }
     }
 
     fn allow_peer(&self, peer: usize) -> DriverResult<()> {

@@ -111,6 +111,9 @@ entry_points! {
         out.hostAllocCapabilities = capability(true);
         out.deviceAllocCapabilities = capability(true);
         out.sharedSingleDeviceAllocCapabilities = capability(rig.config.shared);
+        if rig.config.shared && rig.config.concurrent {
+            out.sharedSingleDeviceAllocCapabilities |= ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT;
+        }
         out.sharedCrossDeviceAllocCapabilities = capability(rig.config.shared && rig.config.peers);
         out.sharedSystemAllocCapabilities = capability(false);
         plain(out.stype, out.pNext, ZE_STRUCTURE_TYPE_DEVICE_MEMORY_ACCESS_PROPERTIES)

@@ -72,6 +72,8 @@ pub struct Config {
     pub peers: bool,
     /// Whether devices have shared memory.
     pub shared: bool,
+    /// Whether the host and a device may touch one shared allocation at once.
+    pub concurrent: bool,
     /// Whether it is Intel's, which maps a page at one address at a time.
     pub intel: bool,
 }
@@ -85,6 +87,7 @@ impl Default for Config {
             current: true,
             peers: true,
             shared: true,
+            concurrent: true,
             intel: true,
         }
     }

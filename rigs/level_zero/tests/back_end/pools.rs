@@ -5,7 +5,7 @@ use streampool_level_zero::{platform, platform_in, with_list};
 use streampool_level_zero_rig::{Config, run_in_child};
 use streampool_pool::backend::RawQueue;
 use streampool_pool::{
-    Backing, Device, Error, MemoryKind, On, Ownership, Platform, Pool, QueueOptions,
+    Backing, Device, Error, MemoryKind, Misuse, On, Ownership, Platform, Pool, QueueOptions,
 };
 
 use crate::user::User;
@@ -79,6 +79,24 @@ rig_tests! {
         block.read(6 * GIB - 4, &mut read).unwrap();
         assert_eq!(&read, b"last");
         drop(block);
+        device.synchronize().unwrap();
+    }
+
+    // The device may be working on another block of the same slab.
+    fn without_concurrent_access_shared_bytes_are_copied_but_not_borrowed(_, concurrent: false) {
+        let device = device();
+        let queue = device.create_queue().unwrap();
+        let [mut host, mut shared] = [MemoryKind::Host, MemoryKind::Shared]
+            .map(|kind| device.default_pool(kind).unwrap().alloc(&queue, 4).unwrap());
+        let refused = shared.bytes().unwrap_err();
+        assert!(matches!(refused, Error::Misuse(Misuse::NoHostAccess(_))), "{refused}");
+
+        let mut read = [0; 4];
+        host.bytes_mut().unwrap().copy_from_slice(b"copy");
+        shared.copy_from(&host).unwrap();
+        shared.read(0, &mut read).unwrap();
+        assert_eq!(&read, b"copy");
+        drop((host, shared));
         device.synchronize().unwrap();
     }
 
