@@ -19,7 +19,7 @@ pub(crate) fn is_child() -> bool {
 
 /// The directory that holds `ze_api.h`.
 pub fn headers() -> PathBuf {
-    installed("usr/include/level_zero")
+    installed("../level-zero-headers/usr/include/level_zero")
 }
 
 /// What a test's process did.

@@ -1,4 +1,4 @@
-//! The back end's declarations, compiled against the real `ze_api.h`.
+//! The back end's declarations and the test driver's tables, compiled against the real headers.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -30,18 +30,20 @@ fn conditions() -> Vec<String> {
     constants.chain(sizes).chain(fields).chain(functions).collect()
 }
 
+fn assertions(conditions: &[String]) -> String {
+    conditions.iter().map(|it| format!("_Static_assert({it}, {it:?});\n")).collect()
+}
+
 /// The compiler's complaints.
-fn compile(conditions: &[String]) -> Result<(), String> {
+fn compile(source: &str) -> Result<(), String> {
     let mut cc = Command::new("cc")
-        .args(["-fsyntax-only", "-xc", "-", "-include", "ze_api.h", "-I"])
+        .args(["-fsyntax-only", "-xc", "-", "-include", "ze_ddi.h", "-DCHECK_SLOTS", "-I"])
         .arg(streampool_level_zero_rig::headers())
         .args(["-Du8=uint8_t", "-Du32=uint32_t", "-Du64=uint64_t", "-Dusize=size_t"])
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let source: String =
-        conditions.iter().map(|it| format!("_Static_assert({it}, {it:?});\n")).collect();
     cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     let output = cc.wait_with_output().unwrap();
     if output.status.success() {
@@ -52,14 +54,23 @@ fn compile(conditions: &[String]) -> Result<(), String> {
 }
 
 #[test]
-#[ignore = "needs .ci/rigs/level-zero"]
+#[ignore = "needs .ci/rigs/level-zero-headers"]
 fn constants_layouts_and_signatures_match() {
-    compile(&conditions()).unwrap_or_else(|complaints| panic!("{complaints}"));
+    compile(&assertions(&conditions())).unwrap_or_else(|complaints| panic!("{complaints}"));
 }
 
 #[test]
-#[ignore = "needs .ci/rigs/level-zero"]
+#[ignore = "needs .ci/rigs/level-zero-headers"]
 fn a_wrong_signature_is_caught() {
     let wrong = conditions().pop().unwrap().replace("ze_context_handle_t", "ze_device_handle_t");
-    assert!(compile(&[wrong]).unwrap_err().contains("static assertion failed"));
+    assert!(compile(&assertions(&[wrong])).unwrap_err().contains("static assertion failed"));
+}
+
+#[test]
+#[ignore = "needs .ci/rigs/level-zero-headers"]
+fn the_test_drivers_slots_match_and_a_wrong_one_is_caught() {
+    let tables = include_str!("../../tables.c");
+    compile(tables).unwrap_or_else(|complaints| panic!("{complaints}"));
+    let wrong = tables.replace("F(Device, Get, 0)", "F(Device, Get, 1)");
+    assert!(compile(&wrong).unwrap_err().contains("static assertion failed"));
 }
