@@ -76,7 +76,9 @@ impl Program {
     /// Links `libNAME.so` from `folder`, where it is also found at run time.
     pub fn library(self, folder: &Path, name: &str) -> Self {
         let folder = folder.display();
-        self.flag(format!("-L{folder}")).flag(format!("-Wl,-rpath,{folder}")).flag(format!("-l{name}"))
+        self.flag(format!("-L{folder}"))
+            .flag(format!("-Wl,-rpath,{folder}"))
+            .flag(format!("-l{name}"))
     }
 
     /// Checks that it compiles.

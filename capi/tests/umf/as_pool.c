@@ -84,6 +84,24 @@ static void realloc_keeps_the_contents(void) {
     OK(umfPoolGetLastAllocationError(pool));
 }
 
+static void a_free_comes_after_the_devices_work(void) {
+    streampool_queue_t *queue;
+    size_t size = counted.capacity = 32 * MIB;
+    void *block = umfPoolMalloc(pool, size);
+    OK(streampool_queue_create(params.device, &queue));
+    for (int byte = 1; byte <= 16; byte++) OK(streampool_fill(queue, block, byte, size));
+    OK(umfPoolFree(pool, block));
+    EXPECT((block = umfPoolMalloc(pool, size)));
+    memset(block, 99, size);
+    OK(streampool_queue_synchronize(queue));
+    EXPECT(all_are(block, 99, size));
+
+    /* Destroying the pool must not unmap the block under this one. */
+    OK(streampool_fill(queue, block, 0, size));
+    OK(umfPoolFree(pool, block));
+    OK(streampool_queue_destroy(queue));
+}
+
 static void misuse_is_refused(void) {
     size_t size;
     char *block = umfPoolMalloc(pool, 1024);
@@ -238,6 +256,11 @@ int main(void) {
         }
         settings_apply_and_bad_ones_are_refused();
     }
+
+    params.idle_frees = false;
+    pool = make_pool(counted_provider(), NULL);
+    a_free_comes_after_the_devices_work();
+    OK(umfPoolDestroy(pool));
 
     /* With no parameters, destroying the pool also takes back the blocks that were never freed. */
     OK(umfPoolCreate(streampool_umf_pool_ops(), counted_provider(), NULL,
