@@ -87,6 +87,8 @@ impl Device {
         }
         let block = self.locate(ptr)?;
         block.iter().try_for_each(|block| block.check_range(ptr, len))?;
+        // Memory that the driver does not know still ends with the address space.
+        Misuse::check_range(0, len, usize::MAX - ptr.addr())?;
 
         // Waiting for an event of a capture brings the queue into it.
         let capturing =

@@ -171,6 +171,8 @@ fn bad_ranges_and_flags_are_errors(t: &Fixture) -> Outcome {
         assert_eq!(refusal((ptr, 0), hint), Misuse::EmptyRange);
         assert_eq!(refusal((freed, KIB), hint), Misuse::DoubleFree(freed));
         assert!(matches!(refusal((DevicePtr::NULL, 1), hint), Misuse::UnknownHandle { .. }));
+        let endless = (DevicePtr::from_ptr(&raw const hint), usize::MAX);
+        assert!(matches!(refusal(endless, hint), Misuse::OutOfBounds { .. }));
         for (offset, len) in [(0, KIB + 1), (1, KIB), (1, usize::MAX)] {
             let expected = Misuse::OutOfBounds { offset, len, size: KIB };
             assert_eq!(refusal((ptr.offset(offset), len), hint), expected);
