@@ -1,5 +1,6 @@
 //! The function table.
 
+use std::error::Error;
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -19,11 +20,16 @@ impl Api {
             match unsafe { Library::new(LOADER) } {
                 // SAFETY: as above.
                 Ok(library) => Ok(unsafe { Self::resolve(Box::leak(Box::new(library))) }),
-                Err(error) => Err(format!("cannot load {LOADER}: {error}")),
+                Err(error) => Err(cannot_load(&error)),
             }
         };
         API.get_or_init(load).as_ref().map_err(String::as_str)
     }
+}
+
+/// The dynamic linker's own words are one level down.
+fn cannot_load(error: &dyn Error) -> String {
+    format!("cannot load {LOADER}: {}", error.source().unwrap_or(error))
 }
 
 functions! {
@@ -132,4 +138,16 @@ functions! {
         out: *mut ze_physical_mem_handle_t,
     );
     zePhysicalMemDestroy(context: ze_context_handle_t, page: ze_physical_mem_handle_t);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loader_that_cannot_be_opened_says_why() {
+        // SAFETY: a directory is no library, so nothing runs.
+        let error = unsafe { Library::new("/") }.unwrap_err();
+        assert!(cannot_load(&error).contains("Is a directory"), "{}", cannot_load(&error));
+    }
 }
