@@ -116,6 +116,10 @@ impl Closing {
     fn advance(&mut self, look: &mut Look) -> bool {
         let connection = &self.connection;
         let mut step = || {
+            // Closing a slab may wait for the device, which a capture forbids.
+            if connection.link().is_capturing() {
+                return Ok(false);
+            }
             for fence in self.fences.iter() {
                 if !look.is_complete(fence)? {
                     return Ok(false);

@@ -16,6 +16,8 @@ use crate::link::Link;
 use crate::sync::Arc;
 use crate::{DevicePtr, Result};
 
+type Answer = Result<Packet, ShareError>;
+
 pub(super) struct Connection {
     line: Arc<Line>,
     /// Held for the whole of an open, so that one request at a time awaits its answer.
@@ -40,7 +42,7 @@ struct Exporter {
 }
 
 pub(super) struct Books {
-    answers: Receiver<Packet>,
+    answers: Receiver<Answer>,
     last_hold: u64,
     /// By the start of the exporter's reservation or slab.
     mirrors: HashMap<usize, Mirror>,
@@ -203,14 +205,14 @@ impl RemoteHold {
 }
 
 impl Line {
-    fn ask(&self, answers: &Receiver<Packet>, request: &Message) -> Result<Packet, ShareError> {
+    fn ask(&self, answers: &Receiver<Answer>, request: &Message) -> Result<Packet, ShareError> {
         if !self.socket.send(request, &[], true)? {
             return Err(ShareError::Timeout);
         }
         let start = Instant::now();
         loop {
             let packet = match answers.recv_timeout(PATIENCE.saturating_sub(start.elapsed())) {
-                Ok(packet) => packet,
+                Ok(answer) => answer?,
                 Err(RecvTimeoutError::Timeout) => return Err(ShareError::Timeout),
                 Err(RecvTimeoutError::Disconnected) => return Err(ShareError::ExporterGone),
             };
@@ -225,14 +227,14 @@ impl Line {
     }
 
     /// The reader's life, which ends with the connection.
-    fn read(&self, answers: Sender<Packet>) {
+    fn read(&self, answers: Sender<Answer>) {
         let reports = &self.link.reports;
         loop {
             match self.socket.wait_readable().and_then(|()| self.socket.receive()) {
                 Ok(Received::Packet(packet)) => self.take(packet, &answers),
                 Ok(Received::Nothing) => {}
                 Ok(Received::End) => break,
-                Err(error) => break reports.keep(error.into()),
+                Err(error) => break drop(answers.send(Err(error))),
             }
             reports.deliver();
         }
@@ -245,7 +247,7 @@ impl Line {
         reports.deliver();
     }
 
-    fn take(&self, packet: Packet, answers: &Sender<Packet>) {
+    fn take(&self, packet: Packet, answers: &Sender<Answer>) {
         let hold = packet.message.hold;
         match packet.message.body {
             Body::Ready { finished } => return self.open_gates(hold, finished),
@@ -255,7 +257,7 @@ impl Line {
             _ => {}
         }
         // Nobody is waiting if the connection is being dropped.
-        drop(answers.send(packet));
+        drop(answers.send(Ok(packet)));
     }
 
     fn open_gates(&self, hold: u64, finished: bool) {

@@ -13,6 +13,9 @@ use crate::pool::Hold;
 use crate::sync::Arc;
 use crate::{Device, DevicePtr, Error, Misuse, On, Result};
 
+/// So that a block which stays open, and is handed over again and again, costs no more with time.
+const MOST_HOLDS: usize = 8;
+
 #[derive(Default)]
 pub(super) struct Imports(Mutex<Table>);
 
@@ -31,7 +34,7 @@ struct Table {
 struct Opened {
     /// Opens, less closes.
     count: usize,
-    /// One for each handle that it was opened with.
+    /// One for each of the latest handles that it was opened with.
     holds: Vec<(Key, Held)>,
     /// The work before each close so far.
     fences: Fences,
@@ -91,11 +94,16 @@ impl Exchange {
         } else {
             Held::Remote(Arc::new(self.open_remote(device, handle)?))
         };
-        let table = &mut *lock(&self.imports.0);
+        let mut table = lock(&self.imports.0);
         let opened = table.by_address.entry(held.ptr()).or_default();
         opened.count += 1;
         opened.holds.push((key, held.clone()));
+        let oldest = (opened.holds.len() > MOST_HOLDS).then(|| opened.holds.remove(0));
+        oldest.iter().for_each(|(key, _)| _ = table.by_handle.remove(key));
         table.by_handle.insert(key, held.clone());
+        drop(table);
+        // The newer holds keep the block, so this one waits for no work.
+        oldest.into_iter().for_each(|(_, held)| self.end(held, &Fences::default()));
         Ok(held)
     }
 
@@ -159,15 +167,17 @@ impl Exchange {
         let Opened { holds, fences, .. } = table.by_address.remove(&ptr).expect("it was found");
         holds.iter().for_each(|(key, _)| _ = table.by_handle.remove(key));
         drop(table);
-        for (_, held) in holds {
-            match held {
-                Held::Here(hold) => hold.close(&fences),
-                Held::Remote(hold) => {
-                    self.closer.add(hold.connection.clone(), Some(hold), fences.clone());
-                }
+        holds.into_iter().for_each(|(_, held)| self.end(held, &fences));
+        Ok(())
+    }
+
+    fn end(&self, held: Held, fences: &Fences) {
+        match held {
+            Held::Here(hold) => hold.close(fences),
+            Held::Remote(hold) => {
+                self.closer.add(hold.connection.clone(), Some(hold), fences.clone())
             }
         }
-        Ok(())
     }
 
     /// Fails if the exporter's work on an open block will never finish.
