@@ -63,6 +63,10 @@ calls! {
     ImportEvent "import_event",
     DropImportedEvent "drop_imported_event",
     Query "query",
+    Export "export",
+    Import "import",
+    CloseSlab "close_slab",
+    Gate "gate",
 }
 
 #[derive(Clone, Copy, Debug)]

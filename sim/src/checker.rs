@@ -13,7 +13,7 @@ use crate::ViolationKind::{BadAccess, DeadHandle, EarlyRelease, Overlap, Race};
 use crate::clock::{Clock, QueueId, Stamp};
 use crate::contents::clip;
 use crate::demand::Demand;
-use crate::memory::{Region, Spans};
+use crate::memory::{Region, Span, Spans};
 use crate::queues::Queues;
 use crate::work::Task;
 use crate::world::{Site, World};
@@ -228,7 +228,7 @@ impl World {
         if self.checker.active && !matches!(task, Task::Prefetch) {
             for span in spans {
                 for (range, mut cell) in self.checker.cover(&span.physical) {
-                    self.check_access(access, &new, &cell, span.shift());
+                    self.check_access(access, &new, &cell, span);
                     cell.uses
                         .add(Use { former: replay && cell.owner.is_none(), ..new }, &self.queues);
                     self.checker.cells.insert(range, cell);
@@ -237,11 +237,11 @@ impl World {
         }
     }
 
-    fn check_access(&mut self, access: &Access, new: &Use, cell: &Cell, shift: usize) {
+    fn check_access(&mut self, access: &Access, new: &Use, cell: &Cell, span: &Span) {
         match (cell.owner, access.captured) {
             // Graphs reuse their own memory, and may share it.
             (Some(owner), Some(_)) if owner.captured => {}
-            (Some(owner), _) if owner.shift != shift => {
+            (Some(owner), _) if owner.shift != span.shift() && !span.imported => {
                 self.report(Overlap, format_args!("{new} reaches, by another address, {owner}"));
             }
             (Some(owner), Some(captured)) if owner.id > captured => {

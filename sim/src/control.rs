@@ -237,7 +237,7 @@ impl Sim {
         let id = self.act_on("hold", stream.into(), |world, queue| {
             world.forbid_capturing(queue)?;
             let id = world.next_id();
-            world.schedule.holds.insert(id, thread::current().id());
+            world.schedule.holds.insert(id, Some(thread::current().id()));
             world.enqueue(queue, Clock::default(), Action::Gate(id));
             Ok(id)
         });

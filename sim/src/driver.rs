@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use streampool_pool::backend::{
-    Captures, DefaultQueue, DeviceInfo, Driver, DriverResult, Fencing, Hints, Identity, MemorySpec,
-    Natives, Provider, QueueInfo, RawEvent, RawQueue,
+    Captures, DefaultQueue, DeviceInfo, Driver, DriverResult, Fencing, GateOpener, Hints, Identity,
+    MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
 };
 use streampool_pool::{DevicePtr, Order};
 
@@ -65,7 +65,7 @@ unsafe impl Driver for SimDriver {
     }
 
     fn provider(&self, spec: MemorySpec) -> DriverResult<Arc<dyn Provider>> {
-        Ok(Arc::new(SimProvider::new(self.clone(), spec.kind)))
+        Ok(Arc::new(SimProvider::new(self.clone(), spec)))
     }
 
     fn create_queue(&self, order: Order) -> DriverResult<RawQueue> {
@@ -216,6 +216,10 @@ unsafe impl Driver for SimDriver {
         let clock = world.queues.end_of_device(self.ordinal);
         world.events.all.insert(event.0, Event { device: self.ordinal, clock, capture: None });
         Ok(true)
+    }
+
+    unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
+        self.close_gate(queue)
     }
 
     fn captures(&self) -> Option<&dyn Captures> {

@@ -153,6 +153,11 @@ impl Sim {
         Some(region.physical + (ptr.addr() - base))
     }
 
+    /// The size of a page, if there is one with that handle.
+    pub fn page_size(&self, page: streampool_pool::backend::RawPage) -> Option<usize> {
+        self.shared.lock().memory.pages.get(&page.0).map(|page| page.size)
+    }
+
     /// The `SET_` flags in force on one byte of shared memory.
     pub fn advice(&self, ptr: DevicePtr) -> Advice {
         let advice = |physical| self.shared.lock().memory.advice.get(&physical).copied();

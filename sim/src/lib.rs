@@ -37,6 +37,7 @@ mod optional;
 mod provider;
 mod queues;
 mod schedule;
+mod sharing;
 mod violation;
 mod work;
 mod world;

@@ -20,7 +20,7 @@ use crate::world::World;
 
 /// Device addresses, which are clear of the host's.
 const ADDRESSES: Range<usize> = 1 << 56..1 << 57;
-const SLAB_ALIGNMENT: usize = 512;
+pub(crate) const SLAB_ALIGNMENT: usize = 512;
 
 /// A set of devices, one bit each.
 pub(crate) type Devices = Arc<AtomicU64>;
@@ -34,6 +34,8 @@ pub(crate) struct Region {
     pub page: Option<RawPage>,
     pub granted: Devices,
     pub host: Option<Arc<MmapRaw>>,
+    /// Whether it leads to memory that another platform exported.
+    pub imported: bool,
     /// The work that went through these addresses.
     pub uses: Uses,
 }
@@ -43,6 +45,7 @@ pub(crate) struct Page {
     pub physical: usize,
     pub device: usize,
     mappings: usize,
+    imported: bool,
 }
 
 /// Addresses that are contiguous both virtually and physically.
@@ -52,6 +55,7 @@ pub(crate) struct Span {
     pub physical: Range<usize>,
     /// Keeps real memory alive for work that was left running over a freed slab.
     pub host: Option<Arc<MmapRaw>>,
+    pub imported: bool,
 }
 
 impl Span {
@@ -72,6 +76,7 @@ pub(crate) struct Memory {
     pub held: HashMap<(usize, MemoryKind), usize>,
     pub peak_held: usize,
     pub advice: RangeMap<usize, Advice>,
+    pub exports: crate::sharing::Exports,
     unused: RangeSet<usize>,
     next_physical: usize,
 }
@@ -91,7 +96,7 @@ impl Memory {
     }
 
     /// Takes the lowest addresses that fit, so that freed ones soon come back.
-    fn take_addresses(&mut self, size: usize, alignment: usize) -> Option<usize> {
+    pub fn take_addresses(&mut self, size: usize, alignment: usize) -> Option<usize> {
         let range = self.unused.iter().find_map(|gap| {
             let base = gap.start.next_multiple_of(alignment);
             Some(base..base.checked_add(size)?).filter(|range| range.end <= gap.end)
@@ -138,6 +143,7 @@ impl World {
                     addr,
                     physical: start..start + len,
                     host: region.host.clone(),
+                    imported: region.imported,
                 }),
             }
             (addr, left) = (addr + len, left - len);
@@ -165,6 +171,9 @@ impl World {
     }
 
     fn drop_physical(&mut self, device: usize, kind: MemoryKind, range: Range<usize>) {
+        if self.memory.exports.leave(range.start) {
+            return;
+        }
         *self.memory.held.entry((device, kind)).or_default() -= range.len();
         self.contents.forget(range.clone());
         self.memory.advice.remove(range.clone());
@@ -192,7 +201,17 @@ impl World {
             (map.as_mut_ptr().expose_provenance(), Some(Arc::new(map)))
         };
         let (physical, uses) = (self.memory.take_physical(device, kind, size), Uses::default());
-        let region = Region { size, physical, device, kind, page: None, granted, host, uses };
+        let region = Region {
+            size,
+            physical,
+            device,
+            kind,
+            page: None,
+            granted,
+            host,
+            imported: false,
+            uses,
+        };
         self.memory.regions.insert(base, region);
         Ok(DevicePtr::new(base))
     }
@@ -251,9 +270,19 @@ impl World {
         self.check_granular(0, size)?;
         self.check_room(device, MemoryKind::Device, size)?;
         let physical = self.memory.take_physical(device, MemoryKind::Device, size);
+        Ok(self.add_page(device, physical, size, false))
+    }
+
+    pub fn add_page(
+        &mut self,
+        device: usize,
+        physical: usize,
+        size: usize,
+        imported: bool,
+    ) -> RawPage {
         let handle = 0x2000_0000_0000 + 16 * self.next_id() as usize;
-        self.memory.pages.insert(handle, Page { size, physical, device, mappings: 0 });
-        Ok(RawPage(handle))
+        self.memory.pages.insert(handle, Page { size, physical, device, mappings: 0, imported });
+        RawPage(handle)
     }
 
     fn page(&mut self, handle: RawPage, size: usize) -> DriverResult<&mut Page> {
@@ -278,7 +307,7 @@ impl World {
 
     pub fn map(&mut self, at: DevicePtr, handle: RawPage, size: usize) -> DriverResult<()> {
         self.check_granular(at.addr(), size)?;
-        let &mut Page { physical, device, .. } = self.page(handle, size)?;
+        let &mut Page { physical, device, imported, .. } = self.page(handle, size)?;
         let end = at.addr().saturating_add(size);
         let reservation = self.memory.reservations.range(..=at.addr()).next_back();
         if reservation.is_none_or(|(base, (size, _))| base + size < end) {
@@ -298,6 +327,7 @@ impl World {
             page: Some(handle),
             granted: Devices::default(),
             host: None,
+            imported,
             uses: Uses::default(),
         };
         self.memory.regions.insert(at.addr(), region);

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use streampool_pool::backend::{DriverResult, MemoryInfo, Pages, Provider, RawPage};
+use streampool_pool::backend::{
+    DriverResult, MemoryInfo, MemorySpec, Pages, Provider, RawPage, Sharing,
+};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::ViolationKind::BadCall;
@@ -14,14 +16,16 @@ use crate::{Call, SimDriver};
 pub(crate) struct SimProvider {
     driver: SimDriver,
     kind: MemoryKind,
+    shareable: bool,
     /// Who can reach this provider's slabs.
     granted: Devices,
 }
 
 impl SimProvider {
-    pub fn new(driver: SimDriver, kind: MemoryKind) -> Self {
+    pub fn new(driver: SimDriver, spec: MemorySpec) -> Self {
+        let MemorySpec { kind, shareable, .. } = spec;
         let granted = if kind == MemoryKind::Device { 1 << driver.ordinal } else { u64::MAX };
-        Self { driver, kind, granted: Arc::new(AtomicU64::new(granted)) }
+        Self { driver, kind, shareable, granted: Arc::new(AtomicU64::new(granted)) }
     }
 }
 
@@ -82,6 +86,10 @@ unsafe impl Provider for SimProvider {
 
     fn pages(&self) -> Option<&dyn Pages> {
         (self.driver.shared.config.pages && self.kind == MemoryKind::Device).then_some(self)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        (self.shareable && self.kind == MemoryKind::Device).then_some(&self.driver)
     }
 }
 

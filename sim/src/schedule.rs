@@ -35,13 +35,13 @@ pub(crate) struct Schedule {
     now: u64,
     /// The queues that have operations pending.
     busy: BTreeSet<QueueId>,
-    /// Who made each hold that has not ended.
-    pub holds: BTreeMap<u64, ThreadId>,
+    /// Who made each hold that has not ended. A gate is opened by some other thread.
+    pub holds: BTreeMap<u64, Option<ThreadId>>,
 }
 
 enum Obstacle {
     Empty,
-    Held(ThreadId),
+    Held(Option<ThreadId>),
     Needs(Stamp),
 }
 
@@ -98,7 +98,7 @@ impl World {
     }
 
     /// Runs `goal` and what it waits for, or names the thread whose hold is in the way.
-    pub fn run_until(&mut self, goal: Stamp) -> Result<(), ThreadId> {
+    pub fn run_until(&mut self, goal: Stamp) -> Result<(), Option<ThreadId>> {
         let mut goals = vec![goal];
         while let Some(&goal) = goals.last() {
             if self.queues.is_done(goal) {

@@ -166,7 +166,7 @@ impl Shared {
         let (site, start) = (world.site, Instant::now());
         while let Some(holder) = clock.stamps().find_map(|stamp| world.run_until(stamp).err()) {
             let patience = self.config.patience;
-            if holder == thread::current().id() && start.elapsed() >= patience {
+            if holder == Some(thread::current().id()) && start.elapsed() >= patience {
                 return world.refuse(ViolationKind::Deadlock, "this thread holds the queue");
             }
             let woken = self.released.wait_timeout(world, patience.max(MIN_SLEEP));

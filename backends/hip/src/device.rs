@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_int};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use streampool_pool::backend::{
-    Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, Hints,
-    Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
+    Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, GateOpener,
+    Hints, Identity, MemorySpec, Natives, Provider, QueueInfo, RawEvent, RawQueue,
 };
 use streampool_pool::{DevicePtr, Order};
 
@@ -96,7 +96,7 @@ unsafe impl Driver for HipDevice {
     }
 
     fn provider(&self, spec: MemorySpec) -> DriverResult<Arc<dyn Provider>> {
-        Ok(Arc::new(Memory::new(self.hip, self.ordinal, spec.kind, self.maps_pages)?))
+        Ok(Arc::new(Memory::new(self.hip, self.ordinal, spec, self.maps_pages)?))
     }
 
     fn create_queue(&self, order: Order) -> DriverResult<RawQueue> {
@@ -234,6 +234,11 @@ unsafe impl Driver for HipDevice {
             }
             hip.relaxed(|| call!(hip, hipStreamQuery(stream(queue)) except [hipErrorNotReady]))
         })
+    }
+
+    unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
+        // SAFETY: the stream is live.
+        unsafe { self.close_gate(queue) }
     }
 
     fn captures(&self) -> Option<&dyn Captures> {

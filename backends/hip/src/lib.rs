@@ -11,6 +11,7 @@ mod memory;
 mod natives;
 mod pages;
 mod runtime;
+mod sharing;
 mod sys;
 
 use std::error::Error as StdError;

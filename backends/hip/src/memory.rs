@@ -2,11 +2,14 @@
 
 use std::ffi::c_int;
 
-use streampool_pool::backend::{DriverError, DriverResult, MemoryInfo, Pages, Provider};
+use streampool_pool::backend::{
+    DriverError, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
+};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::pages::HipPages;
 use crate::runtime::{Runtime, call};
+use crate::sharing::HipSharing;
 use crate::sys::*;
 
 pub(crate) struct Memory {
@@ -14,21 +17,27 @@ pub(crate) struct Memory {
     device: c_int,
     kind: MemoryKind,
     pages: Option<HipPages>,
+    sharing: Option<HipSharing>,
 }
 
 impl Memory {
     pub fn new(
         hip: &'static Runtime,
         device: c_int,
-        kind: MemoryKind,
+        spec: MemorySpec,
         maps_pages: bool,
     ) -> DriverResult<Self> {
+        let MemorySpec { kind, shareable, .. } = spec;
         let pages = match kind {
-            MemoryKind::Device => maps_pages.then(|| HipPages::new(hip, device)).transpose()?,
+            MemoryKind::Device => {
+                maps_pages.then(|| HipPages::new(hip, device, shareable)).transpose()?
+            }
             MemoryKind::Host | MemoryKind::Shared => None,
             _ => return Err(DriverError::unsupported("hipMalloc", "HIP has no such memory")),
         };
-        Ok(Self { hip, device, kind, pages })
+        let sharing =
+            (shareable && kind == MemoryKind::Device).then_some(HipSharing { hip, device });
+        Ok(Self { hip, device, kind, pages, sharing })
     }
 }
 
@@ -121,5 +130,9 @@ unsafe impl Provider for Memory {
 
     fn pages(&self) -> Option<&dyn Pages> {
         self.pages.as_ref().map(|pages| pages as _)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.sharing.as_ref().map(|sharing| sharing as _)
     }
 }

@@ -19,10 +19,14 @@ fn location(id: c_int) -> MemLocation {
 }
 
 impl HipPages {
-    pub fn new(hip: &'static Runtime, device: c_int) -> DriverResult<Self> {
+    pub fn new(hip: &'static Runtime, device: c_int, shareable: bool) -> DriverResult<Self> {
         let prop = MemAllocationProp {
             type_: hipMemAllocationTypePinned,
-            requestedHandleType: hipMemHandleTypeNone,
+            requestedHandleType: if shareable {
+                hipMemHandleTypePosixFileDescriptor
+            } else {
+                hipMemHandleTypeNone
+            },
             location: location(device),
             win32HandleMetaData: 0,
             allocFlags: [0; 2],

@@ -61,6 +61,7 @@ constants! {
         hipHostMallocPortable = 1,
         hipHostMallocMapped = 2,
         hipMemAttachGlobal = 1,
+        hipIpcMemLazyEnablePeerAccess = 1,
     }
     hipMemcpyKind { hipMemcpyDefault = 4, }
     hipMemoryType {
@@ -83,7 +84,7 @@ constants! {
     }
     hipMemLocationType { hipMemLocationTypeDevice = 1, }
     hipMemAllocationType { hipMemAllocationTypePinned = 1, }
-    hipMemAllocationHandleType { hipMemHandleTypeNone = 0, }
+    hipMemAllocationHandleType { hipMemHandleTypeNone = 0, hipMemHandleTypePosixFileDescriptor = 1, }
     hipMemAccessFlags { hipMemAccessFlagsProtReadWrite = 3, }
     hipMemAllocationGranularity_flags { hipMemAllocationGranularityRecommended = 1, }
     hipStreamCaptureMode { hipStreamCaptureModeRelaxed = 2, }
@@ -116,6 +117,9 @@ pub struct MemAccessDesc {
     pub location: MemLocation,
     pub flags: c_uint,
 }
+
+#[repr(C)]
+pub struct IpcMemHandle(pub [u8; 64]);
 
 #[derive(Default)]
 #[repr(C)]
@@ -226,6 +230,13 @@ functions! {
     hipMemMap(ptr: usize, size: usize, offset: usize, page: usize, flags: u64);
     hipMemSetAccess(ptr: usize, size: usize, access: *const MemAccessDesc, count: usize);
     hipMemUnmap(ptr: usize, size: usize);
+
+    hipMemExportToShareableHandle(fd: *mut c_int, page: usize, how: c_uint, flags: u64);
+    hipMemImportFromShareableHandle(page: *mut usize, from: usize, how: c_uint);
+    hipIpcGetMemHandle(handle: *mut IpcMemHandle, ptr: usize);
+    hipIpcOpenMemHandle(ptr: *mut usize, handle: IpcMemHandle, flags: c_uint);
+    hipIpcCloseMemHandle(ptr: usize);
+    hipLaunchHostFunc(stream: usize, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
 
     hipThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     hipStreamGetCaptureInfo_v2(

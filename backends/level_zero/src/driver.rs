@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use streampool_pool::backend::{
-    DeviceInfo, Driver, DriverResult, Hints, Identity, MemorySpec, Natives, Provider, QueueInfo,
-    RawEvent, RawQueue,
+    DeviceInfo, Driver, DriverResult, GateOpener, Hints, Identity, MemorySpec, Natives, Provider,
+    QueueInfo, RawEvent, RawQueue,
 };
 use streampool_pool::{DevicePtr, Order};
 
@@ -183,6 +183,11 @@ unsafe impl Driver for LevelZero {
             self.context.lists.expect_foreign();
         }
         Ok(id.map_or(Identity::Unknown, Identity::Unique))
+    }
+
+    unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
+        // SAFETY: the caller's list is live.
+        unsafe { self.close_gate(queue) }
     }
 
     fn hints(&self) -> Option<&dyn Hints> {

@@ -14,6 +14,7 @@ mod lists;
 mod memory;
 mod natives;
 mod pages;
+mod sharing;
 mod signals;
 mod status;
 #[doc(hidden)]

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use streampool_pool::backend::{
-    DriverError, DriverResult, MemoryInfo, MemorySpec, Pages, Provider,
+    DriverError, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
 };
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::LevelZero;
 use crate::hardware::Hardware;
 use crate::pages::Virtual;
+use crate::sharing::exportable;
 use crate::status::{invalid, log_failure, output};
 use crate::sys::*;
 
@@ -18,10 +19,10 @@ const ALIGNMENT: usize = 256;
 
 /// One pool's source of memory.
 pub(crate) struct Memory {
-    device: LevelZero,
+    pub device: LevelZero,
     spec: MemorySpec,
     resident: Mutex<Resident>,
-    pages: Option<Virtual>,
+    pub pages: Option<Virtual>,
 }
 
 /// Each of these slabs of device memory is resident on each of these peers.
@@ -73,9 +74,10 @@ impl LevelZero {
 }
 
 impl Memory {
-    pub fn new(device: LevelZero, spec: MemorySpec) -> DriverResult<Self> {
+    pub fn new(device: LevelZero, mut spec: MemorySpec) -> DriverResult<Self> {
+        spec.shareable = spec.shareable && spec.kind == MemoryKind::Device && device.shares()?;
         let pages = match spec.kind {
-            MemoryKind::Device => Virtual::new(device.clone())?,
+            MemoryKind::Device => Virtual::new(device.clone(), spec.shareable)?,
             MemoryKind::Host if device.hardware().host_memory => None,
             MemoryKind::Shared if device.hardware().shared_memory => None,
             kind => {
@@ -110,7 +112,10 @@ impl Memory {
                 MemoryKind::Host => api.zeMemAllocHost(context, &on_host, size, ALIGNMENT, out),
                 MemoryKind::Shared => api
                     .zeMemAllocShared(context, &on_device, &on_host, size, ALIGNMENT, device, out),
-                _ => api.zeMemAllocDevice(context, &on_device, size, ALIGNMENT, device, out),
+                _ => exportable(self.spec.shareable, |next| {
+                    on_device.pNext = next;
+                    api.zeMemAllocDevice(context, &on_device, size, ALIGNMENT, device, out)
+                }),
             }
         })?;
         let slab = DevicePtr::from_ptr(ptr);
@@ -206,5 +211,9 @@ unsafe impl Provider for Memory {
 
     fn pages(&self) -> Option<&dyn Pages> {
         self.pages.as_ref().map(|pages| pages as _)
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        self.spec.shareable.then_some(self)
     }
 }

@@ -7,6 +7,7 @@ use streampool_pool::backend::{DriverResult, Pages, RawPage};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::LevelZero;
+use crate::sharing::exportable;
 use crate::status::{output, present};
 use crate::sys::*;
 
@@ -15,13 +16,14 @@ pub(crate) struct Virtual {
     context: ze_context_handle_t,
     device: LevelZero,
     granularity: usize,
+    shareable: bool,
     /// The size of each mapping, since residency is asked for one mapping at a time.
     mappings: Mutex<BTreeMap<DevicePtr, usize>>,
 }
 
 impl Virtual {
     /// `None` if the driver has no virtual memory.
-    pub fn new(device: LevelZero) -> DriverResult<Option<Self>> {
+    pub fn new(device: LevelZero, shareable: bool) -> DriverResult<Option<Self>> {
         let (api, context, hardware) =
             (device.context.api, device.context.handle, device.hardware());
         // The page size grows with the allocation, so that of the largest suits them all.
@@ -35,8 +37,24 @@ impl Virtual {
             context,
             device,
             granularity,
+            shareable,
             mappings: Mutex::default(),
         }))
+    }
+
+    /// Makes a page whose descriptor has the extension `next`.
+    pub fn create_with(&self, size: usize, next: *mut void) -> DriverResult<RawPage> {
+        const CALL: &str = "zePhysicalMemCreate";
+        let hardware = self.device.hardware();
+        hardware.check_size(CALL, size)?;
+        let mut desc = ze_physical_mem_desc_t { size, pNext: next, ..Default::default() };
+        let page = hardware.within_budget(CALL, size, || {
+            // SAFETY: the device is one of the context's.
+            output(|out| unsafe {
+                self.api.zePhysicalMemCreate(self.context, hardware.handle, &raw mut desc, out)
+            })
+        })?;
+        Ok(RawPage(page.0))
     }
 }
 
@@ -69,17 +87,7 @@ unsafe impl Pages for Virtual {
     }
 
     fn create(&self, size: usize) -> DriverResult<RawPage> {
-        const CALL: &str = "zePhysicalMemCreate";
-        let hardware = self.device.hardware();
-        hardware.check_size(CALL, size)?;
-        let mut desc = ze_physical_mem_desc_t { size, ..Default::default() };
-        let page = hardware.within_budget(CALL, size, || {
-            // SAFETY: the device is one of the context's.
-            output(|out| unsafe {
-                self.api.zePhysicalMemCreate(self.context, hardware.handle, &raw mut desc, out)
-            })
-        })?;
-        Ok(RawPage(page.0))
+        exportable(self.shareable, |next| self.create_with(size, next))
     }
 
     unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()> {

@@ -133,6 +133,11 @@ impl Signals {
         }
     }
 
+    /// A signal that the caller fires from the host.
+    pub fn for_host(&self) -> DriverResult<Arc<Signal>> {
+        Ok(self.signal(self.take()?, Origin::Pooled, None))
+    }
+
     /// # Safety
     ///
     /// `event` is a host-visible event of the context, and outlives every use of the signal.

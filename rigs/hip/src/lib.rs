@@ -10,6 +10,7 @@
 
 mod devices;
 mod memory;
+mod sharing;
 mod state;
 mod streams;
 
@@ -47,7 +48,13 @@ pub fn symbol<const MAJOR: c_int, const MINOR: c_int>(name: &str) -> *const c_vo
     match name {
         "hipRuntimeGetVersion" => version::<MAJOR, MINOR> as _,
         "hipStreamGetId" if (MAJOR, MINOR) < (7, 1) => null(),
-        _ => devices::find(name).or(streams::find(name)).or(memory::find(name)).unwrap_or(null()),
+        "hipMemImportFromShareableHandle" if (MAJOR, MINOR) < (7, 1) => {
+            sharing::import_by_address as _
+        }
+        _ => {
+            let modules = [devices::find, streams::find, memory::find, sharing::find];
+            modules.iter().find_map(|find| find(name)).unwrap_or(null())
+        }
     }
 }
 

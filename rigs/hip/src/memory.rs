@@ -152,6 +152,10 @@ api! {
         let device = device_of(prop)?;
         *handle = pages(device)?.create(size)?.0;
         tables().pages.insert(*handle, (device, size));
+        // The field after the type, which HIP 6 and 7 name differently.
+        if *prop.cast::<c_uint>().add(1) != 0 {
+            tables().exportable.insert(*handle);
+        }
     }
 
     fn hipMemRelease(handle: usize) {

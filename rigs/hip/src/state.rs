@@ -42,6 +42,8 @@ pub struct Tables {
     pub events: HashMap<usize, (usize, usize)>,
     /// Each page's device and size.
     pub pages: HashMap<usize, (usize, usize)>,
+    /// The pages that were made to be exported.
+    pub exportable: HashSet<usize>,
     /// Who may reach whom.
     pub peers: HashSet<(usize, usize)>,
     /// The stream of each capture whose graph was asked for.

@@ -114,6 +114,15 @@ rename! {
     hipMemSetAccess = cuMemSetAccess(ptr: Word, size: Word, list: Word, count: Word);
     hipMemUnmap = cuMemUnmap(ptr: Word, size: Word);
 
+    hipMemExportToShareableHandle =
+        cuMemExportToShareableHandle(fd: Word, page: Word, how: c_uint, flags: u64);
+    hipMemImportFromShareableHandle =
+        cuMemImportFromShareableHandle(page: Word, fd: Word, how: c_uint);
+    hipIpcGetMemHandle = cuIpcGetMemHandle(handle: Word, ptr: Word);
+    hipIpcOpenMemHandle = cuIpcOpenMemHandle_v2(ptr: Word, handle: hipIpcMemHandle_t, flags: c_uint);
+    hipIpcCloseMemHandle = cuIpcCloseMemHandle(ptr: Word);
+    hipLaunchHostFunc = cuLaunchHostFunc(stream: Word, function: Word, data: Word);
+
     hipThreadExchangeStreamCaptureMode = cuThreadExchangeStreamCaptureMode(mode: Word);
     hipStreamBeginCapture = cuStreamBeginCapture_v2(stream: Word, mode: c_uint);
     hipStreamEndCapture = cuStreamEndCapture(stream: Word, graph: Word);

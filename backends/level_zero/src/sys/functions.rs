@@ -47,6 +47,9 @@ functions! {
     zeDeviceGetCommandQueueGroupProperties(
         device: ze_device_handle_t, count: *mut u32, out: *mut ze_command_queue_group_properties_t,
     );
+    zeDeviceGetExternalMemoryProperties(
+        device: ze_device_handle_t, out: *mut ze_device_external_memory_properties_t,
+    );
     zeDeviceCanAccessPeer(device: ze_device_handle_t, peer: ze_device_handle_t, out: *mut u8);
     zeDeviceSynchronize(device: ze_device_handle_t);
     zeContextCreate(
@@ -136,6 +139,10 @@ functions! {
     zePhysicalMemCreate(
         context: ze_context_handle_t, device: ze_device_handle_t, desc: *mut ze_physical_mem_desc_t,
         out: *mut ze_physical_mem_handle_t,
+    );
+    zePhysicalMemGetProperties(
+        context: ze_context_handle_t, page: ze_physical_mem_handle_t,
+        out: *mut ze_physical_mem_properties_t,
     );
     zePhysicalMemDestroy(context: ze_context_handle_t, page: ze_physical_mem_handle_t);
 }

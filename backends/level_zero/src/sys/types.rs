@@ -58,6 +58,12 @@ constants! {
     ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC = 0x16,
     ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES = 0x17,
     ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC = 0x20,
+    ZE_STRUCTURE_TYPE_PHYSICAL_MEM_PROPERTIES = 0x0002_0040,
+    ZE_STRUCTURE_TYPE_DEVICE_EXTERNAL_MEMORY_PROPERTIES = 0xc,
+    ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC = 0x18,
+    ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD = 0x19,
+    ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD = 0x1a,
+    ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF = 1 << 1,
     ZE_INIT_DRIVER_TYPE_FLAG_GPU = 1,
     ZE_DEVICE_TYPE_GPU = 1,
     ZE_DEVICE_TYPE_CPU = 2,
@@ -155,4 +161,20 @@ structures! {
         pageSize: u64,
     }
     ze_physical_mem_desc_t = ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC { flags: u32, size: usize }
+    ze_physical_mem_properties_t = ZE_STRUCTURE_TYPE_PHYSICAL_MEM_PROPERTIES { id: u64, size: u64 }
+    ze_device_external_memory_properties_t = ZE_STRUCTURE_TYPE_DEVICE_EXTERNAL_MEMORY_PROPERTIES {
+        memoryAllocationImportTypes: u32,
+        memoryAllocationExportTypes: u32,
+        imageImportTypes: u32,
+        imageExportTypes: u32,
+    }
+    ze_external_memory_export_desc_t = ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC { flags: u32 }
+    ze_external_memory_import_fd_t = ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD {
+        flags: u32,
+        fd: i32,
+    }
+    ze_external_memory_export_fd_t = ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD {
+        flags: u32,
+        fd: i32,
+    }
 }

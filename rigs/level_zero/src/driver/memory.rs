@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use streampool_level_zero::sys::*;
-use streampool_pool::backend::{MemorySpec, Provider};
+use streampool_pool::backend::{Extent, MemorySpec, Provider, Sharing};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use super::devices::handle;
+use super::sharing::External;
 use super::{Failure, Outcome, Rig, State, plain};
 
 /// An allocation, or a mapping of a page.
@@ -20,6 +21,7 @@ pub(super) struct Region {
     /// One each, because the simulator opens all of a provider's slabs to a peer at once.
     provider: Arc<dyn Provider>,
     resident: BTreeSet<usize>,
+    external: External,
     read_mostly: bool,
     prefers_device: bool,
 }
@@ -87,6 +89,7 @@ impl Rig {
             kind,
             provider: self.device(device).provider(MemorySpec::new(kind))?,
             resident: BTreeSet::new(),
+            external: External::Private,
             read_mostly: false,
             prefers_device: false,
         })
@@ -101,7 +104,10 @@ impl Rig {
     ) -> Outcome {
         let mut state = self.enter(region.context)?;
         require!(region.size <= self.config.max_alloc, "past the largest single allocation");
-        let ptr = region.provider.alloc(region.size)?;
+        let ptr = match region.external.parcel() {
+            Some(parcel) => self.sim.driver(region.device).import_slab(parcel, region.size)?,
+            None => region.provider.alloc(region.size)?,
+        };
         require!(ptr.addr().is_multiple_of(align.max(1)), "the test driver cannot align so far");
         state.log.allocation_flags.extend(flags);
         state.regions.insert(ptr.addr(), region);
@@ -127,8 +133,10 @@ entry_points! {
         context: ze_context_handle_t, desc: *const ze_device_mem_alloc_desc_t, size: usize,
         align: usize, device: ze_device_handle_t, out: *mut *mut void,
     ) {
-        let region = rig.region(context, rig.ordinal(device)?, MemoryKind::Device, size)?;
-        rig.allocate(region, &[device_flags(*desc)?], align, out)
+        let mut region = rig.region(context, rig.ordinal(device)?, MemoryKind::Device, size)?;
+        region.external = External::requested((*desc).pNext)?;
+        let desc = ze_device_mem_alloc_desc_t { pNext: std::ptr::null_mut(), ..*desc };
+        rig.allocate(region, &[device_flags(desc)?], align, out)
     }
 
     fn zeMemAllocHost(
@@ -162,8 +170,14 @@ entry_points! {
         context: ze_context_handle_t, ptr: *const void,
         out: *mut ze_memory_allocation_properties_t, device: *mut ze_device_handle_t,
     ) {
-        plain((*out).stype, (*out).pNext, ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES)?;
+        require!((*out).stype == ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES, "the wrong stype");
         let mut state = rig.enter(context)?;
+        if !(*out).pNext.is_null() {
+            let slab = state.regions.get_mut(&ptr.addr()).filter(|slab| slab.context == context);
+            let (slab, extent) = (slab.ok_or("no such allocation")?, DevicePtr::from_ptr(ptr));
+            let driver = rig.sim.driver(slab.device);
+            return slab.external.export(&*driver, Extent::Slab(extent), (*out).pNext);
+        }
         let region = state.region_at(ptr.addr()).filter(|(_, region)| region.context == context);
         ((*out).r#type, *device) = match region.map(|(_, region)| (region.kind, region.device)) {
             Some((MemoryKind::Host, _)) => (ZE_MEMORY_TYPE_HOST, ze_device_handle_t(0)),

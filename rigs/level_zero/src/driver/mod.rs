@@ -36,6 +36,7 @@ mod events;
 mod lists;
 mod memory;
 mod pages;
+mod sharing;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{CStr, c_char};
@@ -181,7 +182,8 @@ fn plain(stype: u32, next: *mut void, expected: u32) -> Outcome {
 
 unsafe extern "C" fn find(name: *const c_char) -> *const () {
     let name = CStr::from_ptr(name).to_string_lossy();
-    let modules = [devices::find, events::find, lists::find, memory::find, pages::find];
+    let modules =
+        [devices::find, events::find, lists::find, memory::find, pages::find, sharing::find];
     modules.iter().find_map(|find| find(&name)).expect("tables.c names an entry point")
 }
 

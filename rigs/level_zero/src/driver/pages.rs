@@ -1,14 +1,16 @@
 //! Virtual memory. The simulator checks sizes, alignment and the order of calls.
 
 use streampool_level_zero::sys::*;
-use streampool_pool::backend::{DriverResult, MemorySpec, Pages, RawPage};
+use streampool_pool::backend::{DriverResult, MemorySpec, Pages, RawPage, Sharing};
 use streampool_pool::{DevicePtr, MemoryKind};
 
+use super::sharing::External;
 use super::{Failure, Outcome, Rig, plain};
 
 pub(super) struct Page {
     pub context: ze_context_handle_t,
-    device: usize,
+    pub device: usize,
+    pub external: External,
     size: usize,
     mappings: usize,
 }
@@ -55,10 +57,14 @@ entry_points! {
         desc: *mut ze_physical_mem_desc_t, out: *mut ze_physical_mem_handle_t,
     ) {
         let (mut state, device, size) = (rig.enter(context)?, rig.ordinal(device)?, (*desc).size);
-        plain((*desc).stype, (*desc).pNext, ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC)?;
+        let external = External::requested((*desc).pNext)?;
+        plain((*desc).stype, std::ptr::null_mut(), ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC)?;
         require!(size <= rig.config.max_alloc, "past the largest single allocation");
-        *out = ze_physical_mem_handle_t(rig.pages(device, |pages| pages.create(size))?.0);
-        state.pages.insert(*out, Page { context, device, size, mappings: 0 });
+        *out = ze_physical_mem_handle_t(match external.parcel() {
+            Some(parcel) => rig.sim.driver(device).import_page(parcel, size)?.0,
+            None => rig.pages(device, |pages| pages.create(size))?.0,
+        });
+        state.pages.insert(*out, Page { context, device, external, size, mappings: 0 });
         Ok(())
     }
 
