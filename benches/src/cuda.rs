@@ -13,14 +13,15 @@ use streampool_cli::replay::{Allocator, Counters};
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         match sys::$function($($argument),*) {
-            CUresult::CUDA_SUCCESS => Ok(()),
+            sys::CUresult::CUDA_SUCCESS => Ok(()),
             status => Err(failure(stringify!($function), status)),
         }
     };
 }
+pub(crate) use call;
 
 #[cold]
-fn failure(call: &'static str, status: CUresult) -> streampool::Error {
+pub(crate) fn failure(call: &'static str, status: CUresult) -> streampool::Error {
     let message = format!("{status:?}");
     streampool::Error::Driver(DriverError::new(
         DriverErrorKind::Other,

@@ -10,4 +10,5 @@ mod cuda;
 pub mod machine;
 pub mod peers;
 pub mod report;
+pub mod sharing;
 pub mod traces;

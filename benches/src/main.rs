@@ -9,7 +9,7 @@ use streampool::Backend;
 use streampool_bench::contender::{Contender, DriverPool};
 use streampool_bench::machine::Machine;
 use streampool_bench::report::Report;
-use streampool_bench::{calls, peers, traces};
+use streampool_bench::{calls, peers, sharing, traces};
 
 /// Times streampool beside its peers, and prints Markdown.
 #[derive(Parser)]
@@ -43,6 +43,8 @@ enum Section {
     Curve,
     /// Each trace under a limit of 1.02 times its peak live bytes
     Limit,
+    /// Opening a block in another process
+    Sharing,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -53,6 +55,9 @@ enum Peer {
 }
 
 fn main() -> Result<()> {
+    if std::env::args_os().nth(1).is_some_and(|word| word == sharing::IMPORTER) {
+        return sharing::import();
+    }
     let arguments = Arguments::parse();
     let wants = |section| arguments.sections.is_empty() || arguments.sections.contains(&section);
     let workloads = traces::load(&arguments.traces)?;
@@ -85,6 +90,10 @@ fn main() -> Result<()> {
     }
     if wants(Section::Limit) {
         traces::run_limited(&machine, &workloads, &mut report)?;
+    }
+    if wants(Section::Sharing) {
+        let with_driver = machine.is_cuda() && arguments.peers.contains(&Peer::Driver);
+        sharing::run(&machine, with_driver, &mut report)?;
     }
     report.print_bars()?;
     if let Some(path) = arguments.json {
