@@ -1,0 +1,106 @@
+//! Any conversation with an exporter that this process makes, among frees and withdrawals. When
+//! it is over, all the memory must come back.
+
+#![no_main]
+
+use std::time::{Duration, Instant};
+
+use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use libfuzzer_sys::fuzz_target;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+use streampool_pool::{Backing, Pool};
+
+const SIZES: [usize; 3] = [100, 4096, 5 << 20];
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    Open {
+        hold: u8,
+        block: u8,
+    },
+    /// Offsets from the start of the block.
+    Fetch {
+        hold: u8,
+        block: u8,
+        start: i32,
+        end: i32,
+    },
+    Close {
+        hold: u8,
+    },
+    Raw(Vec<u8>),
+    /// Waits for the answers so far.
+    Drain,
+    Free {
+        block: u8,
+    },
+    Withdraw {
+        block: u8,
+    },
+}
+
+fn words(words: &[usize]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fuzz_target!(|input: (bool, Vec<Step>)| {
+    let (paged, steps) = input;
+    let platform = streampool_host::Options::new().memory(64 << 20).platform().unwrap();
+    platform.on_error(|_| {});
+    let device = platform.device(0).unwrap();
+    let backing = if paged { Backing::Pages } else { Backing::Slabs };
+    let pool = Pool::builder(&device).shareable(true).backing(backing).build().unwrap();
+    let queue = device.create_queue().unwrap();
+    let mut buffers = SIZES.map(|size| pool.alloc(&queue, size).ok());
+    let blocks = buffers.each_mut().map(|buffer| {
+        let buffer = buffer.as_mut().unwrap();
+        (buffer.ptr().addr(), buffer.export().unwrap())
+    });
+
+    let exporter = u64::from_le_bytes(blocks[0].1.as_bytes()[40..48].try_into().unwrap());
+    let address =
+        SocketAddrUnix::new_abstract_name(format!("streampool-{exporter:016x}").as_bytes());
+    let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    net::connect(&socket, &address.unwrap()).unwrap();
+    // The exporter may have hung up, or stopped reading.
+    let send = |bytes: &[u8]| net::send(&socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    // Reads up to the answer for a hold, or to the end.
+    let drain = |until: &[u8]| {
+        let mut answer = [0; 8192];
+        while let Ok((len @ 1.., _)) = net::recv(&socket, &mut answer, RecvFlags::empty()) {
+            assert!(streampool_pool::check_message(&answer[..len]));
+            if answer[8..16] == *until {
+                break;
+            }
+        }
+    };
+    let open = |hold, block: u8| {
+        [&words(&[1, hold]), &blocks[block as usize % 3].1.as_bytes()[..]].concat()
+    };
+    for (number, step) in steps.into_iter().enumerate() {
+        match step {
+            Step::Open { hold, block } => _ = send(&open(hold as usize % 4, block)),
+            Step::Fetch { hold, block, start, end } => {
+                let at = |offset| blocks[block as usize % 3].0.wrapping_add_signed(offset as isize);
+                _ = send(&words(&[2, hold as usize % 4, at(start), at(end)]));
+            }
+            Step::Close { hold } => _ = send(&words(&[3, hold as usize % 4])),
+            Step::Raw(bytes) => _ = send(&bytes),
+            Step::Drain if send(&open(4 + number, 0)).is_ok() => drain(&words(&[4 + number])),
+            Step::Drain => {}
+            Step::Free { block } => buffers[block as usize % 3] = None,
+            Step::Withdraw { block } => _ = pool.withdraw(&blocks[block as usize % 3].1),
+        }
+    }
+    _ = net::shutdown(&socket, net::Shutdown::Write);
+    drain(&[]);
+    drop((socket, buffers));
+
+    let start = Instant::now();
+    while pool.stats().reserved > 0 {
+        assert!(start.elapsed() < Duration::from_secs(10), "memory was lost: {:?}", pool.stats());
+        device.synchronize().unwrap();
+        pool.trim(0).unwrap();
+    }
+    pool.validate().unwrap();
+});

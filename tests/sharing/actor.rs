@@ -1,0 +1,245 @@
+//! One side of a case: a pool, a queue, and named blocks, driven by commands.
+
+use std::collections::{BTreeMap, HashMap};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use streampool::backend::GateOpener;
+use streampool::{
+    Backend, Buffer, Device, Import, On, Platform, Pool, Queue, Request, Result, ShareHandle,
+};
+
+pub type Handle = Vec<u8>;
+
+/// Blocks are named by numbers, whether they are buffers or imports.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Makes the pool, with these settings.
+    Pool(String),
+    /// Gives the address.
+    Alloc(usize, usize),
+    AllocIsolated(usize, usize),
+    Fill(usize, u8),
+    /// Gives the distinct values of the bytes.
+    Read(usize),
+    Export(usize),
+    Withdraw(Handle),
+    IsOpen(Handle),
+    /// Gives the address.
+    Open(usize, Handle),
+    /// Opens with no queue, and closes again.
+    OpenSync(Handle),
+    /// Frees or closes.
+    Drop(usize),
+    /// Holds the queue.
+    Hold,
+    Release,
+    IsIdle,
+    Synchronize,
+    /// Waits only for its own queue, since a stand-in device has the other side's too.
+    Trim,
+    Stats,
+    /// Checks the pool's invariants, and takes the failures that had no caller.
+    Reports,
+    /// Counts sockets, shared memory files and our threads.
+    Resources,
+    /// Forks a child that lives until standard input ends, and gives the sockets that it has.
+    Fork,
+    /// Lowers the limit on descriptors.
+    LimitFiles(u64),
+    /// Gives the answers to them all.
+    Many(Vec<Command>),
+}
+
+pub struct Actor {
+    /// First, so that a held queue goes on before anything waits for it.
+    hold: Held,
+    buffers: HashMap<usize, Buffer>,
+    imports: HashMap<usize, Import>,
+    pool: Option<Pool>,
+    queue: Queue,
+    device: Device,
+    reports: Arc<Mutex<Vec<String>>>,
+}
+
+struct Held(Option<GateOpener>);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|open| open().unwrap());
+    }
+}
+
+impl Actor {
+    pub fn new(platform: &Platform) -> Self {
+        let (device, reports) = (platform.device(0).unwrap(), Arc::<Mutex<Vec<_>>>::default());
+        let kept = reports.clone();
+        platform.on_error(move |error| kept.lock().unwrap().push(format!("{error:?}")));
+        let (queue, (buffers, imports)) = (device.create_queue().unwrap(), Default::default());
+        Self { hold: Held(None), buffers, imports, pool: None, queue, device, reports }
+    }
+
+    /// An error comes back as both its variant and its text.
+    pub fn obey(&mut self, command: Command) -> Result<Value, String> {
+        self.run(command).map_err(|error| format!("{error:?}: {error}"))
+    }
+
+    fn pool(&self) -> &Pool {
+        self.pool.as_ref().expect("the first command makes the pool")
+    }
+
+    fn alloc(&mut self, name: usize, request: Request) -> Result<Value> {
+        let buffer = self.pool().alloc(&self.queue, request)?;
+        Ok(json!(self.buffers.entry(name).insert_entry(buffer).get().ptr().addr()))
+    }
+
+    fn read(&self, name: usize) -> Result<Vec<u8>> {
+        let mut bytes;
+        if let Some(import) = self.imports.get(&name) {
+            bytes = vec![0; import.size()];
+            import.read(0, &mut bytes)?;
+        } else {
+            bytes = vec![0; self.buffers[&name].len()];
+            self.buffers[&name].read(0, &mut bytes)?;
+        }
+        // A comparison of slices is fast in a debug build too.
+        if bytes[1..] == bytes[..bytes.len() - 1] {
+            bytes.truncate(1);
+        }
+        bytes.dedup();
+        Ok(bytes)
+    }
+
+    fn run(&mut self, command: Command) -> Result<Value> {
+        let parse = |handle: Handle| ShareHandle::from_bytes(&handle);
+        Ok(match command {
+            Command::Pool(settings) => {
+                self.pool = Some(Pool::builder(&self.device).settings(&settings)?.build()?);
+                Value::Null
+            }
+            Command::Alloc(name, size) => self.alloc(name, Request::new(size))?,
+            Command::AllocIsolated(name, size) => {
+                self.alloc(name, Request::new(size).isolated())?
+            }
+            Command::Fill(name, byte) => json!(match self.imports.get_mut(&name) {
+                Some(import) => import.fill(byte)?,
+                None => self.buffers.get_mut(&name).unwrap().fill(byte)?,
+            }),
+            Command::Read(name) => json!(self.read(name)?),
+            Command::Export(name) => {
+                json!(self.buffers.get_mut(&name).unwrap().export()?.as_bytes()[..])
+            }
+            Command::Withdraw(handle) => json!(self.pool().withdraw(&parse(handle)?)?),
+            Command::IsOpen(handle) => json!(self.pool().is_open(&parse(handle)?)?),
+            Command::Open(name, handle) => {
+                // SAFETY: the cases order the two sides' uses.
+                let import = unsafe { self.device.open(&self.queue, &parse(handle)?) }?;
+                json!(self.imports.entry(name).insert_entry(import).get().ptr().addr())
+            }
+            // SAFETY: nothing touches the block.
+            Command::OpenSync(handle) => unsafe {
+                let ptr = self.device.open_raw(On::no_queue(), &parse(handle)?)?;
+                json!(self.device.close_raw(&self.queue, ptr)?)
+            },
+            Command::Drop(name) => json!(match self.imports.remove(&name) {
+                Some(import) => import.close()?,
+                None => self.buffers.remove(&name).unwrap().free()?,
+            }),
+            Command::Hold => {
+                // SAFETY: the queue is live.
+                self.hold.0 = Some(unsafe { self.device.dyn_driver().gate(self.queue.raw()) }?);
+                Value::Null
+            }
+            Command::Release => json!(self.hold.0.take().unwrap()()?),
+            Command::IsIdle => json!(self.queue.record()?.is_complete()?),
+            Command::Synchronize => json!(self.device.synchronize()?),
+            Command::Trim => json!(self.queue.synchronize().and_then(|()| self.pool().trim(0))?),
+            Command::Stats => {
+                let stats = self.pool().stats();
+                json!([stats.used, stats.pending, stats.exported, stats.reserved])
+            }
+            Command::Reports => {
+                self.pool().validate().unwrap();
+                json!(std::mem::take(&mut *self.reports.lock().unwrap()))
+            }
+            Command::Resources => json!(resources("self")),
+            Command::Many(commands) => {
+                commands.into_iter().map(|command| self.run(command)).collect::<Result<_>>()?
+            }
+            Command::Fork => json!(self.fork()),
+            Command::LimitFiles(most) => {
+                let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+                // SAFETY: the call only reads the limit.
+                json!(assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0))
+            }
+        })
+    }
+
+    /// The child drops what it inherited, as a data loader's worker would.
+    fn fork(&mut self) -> usize {
+        use std::io::{Read, Write};
+        let (mut done, mut tell) = std::io::pipe().unwrap();
+        // SAFETY: the child only uses the library, which allows for forks, and then exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let refused = self.buffers.values_mut().all(|buffer| buffer.export().is_err());
+            self.imports.clear();
+            self.buffers.clear();
+            tell.write_all(&[refused.into()]).unwrap();
+            let mut hang_up = libc::pollfd { fd: 0, events: 0, revents: 0 };
+            // SAFETY: the call gets one valid entry.
+            unsafe {
+                libc::poll(&mut hang_up, 1, 60_000);
+                libc::_exit(0);
+            }
+        }
+        drop(tell);
+        let mut refused = [0];
+        done.read_exact(&mut refused).unwrap();
+        assert_eq!(refused, [1], "a forked child could export");
+        resources(&child.to_string())[0]
+    }
+}
+
+/// A process's sockets, its descriptors and mappings of shared memory files, and our threads.
+fn resources(process: &str) -> [usize; 3] {
+    let entries = |part| std::fs::read_dir(format!("/proc/{process}/{part}")).unwrap().flatten();
+    let links: Vec<_> = entries("fd").flat_map(|fd| std::fs::read_link(fd.path())).collect();
+    let count = |word| links.iter().filter(|link| link.to_string_lossy().contains(word)).count();
+    let maps = std::fs::read_to_string(format!("/proc/{process}/maps")).unwrap();
+    let names = entries("task").flat_map(|task| std::fs::read_to_string(task.path().join("comm")));
+    let ours = |name: &String| name.starts_with("streampool-") && !name.contains("host");
+    let files = count("streampool-shared") + maps.matches("streampool-shared").count();
+    [count("socket:"), files, names.filter(ours).count()]
+}
+
+/// Denies every way into another process's memory or descriptors, as a container does.
+fn deny_tracing() {
+    let calls = [
+        libc::SYS_ptrace,
+        libc::SYS_pidfd_getfd,
+        libc::SYS_process_vm_readv,
+        libc::SYS_process_vm_writev,
+    ];
+    let rules = BTreeMap::from(calls.map(|call| (call, Vec::new())));
+    let (refuse, arch) = (SeccompAction::Errno(libc::EPERM as _), std::env::consts::ARCH);
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.try_into().unwrap());
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    // SAFETY: the descriptor is not one, so without the filter the call fails with EBADF.
+    unsafe { libc::syscall(libc::SYS_pidfd_getfd, -1, -1, 0) };
+    assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EPERM));
+}
+
+/// A child's life: one command and one answer a line.
+pub fn serve(backend: &str) -> ExitCode {
+    deny_tracing();
+    let mut actor = Actor::new(&backend.parse().and_then(Backend::platform).unwrap());
+    for line in std::io::stdin().lines() {
+        let answer = actor.obey(serde_json::from_str(&line.unwrap()).unwrap());
+        println!("{}", json!(answer));
+    }
+    ExitCode::SUCCESS
+}
