@@ -11,7 +11,7 @@ use crate::report::Target::AtLeast;
 use crate::report::{ABSENT, Report, cell, figure, header, ratio};
 
 /// Each pair's name, its size, and how many times the driver pool's speed it must reach.
-const SIZES: [(&str, usize, f64); 3] =
+pub(crate) const SIZES: [(&str, usize, f64); 3] =
     [("256 B", 256, 15.0), ("1 MiB", 1 << 20, 15.0), ("64 MiB", 64 << 20, 10.0)];
 const THREADS: usize = 8;
 /// Threads start some 100 µs apart, so their runs must last much longer than that.
@@ -19,9 +19,9 @@ const THREADED_RUN_NS: f64 = 10e6;
 
 /// One allocator's nanoseconds for a pair.
 #[derive(Default)]
-struct Row {
-    name: String,
-    pairs: [Option<f64>; 3],
+pub(crate) struct Row {
+    pub name: String,
+    pub pairs: [Option<f64>; 3],
     churn: Option<f64>,
     /// Elapsed time over all threads' pairs, with one thread and with [`THREADS`].
     threaded: [Option<f64>; 2],
@@ -75,7 +75,11 @@ pub fn run(machine: &Machine, peers: &[Box<dyn Contender>], report: &mut Report)
     live_blocks(machine, report)
 }
 
-fn pair_row(name: &str, report: &mut Report, time: impl Fn(Pairs) -> Result<Vec<Duration>>) -> Row {
+pub(crate) fn pair_row(
+    name: &str,
+    report: &mut Report,
+    time: impl Fn(Pairs) -> Result<Vec<Duration>>,
+) -> Row {
     let pairs = SIZES.map(|(size, bytes, _)| {
         let runs = time(Pairs { bytes, count: PAIRS, threads: 1 });
         report.keep(&format!("ns per pair, {size}"), name, runs.map(|runs| each(&runs, PAIRS)))

@@ -7,6 +7,7 @@ pub mod calls;
 pub mod cases;
 pub mod contender;
 mod cuda;
+pub mod library;
 pub mod machine;
 pub mod peers;
 pub mod report;

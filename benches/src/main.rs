@@ -9,7 +9,7 @@ use streampool::Backend;
 use streampool_bench::contender::{Contender, DriverPool};
 use streampool_bench::machine::Machine;
 use streampool_bench::report::Report;
-use streampool_bench::{calls, peers, sharing, traces};
+use streampool_bench::{calls, library, peers, sharing, traces};
 
 /// Times streampool beside its peers, and prints Markdown.
 #[derive(Parser)]
@@ -37,6 +37,8 @@ struct Arguments {
 enum Section {
     /// Pairs, churn, threads and bare handles
     Calls,
+    /// Pairs through the C library
+    Library,
     /// Each trace with default settings, on slabs, and on each peer
     Traces,
     /// `traces`, and the trade between memory and time
@@ -84,6 +86,9 @@ fn main() -> Result<()> {
 
     if wants(Section::Calls) {
         calls::run(&machine, &peers, &mut report)?;
+    }
+    if wants(Section::Library) {
+        library::run(&machine, &peers, &mut report)?;
     }
     if wants(Section::Traces) || wants(Section::Curve) {
         traces::run(&machine, &peers, &workloads, wants(Section::Curve), &mut report)?;

@@ -90,6 +90,18 @@ typedef enum streampool_status_t {
      * A hint would have been ignored, and the back end is strict.
      */
     STREAMPOOL_ADAPTER_SPECIFIC = 16,
+    /**
+     * The bytes are not a share handle that this version can read.
+     */
+    STREAMPOOL_BAD_HANDLE = 17,
+    /**
+     * The share handle was withdrawn, or its block was freed.
+     */
+    STREAMPOOL_STALE_HANDLE = 18,
+    /**
+     * Sharing failed in another way, as when the other process has gone.
+     */
+    STREAMPOOL_SHARE_ERROR = 19,
 } streampool_status_t;
 
 /**
@@ -382,7 +394,8 @@ typedef struct streampool_pool_options_t {
     size_t limit;
     /**
      * Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
-     * backing, headroom, initial_size, limit, pending_budget, release_threshold and slack.
+     * backing, headroom, initial_size, limit, pending_budget, release_threshold, shareable and
+     * slack.
      */
     const char *settings;
     /**
@@ -425,6 +438,10 @@ typedef struct streampool_request_t {
      * Fill the block with zeros in queue order, whether it is new or reused.
      */
     bool zeroed;
+    /**
+     * Give the block pages or a slab of its own, so that an export shows no other block.
+     */
+    bool isolated;
 } streampool_request_t;
 
 /**
@@ -451,6 +468,10 @@ typedef struct streampool_pool_info_t {
      * Whether it is on pages that can move, rather than on slabs.
      */
     bool on_pages;
+    /**
+     * Whether its blocks can be exported.
+     */
+    bool shareable;
 } streampool_pool_info_t;
 
 /**
@@ -524,6 +545,10 @@ typedef struct streampool_stats_t {
      * The part of `used` and `pending` that graphs hold.
      */
     size_t graph_owned;
+    /**
+     * The part of `used` and `pending` in exported blocks.
+     */
+    size_t exported;
     /**
      * The most that `used` has been. It is exact for one queue. For several it is sampled at each
      * allocation that no bucket serves, so it may miss a peak that buckets alone made.
@@ -600,6 +625,38 @@ typedef struct streampool_warning_t {
      */
     char message[512];
 } streampool_warning_t;
+
+/**
+ * Names an exported block. Send its bytes to another process of this machine in any way.
+ */
+typedef struct streampool_share_handle_t {
+    /**
+     * Opaque.
+     */
+    uint8_t bytes[80];
+} streampool_share_handle_t;
+
+/**
+ * What a handle says about its block.
+ */
+typedef struct streampool_share_info_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * The size that the block was asked for with.
+     */
+    size_t size;
+    /**
+     * The block's device, whatever its ordinal is here, or null if this process lacks it.
+     */
+    struct streampool_device_t *device;
+    /**
+     * Where the block lives.
+     */
+    enum streampool_kind_t kind;
+} streampool_share_info_t;
 
 /**
  * What a back end says about one of its queues. It starts as an in-order queue of the device that
@@ -967,7 +1024,7 @@ enum streampool_status_t streampool_alloc(const struct streampool_pool_t *pool,
 enum streampool_status_t streampool_free(const struct streampool_queue_t *queue, void *ptr);
 
 /**
- * As `streampool_alloc`, with an alignment or zeros.
+ * As `streampool_alloc`, with more than a size to ask for.
  */
 enum streampool_status_t streampool_alloc_with(const struct streampool_pool_t *pool,
                                                const struct streampool_queue_t *queue,
@@ -1224,6 +1281,48 @@ enum streampool_status_t streampool_capture_announce(const struct streampool_gra
  * Ends the announcement and destroys its handle, after the vendor's call that ends the capture.
  */
 enum streampool_status_t streampool_capture_end(struct streampool_capture_t *capture);
+
+/**
+ * Exports the block that starts at `ptr`, of a pool that is `shareable`. Whoever opens it is
+ * ordered after the work now on `queue`. Does not wait. Its free withdraws the handle, and its
+ * memory is not reused until every importer has closed it.
+ */
+enum streampool_status_t streampool_share_export(const struct streampool_queue_t *queue,
+                                                 void *ptr,
+                                                 struct streampool_share_handle_t *handle);
+
+/**
+ * Makes a handle of this pool stale. Those who have it open keep it.
+ */
+enum streampool_status_t streampool_share_withdraw(const struct streampool_pool_t *pool,
+                                                   const struct streampool_share_handle_t *handle);
+
+/**
+ * Says whether anyone has a handle of this pool open.
+ */
+enum streampool_status_t streampool_share_is_open(const struct streampool_pool_t *pool,
+                                                  const struct streampool_share_handle_t *handle,
+                                                  bool *open);
+
+/**
+ * Checks and describes a handle. It starts the handle's back end, but does not ask the exporter.
+ */
+enum streampool_status_t streampool_share_info(const struct streampool_share_handle_t *handle,
+                                               struct streampool_share_info_t *info);
+
+/**
+ * Opens an exported block of the queue's device. Later work on `queue` waits for the work before
+ * the export; with no queue, the host waits. Opens are counted, and give the same address. Only
+ * the export and the close are ordered between the processes.
+ */
+enum streampool_status_t streampool_share_open(const struct streampool_queue_t *queue,
+                                               const struct streampool_share_handle_t *handle,
+                                               void **ptr);
+
+/**
+ * Undoes one open, after the work already on `queue`. Does not wait.
+ */
+enum streampool_status_t streampool_share_close(const struct streampool_queue_t *queue, void *ptr);
 
 /**
  * Gets the vendor's handle or ordinal for a device, and the context that its queues and memory

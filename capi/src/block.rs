@@ -78,16 +78,19 @@ pub struct streampool_request_t {
     pub alignment: usize,
     /// Fill the block with zeros in queue order, whether it is new or reused.
     pub zeroed: bool,
+    /// Give the block pages or a slab of its own, so that an export shows no other block.
+    pub isolated: bool,
 }
 
 pub(crate) unsafe fn request_from_c(request: *const streampool_request_t) -> Outcome<Request> {
     // SAFETY: the caller passes such a struct.
     let theirs = unsafe { read_struct(request, "request") }?;
     let ours = Request::new(theirs.size).align(theirs.alignment.max(1));
+    let ours = if theirs.isolated { ours.isolated() } else { ours };
     Ok(if theirs.zeroed { ours.zeroed() } else { ours })
 }
 
-/// As `streampool_alloc`, with an alignment or zeros.
+/// As `streampool_alloc`, with more than a size to ask for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_alloc_with(
     pool: Option<&streampool_pool_t>,

@@ -15,6 +15,8 @@ use crate::status::{Outcome, boundary, c_text, complain, status_of, streampool_s
 /// A device. Each has one handle, which lasts as long as the process.
 pub struct streampool_device_t {
     pub(crate) device: Device,
+    /// Somebody has made a pool on it beside the default ones.
+    pub(crate) has_own_pools: AtomicBool,
     /// One of its pools divides a block of another, so an address can be in both.
     pub(crate) has_nested_pools: AtomicBool,
     pub(crate) no_queue: OnceLock<streampool_queue_t>,
@@ -29,8 +31,17 @@ impl streampool_device_t {
         // A C program has no logger, where these would otherwise go.
         platform.on_error(|error| complain(error));
         let new = |device| {
-            let (has_nested_pools, no_queue, default_pools, all) = Default::default();
-            Self { device, has_nested_pools, no_queue, default_pools, all, process: process() }
+            let (has_own_pools, has_nested_pools, no_queue, default_pools, all) =
+                Default::default();
+            Self {
+                device,
+                has_own_pools,
+                has_nested_pools,
+                no_queue,
+                default_pools,
+                all,
+                process: process(),
+            }
         };
         let all: &[Self] = Box::leak(platform.devices().into_iter().map(new).collect());
         for device in all {
@@ -56,6 +67,7 @@ impl streampool_device_t {
         if self.process == process() { Ok(()) } else { Err(Error::Forked) }
     }
 
+    #[inline]
     pub(crate) fn made_default_pool(&self, kind: MemoryKind) -> Option<&streampool_pool_t> {
         self.default_pools[crate::pool::kind_for_c(kind) as usize].get()
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use streampool::{Backing, DevicePtr, Error, Misuse};
 
-use crate::args::{lend, need, write_struct};
+use crate::args::{lend, need, size_at, write_struct};
 use crate::device::streampool_device_t;
 use crate::lookup::pool_of;
 use crate::pool::{kind_for_c, streampool_kind_t, streampool_pool_t};
@@ -23,6 +23,8 @@ pub struct streampool_pool_info_t {
     pub kind: streampool_kind_t,
     /// Whether it is on pages that can move, rather than on slabs.
     pub on_pages: bool,
+    /// Whether its blocks can be exported.
+    pub shareable: bool,
 }
 
 /// Describes a pool.
@@ -39,6 +41,7 @@ pub unsafe extern "C" fn streampool_pool_info(
             id: pool.pool.id().get(),
             kind: kind_for_c(pool.pool.kind()),
             on_pages: pool.pool.backing() == Backing::Pages,
+            shareable: pool.pool.is_shareable(),
         };
         // SAFETY: the caller passes such a struct.
         unsafe { write_struct(info, "info", ours) }
@@ -74,6 +77,8 @@ pub unsafe extern "C" fn streampool_find(
 ) -> streampool_status_t {
     boundary(|| {
         need!(device);
+        // SAFETY: the caller passes such a struct.
+        unsafe { size_at(info, "info") }?;
         let ptr = DevicePtr::from_ptr(ptr);
         let block = pool_of(device, ptr)?.find(ptr).ok_or(Error::from(Misuse::DoubleFree(ptr)))?;
         let ours = streampool_block_info_t {
@@ -110,6 +115,8 @@ pub struct streampool_stats_t {
     pub pinned: usize,
     /// The part of `used` and `pending` that graphs hold.
     pub graph_owned: usize,
+    /// The part of `used` and `pending` in exported blocks.
+    pub exported: usize,
     /// The most that `used` has been. It is exact for one queue. For several it is sampled at each
     /// allocation that no bucket serves, so it may miss a peak that buckets alone made.
     pub peak_used: usize,
@@ -157,6 +164,7 @@ pub unsafe extern "C" fn streampool_pool_stats(
             reserved: figures.reserved,
             pinned: figures.pinned,
             graph_owned: figures.graph_owned,
+            exported: figures.exported,
             peak_used: figures.peak_used,
             peak_reserved: figures.peak_reserved,
             allocs: figures.allocs,

@@ -25,6 +25,8 @@ pub mod hint;
 
 pub mod hold;
 
+pub mod share;
+
 pub mod native;
 
 pub mod adopt;

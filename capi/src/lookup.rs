@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
-use streampool::{DevicePtr, Error, Misuse, Pool, Result};
+use streampool::{DevicePtr, Error, MemoryKind, Misuse, Pool, Result};
 
 use crate::device::streampool_device_t;
 
@@ -33,25 +33,53 @@ pub(crate) fn with_pool_of(
     ptr: DevicePtr,
     call: impl Fn(&Pool) -> Result<()>,
 ) -> Result<()> {
-    // The entry is out of its cell during the call, whose callbacks may come here again.
-    let done = LAST.try_with(|cell| {
-        let Some(last) = cell.take() else { return Ok(false) };
-        let applies =
-            std::ptr::eq(last.device, device) && !device.has_nested_pools.load(Ordering::Relaxed);
-        let result = if applies { call(&last.pool).map(|()| true) } else { Ok(false) };
-        cell.set(Some(last));
-        result
-    });
-    match done {
-        Ok(Ok(true)) => Ok(()),
-        Ok(Err(error)) if !is_elsewhere(&error) => Err(error),
-        _ => search(device, ptr, &call),
+    // Most programs have only this pool, and so need not reach for the thread's storage.
+    if !device.has_own_pools.load(Ordering::Relaxed)
+        && let Some(default) = device.made_default_pool(MemoryKind::Device)
+    {
+        match call(&default.pool) {
+            Ok(()) => return Ok(()),
+            Err(error) => unless_elsewhere(error)?,
+        }
     }
+    with_last_pool(device, ptr, call)
 }
 
-/// A destroyed pool may know the address as free, while a later pool has handed it out.
-fn is_elsewhere(error: &Error) -> bool {
-    matches!(error, Error::Misuse(Misuse::ForeignPointer(_) | Misuse::DoubleFree(_)))
+#[inline(never)]
+fn with_last_pool(
+    device: &'static streampool_device_t,
+    ptr: DevicePtr,
+    call: impl Fn(&Pool) -> Result<()>,
+) -> Result<()> {
+    // The entry is out of its cell during the call, whose callbacks may come here again.
+    if let Ok(Some(last)) = LAST.try_with(Cell::take)
+        && std::ptr::eq(last.device, device)
+        && !device.has_nested_pools.load(Ordering::Relaxed)
+    {
+        let result = call(&last.pool);
+        remember(last);
+        match result {
+            Ok(()) => return Ok(()),
+            Err(error) => unless_elsewhere(error)?,
+        }
+    }
+    search(device, ptr, &call)
+}
+
+#[inline]
+fn remember(found: Box<Found>) {
+    // A thread that is exiting has nowhere to remember it, which only costs time.
+    _ = LAST.try_with(|last| last.set(Some(found)));
+}
+
+/// Passes on an error, unless the block may be in another pool. A destroyed pool may know the
+/// address as free, while a later pool has handed it out.
+#[cold]
+fn unless_elsewhere(error: Error) -> Result<()> {
+    match error {
+        Error::Misuse(Misuse::ForeignPointer(_) | Misuse::DoubleFree(_)) => Ok(()),
+        other => Err(other),
+    }
 }
 
 #[cold]
@@ -66,8 +94,7 @@ fn search(
     let pool = pool_of(device, ptr)?;
     call(&pool)?;
     if *pool.device() == device.device {
-        // A thread that is exiting has nowhere to remember it, which only costs time.
-        _ = LAST.try_with(|last| last.set(Some(Box::new(Found { device, pool }))));
+        remember(Box::new(Found { device, pool }));
     }
     Ok(())
 }

@@ -77,7 +77,8 @@ pub struct streampool_pool_options_t {
     /// The most bytes that the pool ever holds, or 0 to leave that to `settings`.
     pub limit: usize,
     /// Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
-    /// backing, headroom, initial_size, limit, pending_budget, release_threshold and slack.
+    /// backing, headroom, initial_size, limit, pending_budget, release_threshold, shareable and
+    /// slack.
     pub settings: *const c_char,
     /// Null, or idle memory of the caller's to divide. The pool then never grows, and the memory
     /// must stay valid until the pool and its blocks are gone and their work is done.
@@ -100,6 +101,7 @@ pub(crate) unsafe fn builder(
     let options = unsafe { read_struct(options, "options") }?;
     let kind = choose(&options.kind, &KINDS, "kind")?;
     let mut builder = Pool::builder(&device.device).kind(kind).read_only(options.read_only);
+    device.has_own_pools.store(true, Ordering::Relaxed);
     if !options.settings.is_null() {
         // SAFETY: the caller passes a C string.
         builder = builder.settings(&unsafe { text(options.settings, "settings") }?)?;

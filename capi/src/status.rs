@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use streampool::backend::DriverErrorKind;
-use streampool::{Error, Misuse};
+use streampool::{Error, Misuse, ShareError};
 
 pub use self::streampool_status_t::*;
 
@@ -50,6 +50,12 @@ pub enum streampool_status_t {
     STREAMPOOL_INTERNAL_ERROR = 15,
     /// A hint would have been ignored, and the back end is strict.
     STREAMPOOL_ADAPTER_SPECIFIC = 16,
+    /// The bytes are not a share handle that this version can read.
+    STREAMPOOL_BAD_HANDLE = 17,
+    /// The share handle was withdrawn, or its block was freed.
+    STREAMPOOL_STALE_HANDLE = 18,
+    /// Sharing failed in another way, as when the other process has gone.
+    STREAMPOOL_SHARE_ERROR = 19,
 }
 
 const MESSAGE_BYTES: usize = 1024;
@@ -156,6 +162,15 @@ pub(crate) fn status_of(error: &Error) -> streampool_status_t {
         Error::Unsupported(_) => STREAMPOOL_UNSUPPORTED,
         Error::Setting { .. } => STREAMPOOL_BAD_SETTING,
         Error::AdapterSpecific(_) => STREAMPOOL_ADAPTER_SPECIFIC,
+        Error::Share(error) => match error {
+            ShareError::NotAHandle
+            | ShareError::Length(_)
+            | ShareError::Version(_)
+            | ShareError::Altered => STREAMPOOL_BAD_HANDLE,
+            ShareError::Foreign { .. } => STREAMPOOL_WRONG_DEVICE,
+            ShareError::Stale => STREAMPOOL_STALE_HANDLE,
+            _ => STREAMPOOL_SHARE_ERROR,
+        },
         Error::Forked => STREAMPOOL_FORKED,
         _ => STREAMPOOL_INTERNAL_ERROR,
     }

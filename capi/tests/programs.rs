@@ -73,6 +73,11 @@ fn frees_wait_for_held_work() {
 }
 
 #[test]
+fn sharing() {
+    all_cases(test_program("sharing").build(), "host");
+}
+
+#[test]
 fn a_back_end_from_callbacks() {
     all_cases(test_program("backend").build(), "");
 }
@@ -111,6 +116,7 @@ fn plug_ins_with_copies_of_the_library_share_one_pool() {
 #[test]
 fn the_examples_that_need_no_sdk_run() {
     assert_eq!(run(&mut example("quickstart").build()).0, "42\n");
+    assert_eq!(run(&mut example("sharing").build()).0, "42\n");
     assert_eq!(run(&mut example("backend").build()).0, "1000 blocks from 1 slab\n");
 }
 

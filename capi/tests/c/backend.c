@@ -168,7 +168,7 @@ static void two_devices(void) {
 }
 
 static void keep_status(void *kept, streampool_status_t status, const char *message) {
-    CHECK(strstr(message, "destroy_queue"));
+    CHECK(strstr(message, "(status -1)"));
     *(streampool_status_t *)kept = status;
 }
 

@@ -20,7 +20,7 @@ static void devices(void) {
 }
 
 static void contents(void) {
-    streampool_request_t request = {sizeof request, 1000, 0, true};
+    streampool_request_t request = {sizeof request, 1000, 0, true, false};
     char text[6];
     void *aligned, *zeroed, *none;
     open_backend();
@@ -43,15 +43,16 @@ static void contents(void) {
 }
 
 static void misuse(void) {
-    streampool_request_t request = {sizeof request, 1, 48, false};
+    streampool_request_t request = {sizeof request, 1, 48, false, false};
     streampool_device_t *other;
     streampool_queue_t *foreign;
     streampool_pool_t *none;
     void *ptr;
     open_backend();
     char *block = alloc(pool, queue, 1000);
-    /* The second round meets the pool that the thread remembers. */
-    for (int round = 0; round < 2; round++) {
+    /* A free tries the default pool if it is the only one, or else the one that it last found. */
+    for (int round = 0; round < 3; round++) {
+        if (round == 1) new_pool((streampool_pool_options_t){.limit = MIB});
         FAILS(streampool_free(queue, block + 1), INTERIOR_POINTER, "inside the block");
         FAILS(streampool_free(queue, &request), FOREIGN_POINTER, "in no pool");
         OK(streampool_free(queue, NULL));
@@ -87,8 +88,8 @@ static void each_thread_has_its_message(void) {
 static void structs_of_other_versions(void) {
     streampool_stats_t older = {.struct_size = offsetof(streampool_stats_t, requested)};
     struct { streampool_stats_t known; size_t later; } newer = {{.struct_size = sizeof newer}, 9};
-    struct { streampool_request_t known; size_t later; } big = {{sizeof big, 1, 0, false}, 1};
-    streampool_request_t small = {offsetof(streampool_request_t, alignment), 256, 48, false};
+    struct { streampool_request_t known; size_t later; } big = {{sizeof big, 1, 0, false, false}, 1};
+    streampool_request_t small = {offsetof(streampool_request_t, alignment), 256, 48, false, false};
     void *ptr;
     open_backend();
     OK(streampool_alloc_with(pool, queue, &small, &ptr));
@@ -199,7 +200,7 @@ static void pins(void) {
 }
 
 static void wait_lists(void) {
-    streampool_request_t request = {sizeof request, MIB, 0, true};
+    streampool_request_t request = {sizeof request, MIB, 0, true, false};
     streampool_event_t *ready, *read, *freed, *hole[] = {NULL};
     streampool_queue_t *other;
     bool complete;
