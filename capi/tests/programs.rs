@@ -155,3 +155,9 @@ fn slow_the_callbacks_fit_pytorch_and_throw_where_it_is_loaded() {
     run(&mut on_stand_in(program.library(&rig("torch-headers", "torch/lib"), "c10")));
     run(Command::new("python3").args(["-m", "ast"]).arg(root("examples/c/pytorch.py")));
 }
+
+#[test]
+#[ignore = "needs .ci/rigs/opencl"]
+fn a_context_of_the_callers_on_opencl() {
+    all_cases(test_program("opencl").flag("-l:libOpenCL.so.1").build(), "opencl");
+}
