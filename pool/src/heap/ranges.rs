@@ -120,11 +120,13 @@ impl Ranges {
     pub fn take(&mut self, zone: Zone, size: usize, slot: Slot) -> Option<(NodeId, bool)> {
         let fit = |bins: &[Bins; 2]| bins[zone as usize].best_fit(&self.nodes, size);
         let own = self.shelf(slot).and_then(|shelf| fit(&shelf.bins));
-        let (id, was_own) = match (own, fit(&self.clean)) {
-            (Some(own), Some(clean)) if clean.1 < own.1 => (clean.0, false),
-            (Some(own), _) => (own.0, true),
-            (None, clean) => (clean?.0, false),
+        let id = match (own, fit(&self.clean)) {
+            (Some(own), Some(clean)) if clean.1 < own.1 => clean.0,
+            (Some(own), _) => own.0,
+            (None, clean) => clean?.0,
         };
+        let id = if self.would_spoil(id, size) { self.rather_than_island(size, slot) } else { id };
+        let was_own = self[id].state != State::Clean;
         self.unfile(id);
         if self[id].size > size {
             let rest = self.split(id, size);

@@ -3,7 +3,13 @@
 use std::ops::Range;
 
 use super::{NodeId, Ranges, State, Taken, Zone};
-use crate::order::View;
+use crate::order::{Slot, View};
+
+/// Larger blocks are few, and leave remnants that are small beside them.
+const LARGEST_SPOILER: usize = 64 << 20;
+
+/// Keeps the search for an alternative to an island within constant time.
+const ISLAND_LOOKS: usize = 64;
 
 /// A request, rounded.
 #[derive(Clone, Copy, Debug)]
@@ -122,7 +128,35 @@ impl Ranges {
         Some(self.carve(from, start..start + wanted.size))
     }
 
+    /// Whether a free range is an *island*: whole pages with no neighbour, all free to move.
+    #[inline]
+    fn is_island(&self, id: NodeId) -> bool {
+        self[id].next.get().is_some_and(|next| self.is_gap(next))
+            && self[id].prev.get().is_none_or(|prev| self.is_gap(prev))
+    }
+
+    /// Whether a block of `size` in this range would take an island and leave a remnant. Best fit
+    /// alone scatters such blocks over the islands that moves leave, and strands a part of each.
+    #[inline]
+    pub(super) fn would_spoil(&self, id: NodeId, size: usize) -> bool {
+        size <= LARGEST_SPOILER
+            && self[id].zone == Zone::Large
+            && self[id].size - size > size / 8
+            && self.is_island(id)
+    }
+
+    /// The best fit that is no island, or else the largest island, which later blocks then share.
+    #[inline(never)]
+    pub(super) fn rather_than_island(&self, size: usize, slot: Slot) -> NodeId {
+        let own = self.shelf(slot).map(|shelf| &shelf.bins);
+        (own.into_iter().chain([&*self.clean]))
+            .flat_map(|bins| bins[Zone::Large as usize].from(&self.nodes, size).take(ISLAND_LOOKS))
+            .min_by_key(|&id| if self.is_island(id) { !self[id].size } else { self[id].size })
+            .expect("the island itself fits")
+    }
+
     /// Whether `id` is a gap.
+    #[inline]
     pub(super) fn is_gap(&self, id: NodeId) -> bool {
         self[id].state == State::Gap
     }
