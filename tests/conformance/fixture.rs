@@ -154,9 +154,8 @@ impl Fixture {
         needs(self.backing == Backing::Pages, "slabs do not move")
     }
 
-    /// Aligned alike for every kind, since the cases' exact limits leave no room to align further.
     pub fn builder(&self) -> PoolBuilder {
-        Pool::builder(&self.device).backing(self.backing).kind(self.memory).alignment(256)
+        Pool::builder(&self.device).backing(self.backing).kind(self.memory)
     }
 
     /// A pool whose invariants are checked when the case ends.

@@ -160,14 +160,17 @@ impl Heap {
 
         let mut plan = self.plan(wanted, reach, terms, capacity)?;
         // Free pages of an awkward size pay for new ones if they are idle, or else move after all.
-        let settled = plan.as_ref().is_some_and(|plan| {
+        let paid = plan.as_mut().is_some_and(|plan| {
             let owed = plan.growth.saturating_sub(terms.slack);
-            owed == 0
-                || plan.spare.is_empty()
-                || reserved > self.tuning.initial && self.exchange(plan, owed, pool.link)
-                || small && reserved + owed <= target + target / 128
+            let had_spare = !plan.spare.is_empty();
+            if reserved > self.tuning.initial {
+                self.exchange(plan, owed, terms, pool.link);
+            }
+            let tolerated =
+                if small { (target + target / 128).saturating_sub(reserved) } else { 0 };
+            !had_spare || self.budget.reserved + owed <= reserved + tolerated
         });
-        if !settled && !frugal {
+        if !paid && !frugal {
             (terms.smallest_donor, terms.largest_donor) = (0, usize::MAX);
             terms.slack = target.saturating_sub(self.budget.reserved);
             plan = self.plan(wanted, reach, terms, capacity)?;
@@ -246,23 +249,23 @@ impl Heap {
         fences
     }
 
-    /// Releases spare donors worth `owed` bytes, if no work is left on them. Says if it could.
-    fn exchange(&mut self, plan: &Plan, owed: usize, link: &Link) -> bool {
+    /// Releases idle spare donors: all that are undersized, so that their replacement is paid for
+    /// once rather than at every miss, and then others until `owed` bytes have gone.
+    fn exchange(&mut self, plan: &mut Plan, owed: usize, terms: Terms, link: &Link) {
         let goal = self.budget.reserved.saturating_sub(owed);
-        for donor in &plan.spare {
-            if self.budget.reserved <= goal {
+        plan.spare.sort_by_key(|donor| !donor.is_undersized(terms));
+        for donor in std::mem::take(&mut plan.spare) {
+            if self.budget.reserved <= goal && !donor.is_undersized(terms) {
                 break;
             }
             let Taken { node, fences } = self.ranges.carve_at(donor.at..donor.at + donor.size);
             let idle = fences.iter().all(|fence| self.timelines.poll(fence, false));
-            if idle && self.has_idle_aliases(donor.page) {
-                link.note(self.release_page(donor.page, node));
-            } else {
+            if !(idle && self.has_idle_aliases(donor.page)) {
                 self.ranges.park(node, fences);
                 break;
             }
+            link.note(self.release_page(donor.page, node));
         }
-        self.budget.reserved <= goal
     }
 
     /// Makes the plan's driver calls, and returns the page of each step. A failure undoes them.

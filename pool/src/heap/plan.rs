@@ -20,6 +20,13 @@ pub(super) struct Donor {
     rank: Rank,
 }
 
+impl Donor {
+    /// Whether it is among the large blocks' pages, and at most half as large as new ones are.
+    pub fn is_undersized(&self, terms: Terms) -> bool {
+        !self.rank.small_zone && self.size <= terms.smallest_donor / 2
+    }
+}
+
 /// The lowest moves first. Taking pages from beside a gap, and from short runs, keeps what is
 /// mapped in few long stretches.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

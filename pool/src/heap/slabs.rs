@@ -23,7 +23,12 @@ pub(crate) struct SlabStore {
 
 impl SlabStore {
     pub fn new(provider: Arc<dyn Provider>) -> Self {
-        Self { provider, slabs: BTreeMap::new(), alignment: 256, small_bytes: 0 }
+        Self {
+            provider,
+            slabs: BTreeMap::new(),
+            alignment: crate::hint::host_page(),
+            small_bytes: 0,
+        }
     }
 
     /// Adds a slab for `wanted`, whose region is a multiple of `unit`. Says if there was room.
@@ -79,7 +84,7 @@ impl SlabStore {
         unit: usize,
     ) -> DriverResult<Option<Range<usize>>> {
         budget.add(size);
-        self.alignment = self.alignment.min(1 << base.trailing_zeros().min(8));
+        self.alignment = self.alignment.min(1 << base.trailing_zeros());
         let start = base.next_multiple_of(unit);
         let end = (base + size) & !(unit - 1);
         if start >= end {

@@ -13,17 +13,20 @@ const WIDE: f64 = 0.18;
 /// A wide pool has at least this much slack, so that a small one settles too.
 const WIDE_FLOOR: usize = 64 * MIB;
 
-/// One page move in this many allocations costs a few times what the pool's own work does.
-const ALLOCS_PER_MOVE: f64 = 80.0;
+/// One page move in this many allocations costs about as much again as the pool's own work.
+const ALLOCS_PER_MOVE: f64 = 240.0;
 
 /// A pool widens when the moves above that rate add up to this part of its pages, or to
 /// `LEAST_PATIENCE`. One large request moves fewer, so a rare burst passes.
-const PATIENCE: f64 = 0.75;
+const PATIENCE: f64 = 0.6;
 const LEAST_PATIENCE: f64 = 48.0;
 
 /// A tight pool's pages are the geometric mean of this and its peak: 16 MiB at 2 GiB. Stranded
 /// memory grows with the page size and driver time with the page count, and this balances them.
 const PAGE_SCALE: f64 = 128.0 * 1024.0;
+
+/// A request is given pages of this part of its size, even before the peak calls for them.
+const EARLY_PAGES: usize = 12;
 
 /// A pool that could fill its limit or device has at least this many pages when it does.
 const PAGES_WHEN_FULL: usize = 2048;
@@ -39,6 +42,8 @@ pub(crate) struct Tuning {
     /// Moves that the allocations since have not paid for.
     debt: f64,
     allocs_at_last_move: u64,
+    /// The peak when the debt was last eased.
+    eased_at: usize,
     /// The peak of live bytes since the last trim.
     pub peak_live: usize,
     /// What the pool started with, and keeps without regard to slack.
@@ -69,7 +74,9 @@ impl Tuning {
     pub fn page_size(&self, size: usize, capacity: usize, granularity: usize) -> usize {
         let slack = self.slack().min(1.0);
         let by_peak = (self.peak_live.max(self.initial) as f64 * PAGE_SCALE * slack / TIGHT).sqrt();
-        let by_request = size as f64 * (slack - TIGHT);
+        // Without this, a pool's first large blocks would leave it many small pages.
+        let early = (size / EARLY_PAGES).min(16 * MIB) as f64 * (slack / TIGHT).min(1.0);
+        let by_request = (size as f64 * (slack - TIGHT)).max(early);
         let size = (by_peak.max(by_request) as usize).min(capacity / PAGES_WHEN_FULL);
         1 << size.max(granularity).ilog2()
     }
@@ -83,13 +90,17 @@ impl Tuning {
 
     /// The smallest page that is worth moving, rather than replacing, when new ones are this size.
     pub fn smallest_mover(&self, page_size: usize) -> usize {
-        if self.slack() > TIGHT { page_size / 2 } else { 0 }
+        if self.slack() > TIGHT { page_size } else { 0 }
     }
 
     /// Notes that `moved` of the pool's `pages` moved when it had served `allocs` allocations.
     pub fn note_moves(&mut self, moved: usize, pages: usize, allocs: u64) {
         let since = allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_move, allocs));
         self.debt = (self.debt - since as f64 / ALLOCS_PER_MOVE).max(0.0) + moved as f64;
+        // Moves on the way to a new peak say less about whether they will recur.
+        if self.peak_live > self.eased_at + self.eased_at / 16 {
+            (self.eased_at, self.debt) = (self.peak_live, self.debt * 0.75);
+        }
         self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
     }
 
