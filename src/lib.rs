@@ -54,3 +54,7 @@ pub use streampool_pool::*;
 pub use streampool_sim as sim;
 
 pub use crate::discovery::{Backend, default_device};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeExamples;
