@@ -21,6 +21,9 @@ const ALLOCS_PER_MOVE: f64 = 240.0;
 const PATIENCE: f64 = 0.6;
 const LEAST_PATIENCE: f64 = 48.0;
 
+/// Quiet spells pay in advance for up to this many moves of each page, as between prompts.
+const CREDIT: f64 = 2.0;
+
 /// A tight pool's pages are the geometric mean of this and its peak: 16 MiB at 2 GiB. Stranded
 /// memory grows with the page size and driver time with the page count, and this balances them.
 const PAGE_SCALE: f64 = 128.0 * 1024.0;
@@ -39,7 +42,7 @@ pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
     fixed: Option<f64>,
     wide: bool,
-    /// Moves that the allocations since have not paid for.
+    /// Moves that allocations have not paid for, or below 0 their credit.
     debt: f64,
     allocs_at_last_move: u64,
     /// The peak when the debt was last eased.
@@ -96,10 +99,11 @@ impl Tuning {
     /// Notes that `moved` of the pool's `pages` moved when it had served `allocs` allocations.
     pub fn note_moves(&mut self, moved: usize, pages: usize, allocs: u64) {
         let since = allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_move, allocs));
-        self.debt = (self.debt - since as f64 / ALLOCS_PER_MOVE).max(0.0) + moved as f64;
+        let paid = self.debt - since as f64 / ALLOCS_PER_MOVE;
+        self.debt = paid.max(-CREDIT * pages as f64) + moved as f64;
         // Moves on the way to a new peak say less about whether they will recur.
         if self.peak_live > self.eased_at + self.eased_at / 16 {
-            (self.eased_at, self.debt) = (self.peak_live, self.debt * 0.75);
+            (self.eased_at, self.debt) = (self.peak_live, self.debt.min(self.debt * 0.75));
         }
         self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
     }
