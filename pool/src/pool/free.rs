@@ -68,13 +68,15 @@ impl Core {
     pub(super) fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
         let (mut lane, id, block) = self.locate_start(ptr, Some(site.timeline))?;
         self.undo_advice(&mut lane, &block, Some(site))?;
+        // Taken before the stamp, which does not cover a wait that another thread adds after it.
+        let view = (block.status == Status::Tied || site.is_capturing())
+            .then(|| self.timelines.view(site.timeline));
         let fence = site.stamp()?;
         let mut fences = Fences::from(fence);
-        if block.status == Status::Tied || site.is_capturing() {
+        if let Some(view) = view {
             let born = self.add_ties(&lane, block.addr, &mut fences)?;
             fences.extend(site.before_capture(born));
             // The free's own fence stands for all that its queue is ordered after.
-            let view = self.timelines.view(site.timeline);
             fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
         }
         let lent = block.status == Status::Tied && lane.books.ties[&block.addr].lent;

@@ -2,8 +2,9 @@
 
 use std::thread;
 
-use streampool_pool::On;
 use streampool_pool::backend::{DefaultQueue, Driver};
+use streampool_pool::{On, QueueOptions};
+use streampool_sim::Call;
 
 use crate::{MIB, Rig, stalled};
 
@@ -76,4 +77,37 @@ fn a_forgotten_declaration_is_reported_with_both_uses() {
     rig.alloc(&a, 4096);
     let report = rig.sim.take_violations().remove(0).to_string();
     assert!(report.starts_with("Race: `allocated`") && report.contains("`kernel`"), "{report}");
+}
+
+#[test]
+fn a_wait_that_another_thread_adds_during_a_free_does_not_stand_for_a_use() {
+    for _ in 0..20 {
+        let rig = Rig::new(stalled(), |pool| pool);
+        let [home, shared, user, last] = rig.queues();
+        let block = rig.alloc(&home, 2 * MIB);
+        let ready = home.record().unwrap();
+        [&shared, &user].iter().for_each(|queue| queue.wait(&ready).unwrap());
+        rig.sim.kernel(&user, block.ptr, block.len);
+        let used = unsafe { On::bare(&rig.device, user.raw()) };
+        rig.pool.record_use(used, block.ptr).unwrap();
+        let after_use = used.record().unwrap();
+        // The free records an event on each of these, which keeps it busy for a while.
+        let eager = || rig.device.create_queue_with(QueueOptions::new().late_fences(false));
+        let idle: Vec<_> = (0..500).map(|_| eager().unwrap()).collect();
+        idle.iter().for_each(|queue| rig.pool.record_use(queue, block.ptr).unwrap());
+
+        let records = rig.sim.calls(Call::Record);
+        rig.sim.freed(block.ptr);
+        thread::scope(|scope| {
+            scope.spawn(|| unsafe { rig.pool.free_raw(&shared, block.ptr).unwrap() });
+            while rig.sim.calls(Call::Record) == records {
+                thread::yield_now();
+            }
+            let before_the_wait = shared.record().unwrap();
+            shared.wait(&after_use).unwrap();
+            before_the_wait.synchronize().unwrap();
+        });
+        idle.iter().for_each(|queue| _ = rig.sim.run(queue));
+        rig.alloc(&last, 2 * MIB);
+    }
 }
