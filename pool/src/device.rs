@@ -137,10 +137,11 @@ impl Device {
         self.state().registry.after_synchronize(true)
     }
 
-    /// The live block that holds `ptr`, in any of this device's pools.
+    /// The live block that holds `ptr`, in any of this device's pools. Where one pool divides a
+    /// block of another, it is the inner one's.
     pub fn find(&self, ptr: DevicePtr) -> Option<BlockInfo> {
         self.link().check_process().ok()?;
-        self.state().registry.all().iter().find_map(|core| core.describe(self, ptr))
+        self.state().registry.all().iter().rev().find_map(|core| core.describe(self, ptr))
     }
 
     /// The pool of this device whose addresses include `ptr`, so that a block can be freed by its

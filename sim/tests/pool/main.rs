@@ -10,6 +10,7 @@ mod hints;
 mod limits;
 mod natives;
 mod pages;
+mod pools;
 mod queues;
 mod read_only;
 
