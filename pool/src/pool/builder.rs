@@ -156,6 +156,9 @@ impl PoolBuilder {
     /// Makes the pool.
     pub fn build(self) -> Result<Pool> {
         let device = self.device.clone();
+        device.link().check_process()?;
+        // A program may make and drop pools for ever, and never synchronise through this library.
+        device.state().registry.all().iter().for_each(|core| core.reap_if_closed());
         let core = self.build_core();
         device.link().reports.deliver();
         Ok(Pool::new(device, core?, true))

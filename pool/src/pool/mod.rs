@@ -76,8 +76,9 @@ pub struct BlockInfo {
 /// ordered after that. Neither an allocation nor a free waits for the device, except for one last
 /// attempt before running out of memory.
 ///
-/// Dropping the last handle does not wait: live blocks stay valid, and memory goes back to the
-/// driver as their frees complete.
+/// Dropping the last handle does not wait: live blocks stay valid. Memory whose frees are complete
+/// goes back to the driver when a queue or the device is synchronised, another pool is built, or
+/// the device runs short.
 #[derive(Clone)]
 pub struct Pool {
     core: Arc<Core>,

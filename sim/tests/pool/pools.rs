@@ -14,3 +14,16 @@ fn a_pointer_query_finds_the_inner_of_two_nested_blocks() {
     let found = rig.device.find(block.ptr().offset(999)).unwrap();
     assert_eq!((found.pool, found.size), (inner.id(), 1000));
 }
+
+#[test]
+fn dropped_pools_do_not_pile_up() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [queue] = rig.queues();
+    for _ in 0..10 {
+        let pool = Pool::builder(&rig.device).build().unwrap();
+        pool.alloc(&queue, 100 * MIB).unwrap().fill(1).unwrap();
+        drop(pool);
+        rig.sim.run_all();
+    }
+    assert!(rig.sim.usage().peak_held < 200 * MIB, "{:?}", rig.sim.usage());
+}
