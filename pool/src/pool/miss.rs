@@ -97,7 +97,8 @@ impl Miss<'_> {
         if let Some(node) = self.squeeze()? {
             return Ok(node);
         }
-        if core.reclaim(self.site, false)?
+        if !self.is_hopeless()
+            && core.reclaim(self.site, false)?
             && let Some(node) = self.squeeze()?
         {
             return Ok(node);
@@ -125,7 +126,7 @@ impl Miss<'_> {
         self.squeeze()?.ok_or_else(|| Error::OutOfMemory(Box::new(core.out_of_memory(requested))))
     }
 
-    /// Whether the live blocks alone leave no room, so that waiting could not help.
+    /// Whether the live blocks alone leave no room, so that neither trimming nor waiting could help.
     fn is_hopeless(&self) -> bool {
         let heap = self.core.heap.lock();
         self.core.used() + self.wanted.size > heap.budget.ceiling()

@@ -27,3 +27,11 @@ fn dropped_pools_do_not_pile_up() {
     }
     assert!(rig.sim.usage().peak_held < 200 * MIB, "{:?}", rig.sim.usage());
 }
+
+#[test]
+fn a_request_that_can_never_fit_empties_no_pool() {
+    let rig = Rig::new(stalled(), |pool| pool.initial_size(64 * MIB));
+    let other = Pool::builder(&rig.device).initial_size(64 * MIB).build().unwrap();
+    rig.refusal(&rig.queues::<1>()[0], 1 << 40);
+    assert_eq!([&rig.pool, &other].map(|pool| pool.stats().reserved), [64 * MIB; 2]);
+}
