@@ -65,14 +65,8 @@ impl Heap {
         }
     }
 
-    /// Releases clean pages or slabs, from short ranges first, until at most `keep` bytes are held.
-    pub fn trim(&mut self, keep: usize) -> DriverResult<()> {
-        let least = match &self.supply {
-            Supply::Pages(store) => store.granularity,
-            Supply::Slabs(_) => 0,
-            Supply::Fixed => return Ok(()),
-        };
-        self.release_condemned()?;
+    /// The clean pages that are not pinned, from short ranges first.
+    fn idle_pages(&self, least: usize) -> Vec<Range<usize>> {
         let mut idle = Vec::new();
         for zone in Zone::ALL.into_iter().rev() {
             for id in self.ranges.clean[zone as usize].from(&self.ranges.nodes, least) {
@@ -85,6 +79,17 @@ impl Heap {
                 idle.extend(self.extents(range.clone()).into_iter().rev().filter(whole));
             }
         }
+        idle
+    }
+
+    /// Releases clean pages or slabs until at most `keep` bytes are held.
+    pub fn trim(&mut self, keep: usize) -> DriverResult<()> {
+        self.release_condemned()?;
+        let idle = match &self.supply {
+            Supply::Pages(store) => self.idle_pages(store.granularity),
+            Supply::Slabs(_) => self.idle_slabs(),
+            Supply::Fixed => return Ok(()),
+        };
         for extent in idle {
             if self.budget.reserved <= keep {
                 break;

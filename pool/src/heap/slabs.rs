@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Budget, Ranges, State, Wanted, Zone};
+use super::ranges::Node;
+use super::{Budget, Heap, Ranges, State, Supply, Wanted, Zone};
 use crate::backend::{DriverResult, Provider};
 use crate::link::count_call;
 use crate::sync::Arc;
@@ -19,6 +20,59 @@ pub(crate) struct SlabStore {
     /// The alignment that the provider has kept to so far.
     alignment: usize,
     small_bytes: usize,
+}
+
+/// An idle slab that the ranges have forgotten, and that still counts against the limit.
+pub(crate) struct Leaving {
+    provider: Arc<dyn Provider>,
+    slab: Range<usize>,
+    zone: Zone,
+}
+
+impl Leaving {
+    /// Frees the slab, which may wait for the device. [`Heap::see_off`] must follow.
+    pub fn free(&self) -> DriverResult<()> {
+        count_call();
+        // SAFETY: the slab is whole and has no work left on it, and nobody can be given it.
+        unsafe { self.provider.free(DevicePtr::new(self.slab.start), self.slab.len()) }
+    }
+}
+
+impl Heap {
+    /// Takes out the slab of the region at `start`, if it is still idle.
+    pub fn detach_slab(&mut self, start: usize) -> Option<Leaving> {
+        let zone = self.idle_slab(start)?.zone;
+        let Supply::Slabs(store) = &mut self.supply else { return None };
+        let slab = store.forget(&mut self.ranges, start);
+        Some(Leaving { provider: store.provider.clone(), slab, zone })
+    }
+
+    /// Accounts for a detached slab, which is taken back unless it was `freed`. Returns its size.
+    pub fn see_off(&mut self, leaving: Leaving, freed: bool, unit: usize) -> DriverResult<usize> {
+        let Leaving { slab, zone, .. } = leaving;
+        self.budget.reserved -= slab.len();
+        if let Supply::Slabs(store) = &mut self.supply
+            && !freed
+        {
+            store.adopt(&mut self.ranges, &mut self.budget, slab.start, slab.len(), zone, unit)?;
+        }
+        Ok(slab.len())
+    }
+
+    fn idle_slab(&self, start: usize) -> Option<&Node> {
+        let &(end, first) = self.ranges.regions.get(&start)?;
+        let node = &self.ranges[first];
+        (node.state == State::Clean && node.end() == end && !self.pins.contains_key(&start))
+            .then_some(node)
+    }
+
+    /// The regions of the slabs that could be released: large blocks' first, and short ones first.
+    pub fn idle_slabs(&self) -> Vec<Range<usize>> {
+        let starts = self.ranges.regions.keys();
+        let mut idle: Vec<_> = starts.filter_map(|&start| self.idle_slab(start)).collect();
+        idle.sort_by_key(|node| (node.zone == Zone::Small, node.size));
+        idle.into_iter().map(|node| node.addr..node.end()).collect()
+    }
 }
 
 impl SlabStore {
@@ -116,13 +170,17 @@ impl SlabStore {
         count_call();
         // SAFETY: the slab is whole, and a clean range has no work left on it.
         unsafe { self.provider.free(DevicePtr::new(slab.start), slab.len()) }?;
+        budget.reserved -= self.forget(ranges, start).len();
+        Ok(())
+    }
+
+    fn forget(&mut self, ranges: &mut Ranges, start: usize) -> Range<usize> {
+        let slab = self.slabs.remove(&start).expect("a region has a slab");
         if ranges[ranges.regions[&start].1].zone == Zone::Small {
             self.small_bytes -= slab.len();
         }
-        self.slabs.remove(&start);
         ranges.remove_region(start);
-        budget.reserved -= slab.len();
-        Ok(())
+        slab
     }
 
     pub fn bytes(&self) -> usize {

@@ -212,6 +212,7 @@ impl PoolBuilder {
             shift: unit.ilog2(),
             lanes: Default::default(),
             heap: Lock::new(heap).into(),
+            freeing_slabs: Default::default(),
             timelines: device.timelines().clone(),
             registry: Arc::downgrade(&device.state().registry),
             id: PoolId::next(),

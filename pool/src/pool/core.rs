@@ -19,6 +19,9 @@ pub(crate) struct Core {
     /// By slot.
     pub lanes: Table<Lane>,
     pub heap: CachePadded<Lock<Heap>>,
+    /// Held while slabs are on their way out, so that a last attempt sees the room that they leave.
+    /// It is taken before any other lock.
+    pub freeing_slabs: Lock<()>,
     pub timelines: Arc<Timelines>,
     pub registry: std::sync::Weak<Registry>,
     pub id: PoolId,

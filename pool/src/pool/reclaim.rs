@@ -48,9 +48,33 @@ impl Core {
             }
             heap.poll(None, false);
             let before = heap.budget.reserved;
+            if heap.release_waits() {
+                heap.release_condemned()?;
+                let condemned = before - heap.budget.reserved;
+                drop(heap);
+                return Ok(condemned + self.trim_slabs(keep)?);
+            }
             heap.trim(keep)?;
             Ok(before - heap.budget.reserved)
         })
+    }
+
+    /// Frees slabs with the heap unlocked, so that other threads do not wait for the device too.
+    fn trim_slabs(&self, keep: usize) -> Result<usize> {
+        let _turn = self.freeing_slabs.lock();
+        let (idle, mut released) = (self.heap.lock().idle_slabs(), 0);
+        for region in idle {
+            let mut heap = self.heap.lock();
+            if heap.budget.reserved <= keep {
+                break;
+            }
+            let Some(leaving) = heap.detach_slab(region.start) else { continue };
+            drop(heap);
+            let freed = leaving.free();
+            released += self.heap.lock().see_off(leaving, freed.is_ok(), self.unit())?;
+            freed?;
+        }
+        Ok(released)
     }
 
     /// Frees idle memory here and in the device's other pools, for a request on `site`. With

@@ -1,6 +1,11 @@
 //! Several pools on one device.
 
-use streampool_pool::Pool;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use streampool_pool::{Backing, Pool};
+use streampool_sim::{Call, Fault};
 
 use crate::{MIB, Rig, stalled};
 
@@ -34,4 +39,37 @@ fn a_request_that_can_never_fit_empties_no_pool() {
     let other = Pool::builder(&rig.device).initial_size(64 * MIB).build().unwrap();
     rig.refusal(&rig.queues::<1>()[0], 1 << 40);
     assert_eq!([&rig.pool, &other].map(|pool| pool.stats().reserved), [64 * MIB; 2]);
+}
+
+#[test]
+fn a_trim_that_waits_for_the_device_holds_up_no_other_thread() {
+    let rig = Rig::new(stalled(), |pool| pool.backing(Backing::Slabs));
+    let [held, other] = rig.queues();
+    let blocks = [(); 2].map(|()| rig.alloc(&other, 64 * MIB));
+    rig.cycle(&held, 64 * MIB);
+    rig.device.synchronize().unwrap();
+    thread::scope(|scope| {
+        let (hold, (_done, ended)) = (rig.sim.hold(&held), mpsc::channel::<()>());
+        // Lets go in the end, so that a failure is not a hang.
+        scope.spawn(move || drop((ended.recv_timeout(Duration::from_secs(30)), hold)));
+        let trim = scope.spawn(|| rig.pool.trim(0).unwrap());
+        while rig.sim.calls(Call::Free) == 0 {
+            thread::yield_now();
+        }
+        blocks.into_iter().for_each(|block| rig.free(&other, block));
+        rig.alloc(&other, 100 * MIB);
+        assert!(!trim.is_finished());
+    });
+}
+
+#[test]
+fn a_slab_that_the_driver_will_not_free_stays_in_use() {
+    let rig = Rig::new(stalled(), |pool| pool.backing(Backing::Slabs).limit(64 * MIB));
+    let [queue] = rig.queues();
+    let block = rig.cycle(&queue, 64 * MIB);
+    rig.device.synchronize().unwrap();
+    rig.sim.inject(Fault::always().of([Call::Free]));
+    assert!(rig.pool.trim(0).is_err());
+    rig.sim.clear_faults();
+    assert_eq!(rig.alloc(&queue, 64 * MIB).ptr, block.ptr);
 }
