@@ -112,6 +112,24 @@ impl Ranges {
         }
     }
 
+    /// Takes `wanted` from one range that `view` is ordered after, with a look at each shelf rather
+    /// than at each range. Every range is aligned to `unit`.
+    pub fn take_one(&mut self, wanted: Wanted, unit: usize, view: &View) -> Option<Taken> {
+        let Wanted { size, align, zone } = wanted;
+        let start = |id: NodeId| self[id].addr.next_multiple_of(align);
+        let serves = |&(id, _): &(NodeId, usize)| {
+            start(id) + size <= self[id].end() && self.fences(id).all(|fence| view.is_after(fence))
+        };
+        let all = self.stocked().map(|(_, shelf)| &shelf.bins).chain([&*self.clean]);
+        let fits = all.filter_map(|bins| {
+            let fit = |size| bins[zone as usize].best_fit(&self.nodes, size).filter(serves);
+            fit(size).or_else(|| fit(size + align - unit))
+        });
+        let (id, _) = fits.min_by_key(|&(_, size)| size)?;
+        let start = start(id);
+        Some(self.carve(id, start..start + size))
+    }
+
     /// Takes `wanted` from the run that needs the least waiting, and of those the shortest.
     pub fn take_run(&mut self, wanted: Wanted, reach: Reach) -> Option<Taken> {
         let mut best = None;

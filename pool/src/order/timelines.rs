@@ -191,6 +191,11 @@ impl View<'_> {
             || self.known.covers(fence)
     }
 
+    /// Whether it has waited for other timelines' work that may still be running.
+    pub fn follows_others(&self) -> bool {
+        self.known.iter().any(|fence| !self.timelines.is_complete(fence))
+    }
+
     /// How many epochs a wait for `fence` would cover, if it has an event to wait for.
     pub fn distance(&self, fence: Fence) -> Option<u64> {
         let timeline = self.timelines.get(fence.slot);

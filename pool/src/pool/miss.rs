@@ -64,6 +64,9 @@ impl Miss<'_> {
     fn at_ease(&self) -> Found {
         self.core.flush_recent();
         let mut heap = self.core.heap.lock();
+        if let Some(node) = self.reuse_at_a_glance(&mut heap)? {
+            return Ok(Some(node));
+        }
         heap.poll(Some(self.site.timeline), false);
         if let Some(node) = self.reuse_ready(&mut heap, false)? {
             return Ok(Some(node));
@@ -149,6 +152,18 @@ impl Miss<'_> {
             return Ok(None);
         }
         self.reuse_pending(heap, Effort::Frugal, true)
+    }
+
+    /// Single ranges that the fast path cannot see: aligned ones, and those of queues that this one
+    /// has waited for. Such requests miss every time, so they must not each search the heap.
+    fn reuse_at_a_glance(&self, heap: &mut Heap) -> Found {
+        let Wanted { size, align, zone } = self.wanted;
+        if align == self.pool.unit && !self.view.follows_others() || heap.packs(zone, size) {
+            return Ok(None);
+        }
+        let taken = heap.ranges.take_one(self.wanted, self.pool.unit, &self.view);
+        heap.counts.completed_hits += u64::from(taken.is_some());
+        self.claim(heap, taken)
     }
 
     /// Frees that are complete, or that this queue is already ordered after.

@@ -3,7 +3,7 @@
 use std::thread;
 
 use streampool_pool::backend::{DefaultQueue, Driver};
-use streampool_pool::{On, QueueOptions};
+use streampool_pool::{On, QueueOptions, Request};
 use streampool_sim::Call;
 
 use crate::{MIB, Rig, stalled};
@@ -110,4 +110,24 @@ fn a_wait_that_another_thread_adds_during_a_free_does_not_stand_for_a_use() {
         idle.iter().for_each(|queue| _ = rig.sim.run(queue));
         rig.alloc(&last, 2 * MIB);
     }
+}
+
+/// A search of the whole heap begins by asking the driver about other queues' frees.
+#[test]
+fn aligned_requests_and_frees_already_waited_for_need_no_search() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [a, b] = rig.queues();
+    let blocks: Vec<_> = (0..200).map(|_| rig.alloc(&a, 2 * MIB)).collect();
+    b.wait(&a.record().unwrap()).unwrap();
+    blocks.iter().step_by(2).for_each(|&block| rig.free(&b, block));
+    a.wait(&b.record().unwrap()).unwrap();
+    let aligned = || rig.pool.alloc_raw(&a, Request::new(256).align(1024)).unwrap();
+    aligned();
+
+    let calls = rig.sim.total_calls();
+    for _ in 0..90 {
+        rig.alloc(&a, 2 * MIB);
+        assert!(aligned().addr().is_multiple_of(1024));
+    }
+    assert_eq!(rig.sim.total_calls(), calls);
 }
