@@ -45,6 +45,12 @@ unsafe impl Hints for LevelZero {
         translate(flag).map_or(Some(Lack::Backend), |_| self.lacks_shared_memory())
     }
 
+    fn lacks_together(&self, flags: Advice) -> Option<(Advice, Lack)> {
+        let lack = Lack::Device("read-mostly memory with a preferred location");
+        let both = flags.contains(Advice::SET_READ_MOSTLY | Advice::SET_PREFERRED_LOCATION);
+        both.then_some((Advice::SET_READ_MOSTLY, lack))
+    }
+
     unsafe fn advise(
         &self,
         queue: RawQueue,

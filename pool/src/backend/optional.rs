@@ -44,6 +44,11 @@ pub unsafe trait Hints: Send + Sync {
     /// Why one flag, never [`Advice::DEFAULT`], cannot be applied, if it cannot.
     fn lacks_advice(&self, flag: Advice) -> Option<Lack>;
 
+    /// Those of `flags`, each possible alone, that must give way to the others, and why.
+    fn lacks_together(&self, _flags: Advice) -> Option<(Advice, Lack)> {
+        None
+    }
+
     /// Applies one flag, never [`Advice::DEFAULT`], at once or in queue order.
     unsafe fn advise(
         &self,

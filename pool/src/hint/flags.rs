@@ -53,6 +53,9 @@ impl Advice {
                 why = lacks.find(|&lack| lack != Lack::Backend).unwrap_or(why);
             }
         }
+        if let Some((displaced, lack)) = hints.lacks_together(applied) {
+            (applied, ignored, why) = (applied - displaced, ignored | displaced, lack);
+        }
         (applied, (!ignored.is_empty()).then_some((ignored, why)))
     }
 }

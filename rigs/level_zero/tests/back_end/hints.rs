@@ -2,7 +2,7 @@
 
 use streampool_level_zero::sys::*;
 use streampool_pool::backend::Lack;
-use streampool_pool::{Advice, Destination, MemoryKind};
+use streampool_pool::{Advice, Destination, Hint, MemoryKind, Platform};
 use streampool_sim::Call;
 
 use crate::{List, MIB, devices, provider};
@@ -39,6 +39,16 @@ rig_tests! {
         assert!(rig.log().advice.ends_with(&replaced));
         hints.advise(list.raw, slab, 256, Advice::SET_READ_MOSTLY).unwrap();
         memory.free(slab, MIB).unwrap();
+    }
+
+    fn of_those_two_in_one_call_the_one_left_out_is_named(_rig) {
+        let [driver] = devices();
+        let device = Platform::new("level-zero", vec![driver]).device(0).unwrap();
+        let pool = device.default_pool(MemoryKind::Shared).unwrap();
+        let buffer = pool.alloc(&device.create_queue().unwrap(), MIB).unwrap();
+        let both = Advice::SET_READ_MOSTLY | Advice::SET_PREFERRED_LOCATION;
+        let warning = buffer.advise(0, MIB, both, &[]).unwrap().warning.unwrap();
+        assert_eq!(warning.ignored, Hint::Advice(Advice::SET_READ_MOSTLY));
     }
 
     fn prefetches_go_only_to_the_device(rig) {
