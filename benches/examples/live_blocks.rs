@@ -1,15 +1,19 @@
 //! Churns with a given number of live blocks, for `instructions.sh` to count under callgrind.
 
-use anyhow::{Context, Result};
-use streampool::{Backend, Pool};
+use anyhow::{Result, bail};
+use streampool::Pool;
+use streampool::sim::Sim;
 use streampool_bench::cases::Churn;
 use streampool_cli::replay::Player;
 use streampool_cli::trace::Operation;
 
 fn main() -> Result<()> {
-    let live = std::env::args().nth(1).context("give the number of live blocks")?.parse()?;
-    let churn = Churn::of_small_blocks(live);
-    let pool = Pool::builder(&Backend::Sim.platform()?.device(0)?).build()?;
+    let numbers =
+        std::env::args().skip(1).map(|text| text.parse()).collect::<Result<Vec<_>, _>>()?;
+    let [live, least, most] = numbers[..] else { bail!("give live blocks, least and most bytes") };
+    let churn = Churn::new(live, least..most);
+    let sim = Sim::builder().memory(4 << 40).build();
+    let pool = Pool::builder(&sim.platform().device(0)?).build()?;
     let mut player = Player::new(&pool, 1, live)?;
     let [warm_up, runs @ ..] = &churn.runs;
     let operations = runs.concat();

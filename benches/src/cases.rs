@@ -107,12 +107,6 @@ impl Churn {
         Self { live, fill, runs, drain: slots.map(free).collect() }
     }
 
-    /// With blocks small enough that a million fit in 40 GB, and large enough that the per-queue
-    /// caches cannot serve them all.
-    pub fn of_small_blocks(live: usize) -> Self {
-        Self::new(live, 256..256 << 10)
-    }
-
     /// The fill, the runs and the drain.
     pub fn script(&self) -> Script<'_> {
         let parts = [&self.fill].into_iter().chain(&self.runs).chain([&self.drain]);
