@@ -102,7 +102,7 @@ pub enum Misuse {
         found: String,
     },
     /// The size, with its alignment, is more than any address space holds.
-    #[error("a size of {0} bytes overflows when aligned")]
+    #[error("the size {0} and its alignment together overflow the address space")]
     SizeOverflow(usize),
     /// The alignment is not a power of two.
     #[error("the alignment {0} is not a power of two")]
@@ -196,7 +196,7 @@ impl OutOfMemory {
         let remedies = [
             (true, "free blocks or ask for less"),
             (at_limit, "raise the pool's limit"),
-            (!at_limit, "lower `headroom` or stop other users of the device"),
+            (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
             (self.pinned > 0, "unpin blocks"),
             (self.graph_owned > 0, "release graphs' memory"),
             (self.exported > 0, "close exported blocks in the processes that opened them"),
