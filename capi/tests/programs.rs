@@ -133,8 +133,11 @@ fn the_cuda_programs_compile_against_nvidias_headers() {
     with_cuda(Program::in_language("examples/c/cuda.c", "c++")).check();
     with_cuda(example("cudss")).check();
     with_cuda(example("custatevec")).check();
-    for program in [example("cuda"), test_program("cuda")] {
-        with_cuda(program).library(&rig("cuda", "lib"), "cudart").build();
+    let build = |program| with_cuda(program).library(&rig("cuda", "lib"), "cudart").build();
+    build(example("cuda"));
+    for option in ["-U", "-D"] {
+        let program = test_program("cuda").flag(option).flag("CUDA_API_PER_THREAD_DEFAULT_STREAM");
+        case(&build(program), "the_null_stream_follows_the_compile_option", "cuda");
     }
 }
 

@@ -109,5 +109,16 @@ static void an_announced_capture(void) {
     CHECK(stats_of(pool).graph_owned == 0);
 }
 
-MAIN(CASE(a_held_stream_keeps_its_freed_block), CASE(default_streams_of_new_threads),
+/* This one needs no GPU. */
+static void the_null_stream_follows_the_compile_option(void) {
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+    CHECK(streampool_cuda_stream(NULL) == cudaStreamPerThread);
+#else
+    CHECK(streampool_cuda_stream(NULL) == NULL);
+#endif
+    CHECK(streampool_cuda_stream(cudaStreamLegacy) == cudaStreamLegacy);
+}
+
+MAIN(CASE(the_null_stream_follows_the_compile_option),
+     CASE(a_held_stream_keeps_its_freed_block), CASE(default_streams_of_new_threads),
      CASE(errors_are_cudas), CASE(a_capture_on_a_bare_stream), CASE(an_announced_capture))
