@@ -182,6 +182,10 @@ impl UmfPool {
         let is_pending = matches!(self.users, Users::Device) && self.pool.stats().pending > 0;
         let waited = if is_pending { self.pool.device().synchronize() } else { Ok(()) };
         let trimmed = self.trim(0);
+        if let Err(Error::Forked) = trimmed {
+            // The slabs are the parent's, and one of its threads may have held the provider's lock.
+            return Ok(());
+        }
         // SAFETY: a destroyed pool's blocks are not used, and a device of its own has no work.
         let closed = unsafe { self.provider.close(matches!(self.users, Users::Host(_))) };
         waited.and(trimmed).and(closed.map_err(Error::from))

@@ -4,8 +4,10 @@
 #include "provider.h"
 
 #include <pthread.h>
+#include <sys/wait.h>
 #include <umf/experimental/ctl.h>
 #include <umf/providers/provider_fixed_memory.h>
+#include <unistd.h>
 
 static streampool_umf_params_t params;
 static umf_memory_pool_handle_t pool;
@@ -229,6 +231,26 @@ static void settings_apply_and_bad_ones_are_refused(void) {
     OK(umfPoolDestroy(pool));
 }
 
+static void a_forked_child_leaves_the_provider_alone(void) {
+    umf_memory_provider_handle_t provider = counted_provider();
+    OK(umfPoolCreate(streampool_umf_pool_ops(), provider, &params, 0, &pool));
+    void *block = umfPoolMalloc(pool, 100);
+    size_t held = counted.held;
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        EXPECT(!umfPoolMalloc(pool, 1) && strstr(streampool_last_error(), "forked"));
+        OK(umfPoolFree(pool, block));
+        OK(umfPoolDestroy(pool));
+        EXPECT(held > 0 && counted.held == held);
+        _exit(0);
+    }
+    EXPECT(waitpid(child, &status, 0) == child && status == 0);
+    OK(umfPoolFree(pool, block));
+    OK(umfPoolDestroy(pool));
+    OK(umfMemoryProviderDestroy(provider));
+}
+
 int main(void) {
     void (*cases[])(void) = {
         usable_sizes_can_be_written_and_do_not_overlap,
@@ -255,6 +277,7 @@ int main(void) {
             OK(umfPoolDestroy(pool));
         }
         settings_apply_and_bad_ones_are_refused();
+        a_forked_child_leaves_the_provider_alone();
     }
 
     params.idle_frees = false;
