@@ -75,6 +75,9 @@ pub unsafe extern "C-unwind" fn streampool_torch_alloc(
             }
             other => other.into(),
         })?;
+        // A tensor may have viewed an earlier block here that another library then freed. The
+        // streams recorded for that one may be gone.
+        uses(queue.device)?.remove(&DevicePtr::from_ptr(ptr));
         Ok(())
     });
     if status != STREAMPOOL_SUCCESS

@@ -79,6 +79,18 @@ static void record_stream_covers_work_up_to_the_free(void) {
     }
 }
 
+static void a_stream_recorded_for_anothers_block_is_forgotten(void) {
+    void *own = stream_of(0), *user = stream_of(0), *ptr;
+    OK(streampool_hip_alloc(&ptr, MIB, own));
+    streampool_torch_record_stream(ptr, user);
+    OK(streampool_hip_free(ptr, own));
+    stand_in_hold(user);
+    CHECK(streampool_torch_alloc(MIB, 0, own) == ptr);
+    streampool_torch_free(ptr, MIB, 0, own);
+    CHECK(streampool_torch_alloc(MIB, 0, own) == ptr);
+}
+
 MAIN(CASE(a_default_stream_is_the_current_devices), CASE(another_stream_is_its_own_devices),
      CASE(a_handler_draws_on_its_context), CASE(torch_allocates_on_the_device_that_it_names),
-     CASE(record_stream_covers_work_up_to_the_free))
+     CASE(record_stream_covers_work_up_to_the_free),
+     CASE(a_stream_recorded_for_anothers_block_is_forgotten))
