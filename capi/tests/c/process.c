@@ -49,6 +49,7 @@ static void be_refused(void) {
     streampool_block_info_t info = {.struct_size = sizeof info};
     streampool_queue_t *new_queue;
     streampool_pool_t *new_default;
+    streampool_event_t *freed;
     size_t released;
     void *ptr;
     FAILS(streampool_alloc(pool, queue, 4 * MIB, &ptr), FORKED, "spawn the process instead");
@@ -58,6 +59,7 @@ static void be_refused(void) {
     FAILS(streampool_queue_create(device, &new_queue), FORKED, "forked");
     FAILS(streampool_default_pool(device, STREAMPOOL_KIND_SHARED, &new_default), FORKED, "forked");
     FAILS(streampool_fill(queue, block, 6, MIB), FORKED, "forked");
+    FAILS(streampool_free_after(queue, block, NULL, 0, &freed), FORKED, "forked");
     FAILS(streampool_find(device, block, &info), FORKED, "forked");
     FAILS(streampool_pool_trim(pool, 0, &released), FORKED, "forked");
     FAILS(streampool_device_synchronize(device), FORKED, "forked");
