@@ -17,6 +17,7 @@ pub const ALL: Cases<fn(&Stage)> = named![
     a_forked_child_keeps_no_socket,
     nothing_listens_early_or_is_left_over,
     thousands_of_handles_are_open_at_once,
+    synchronizing_sends_more_closes_than_the_socket_holds,
 ];
 
 /// Sockets, shared memory files and threads.
@@ -181,4 +182,25 @@ fn thousands_of_handles_are_open_at_once(stage: &Stage) {
     importer.tell(Release);
     eventually("all come back", || exporter.stats().exported == 0);
     assert_eq!(exporter.trimmed().reserved, 0);
+}
+
+fn synchronizing_sends_more_closes_than_the_socket_holds(stage: &Stage) {
+    const BLOCKS: usize = 600;
+    let (exporter, importer) = (stage.side(), stage.side());
+    let each = |command: &dyn Fn(usize) -> Command| Many((0..BLOCKS).map(command).collect());
+    exporter.tell(each(&|name| Alloc(name, 4096)));
+    let handles: Vec<Handle> = exporter.ask(each(&Export));
+    importer.tell(each(&|name| Open(name, handles[name].clone())));
+    importer.tell(Synchronize);
+    exporter.signal(libc::SIGSTOP);
+    importer.tell(each(&Drop));
+    importer.send(&Synchronize);
+    // The importer ends as soon as that returns.
+    if importer.answer(Duration::from_millis(500)).is_none() {
+        exporter.signal(libc::SIGCONT);
+        importer.answer(Duration::from_secs(30)).unwrap().unwrap();
+    }
+    importer.kill();
+    exporter.signal(libc::SIGCONT);
+    handles.iter().for_each(|handle| eventually("it is closed", || !exporter.is_open(handle)));
 }

@@ -36,6 +36,8 @@ struct Closing {
     hold: Option<Arc<RemoteHold>>,
     fences: Fences,
     failures: u32,
+    /// At the last pass it lacked only room in the socket, which the exporter may yet make.
+    draining: bool,
 }
 
 impl Closer {
@@ -52,7 +54,7 @@ impl Closer {
     ) {
         let reports = connection.link().reports.clone();
         let mut inbox = lock(&self.inbox);
-        inbox.closings.push(Closing { connection, hold, fences, failures: 0 });
+        inbox.closings.push(Closing { connection, hold, fences, failures: 0, draining: false });
         if inbox.running {
             return;
         }
@@ -79,7 +81,7 @@ impl Closer {
     }
 
     /// Completes the closes whose work has finished. Says whether that was all of them.
-    pub fn pass(&self) -> bool {
+    fn pass(&self) -> bool {
         let mut waiting = lock(&self.waiting);
         waiting.append(&mut lock(&self.inbox).closings);
         let reports: Option<Arc<Reports>> =
@@ -91,6 +93,14 @@ impl Closer {
         drop((waiting, done));
         reports.inspect(|reports| reports.deliver());
         all
+    }
+
+    /// As [`pass`](Self::pass), but waits for room in the sockets, since the process may exit next.
+    pub fn settle(&self) {
+        let mut pause = Pause::default();
+        while !self.pass() && lock(&self.waiting).iter().any(|closing| closing.draining) {
+            std::thread::sleep(pause.next());
+        }
     }
 
     /// Waits for the work behind every close, and completes them. Leaves no thread.
@@ -115,6 +125,7 @@ impl Closing {
     /// Does what can be done without waiting. Says whether it is over.
     fn advance(&mut self, look: &mut Look) -> bool {
         let connection = &self.connection;
+        self.draining = false;
         let mut step = || {
             // Closing a slab may wait for the device, which a capture forbids.
             if connection.link().is_capturing() {
@@ -133,7 +144,7 @@ impl Closing {
             if let Some(hold) = self.hold.take() {
                 hold.end(&mut books);
             }
-            connection.tidy(&mut books)
+            connection.tidy(&mut books).inspect(|_| self.draining = books.is_draining())
         };
         let over = connection.link().note(step());
         self.failures = if over.is_some() { 0 } else { self.failures + 1 };

@@ -50,6 +50,15 @@ pub(super) struct Books {
     untidy: Vec<usize>,
     /// Holds to end, once all that is unused has been unmapped.
     owed: Vec<u64>,
+    /// Since when the socket has had no room for the next of those.
+    full_since: Option<Instant>,
+}
+
+impl Books {
+    /// Whether closes wait for room in the socket, and the exporter may yet make some.
+    pub fn is_draining(&self) -> bool {
+        self.full_since.is_some_and(|then| then.elapsed() < PATIENCE)
+    }
 }
 
 /// A hold on another process's block, which is mapped here.
@@ -66,8 +75,8 @@ impl Connection {
         let line = Arc::new(Line { socket, link: link.clone(), exporter: Mutex::default() });
         let ((forward, answers), shared) = (mpsc::channel(), line.clone());
         let _reader = Worker::spawn("streampool-open", move || shared.read(forward))?;
-        let (mirrors, untidy, owed) = Default::default();
-        let books = Mutex::new(Books { answers, last_hold: 0, mirrors, untidy, owed });
+        let (mirrors, untidy, owed, full_since) = Default::default();
+        let books = Mutex::new(Books { answers, last_hold: 0, mirrors, untidy, owed, full_since });
         Ok(Self { line, books, _reader })
     }
 
@@ -158,11 +167,15 @@ impl Connection {
         while let Some(&hold) = books.owed.last() {
             match self.line.socket.send(&Message { hold, body: Body::Close }, &[], false) {
                 Ok(true) | Err(ShareError::ExporterGone) => {}
-                Ok(false) => return Ok(false),
+                Ok(false) => {
+                    books.full_since.get_or_insert_with(Instant::now);
+                    return Ok(false);
+                }
                 Err(error) => self.line.link.reports.keep(error.into()),
             }
             lock(&self.line.exporter).unfinished.remove(&hold);
             books.owed.pop();
+            books.full_since = None;
         }
         Ok(true)
     }

@@ -65,7 +65,7 @@ impl Exchange {
 
     /// Completes the closes whose work has finished.
     pub fn settle(&self) {
-        self.closer.pass();
+        self.closer.settle();
     }
 
     /// Completes all closes, and stops every thread.
