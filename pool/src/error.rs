@@ -102,7 +102,7 @@ pub enum Misuse {
         found: String,
     },
     /// The size, with its alignment, is more than any address space holds.
-    #[error("the size {0} and its alignment together overflow the address space")]
+    #[error("the size {0}, with its alignment, overflows the address space")]
     SizeOverflow(usize),
     /// The alignment is not a power of two.
     #[error("the alignment {0} is not a power of two")]
