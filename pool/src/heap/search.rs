@@ -6,7 +6,7 @@ use super::{NodeId, Ranges, State, Taken, Zone};
 use crate::order::{Slot, View};
 
 /// Larger blocks are few, and leave remnants that are small beside them.
-const LARGEST_SPOILER: usize = 64 << 20;
+const LARGEST_SPOILER: usize = 32 << 20;
 
 /// Keeps the search for an alternative to an island within constant time.
 const ISLAND_LOOKS: usize = 64;

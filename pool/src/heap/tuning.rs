@@ -7,7 +7,7 @@
 const MIB: usize = 1 << 20;
 
 /// The slack of a tight pool and of a wide one, as parts of the peak of live bytes.
-const TIGHT: f64 = 0.04;
+const TIGHT: f64 = 0.045;
 const WIDE: f64 = 0.18;
 
 /// A wide pool has at least this much slack, so that a small one settles too.
