@@ -45,6 +45,8 @@ pub(crate) struct Page {
     pub physical: usize,
     pub device: usize,
     mappings: usize,
+    /// Who may reach its newest mapping, while that exists.
+    newest: std::sync::Weak<AtomicU64>,
     imported: bool,
 }
 
@@ -281,7 +283,10 @@ impl World {
         imported: bool,
     ) -> RawPage {
         let handle = 0x2000_0000_0000 + 16 * self.next_id() as usize;
-        self.memory.pages.insert(handle, Page { size, physical, device, mappings: 0, imported });
+        self.memory.pages.insert(
+            handle,
+            Page { size, physical, device, mappings: 0, newest: Default::default(), imported },
+        );
         RawPage(handle)
     }
 
@@ -318,14 +323,15 @@ impl World {
         if before.is_some_and(|(base, region)| base + region.size > at.addr()) {
             return self.refuse(BadCall, format!("{size} bytes at {at} are already mapped"));
         }
-        self.page(handle, size)?.mappings += 1;
+        let (page, granted) = (self.page(handle, size)?, Devices::default());
+        (page.mappings, page.newest) = (page.mappings + 1, Arc::downgrade(&granted));
         let region = Region {
             size,
             physical,
             device,
             kind: MemoryKind::Device,
             page: Some(handle),
-            granted: Devices::default(),
+            granted,
             host: None,
             imported,
             uses: Uses::default(),
@@ -353,7 +359,12 @@ impl World {
 
     pub fn unmap(&mut self, at: DevicePtr, size: usize) -> DriverResult<()> {
         let page = self.remove_region(at, size, true)?.page.expect("a mapping has a page");
-        self.page(page, size)?.mappings -= 1;
+        let page = self.page(page, size)?;
+        page.mappings -= 1;
+        // CUDA 13.0 allows this, and then fails every later map of the page.
+        if page.newest.upgrade().is_some_and(|granted| granted.load(Relaxed) == 0) {
+            return self.refuse(BadCall, format!("{at} is unmapped while its page awaits a grant"));
+        }
         Ok(())
     }
 }

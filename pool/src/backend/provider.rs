@@ -134,7 +134,8 @@ pub unsafe trait Pages: Send + Sync {
     /// Returns a page's memory to the driver.
     unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()>;
 
-    /// Maps a page. Nothing touches it there before [`grant`](Self::grant).
+    /// Maps a page. Before [`grant`](Self::grant), nothing touches it there, and none of its other
+    /// mappings is removed.
     unsafe fn map(&self, at: DevicePtr, page: RawPage, size: usize) -> DriverResult<()>;
 
     /// Opens a run of whole mappings to the provider's device, and to the devices in `peers`.

@@ -271,6 +271,12 @@ impl Heap {
     /// Makes the plan's driver calls, and returns the page of each step. A failure undoes them.
     fn map_planned(&mut self, plan: &Plan, link: &Link) -> DriverResult<Vec<PageId>> {
         let Self { supply: Supply::Pages(store), budget, .. } = self else { unreachable!() };
+        // All unmaps come first. If a page loses one address while another awaits its grant,
+        // CUDA 13.0 fails every later map of that page.
+        for step in plan.steps.iter().filter(|step| !matches!(step.fill, Fill::Revived(_))) {
+            let aliases = store.overlapping(step.at..step.at + step.size).map(|(at, _)| at);
+            aliases.collect::<Vec<_>>().into_iter().try_for_each(|at| store.unmap(at))?;
+        }
         let mut pages = Vec::with_capacity(plan.steps.len());
         let mut run = || {
             let mut ungranted: Option<std::ops::Range<usize>> = None;
@@ -284,9 +290,6 @@ impl Heap {
                 if matches!(step.fill, Fill::Revived(_)) {
                     continue;
                 }
-                let in_the_way: Vec<_> =
-                    store.overlapping(range.clone()).map(|(at, _)| at).collect();
-                in_the_way.into_iter().try_for_each(|at| store.unmap(at))?;
                 store.map(page, step.at)?;
                 ungranted = Some(match ungranted {
                     Some(run) if run.end == range.start => run.start..range.end,
