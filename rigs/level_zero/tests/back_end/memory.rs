@@ -122,8 +122,8 @@ rig_tests! {
         list.finish();
 
         pages.map(third, moving, size).unwrap();
-        pages.unmap(first, size).unwrap();
         pages.grant(third, size, &[1]).unwrap();
+        pages.unmap(first, size).unwrap();
         let mut byte = 0;
         peer.download(list.raw, &raw mut byte, third, 1).unwrap();
         list.finish();
