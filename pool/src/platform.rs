@@ -27,6 +27,7 @@ pub(crate) struct PlatformState {
 impl Platform {
     /// Makes a platform of `drivers`, whose positions are their ordinals. Makes no driver call.
     pub fn new(name: &str, drivers: Vec<Arc<dyn Driver>>) -> Self {
+        crate::sync::prepare();
         let reports = Arc::new(Reports::new(name));
         let link = |(ordinal, driver)| Arc::new(Link::new(driver, ordinal, reports.clone()));
         let links: Vec<_> = drivers.into_iter().enumerate().map(link).collect();
