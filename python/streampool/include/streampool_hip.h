@@ -1,0 +1,1 @@
+../../../capi/include/streampool_hip.h
