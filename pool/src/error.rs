@@ -152,6 +152,21 @@ pub enum Misuse {
     /// The call would end a graph capture in error.
     #[error("cannot {0} during a graph capture")]
     Capturing(&'static str),
+    /// The checking mode found a write past the end of a block, after the call that freed it.
+    #[error(
+        "overrun: a write at offset {offset} of the {size} bytes at {ptr}, allocated at{origin}"
+    )]
+    #[non_exhaustive]
+    Overrun {
+        /// The start of the block.
+        ptr: DevicePtr,
+        /// The size that was asked for.
+        size: usize,
+        /// The first byte past the end that was changed, counted from the start.
+        offset: usize,
+        /// Where the block was allocated: a line break and a frame, for each frame.
+        origin: String,
+    },
 }
 
 impl Misuse {

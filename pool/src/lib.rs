@@ -5,6 +5,7 @@
 compile_error!("streampool needs a 64-bit target");
 
 pub mod backend;
+mod debug;
 mod device;
 mod error;
 mod fork;
@@ -22,6 +23,9 @@ mod share;
 mod sync;
 mod types;
 
+#[doc(hidden)]
+pub use debug::describe_origins_with;
+pub use debug::{start_recording, stop_recording};
 pub use device::Device;
 pub use error::{Error, Misuse, OutOfMemory, Result};
 pub use graph::{Capture, GraphMemory};

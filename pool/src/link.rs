@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use crate::backend::{Driver, DriverResult};
+use crate::debug::tell;
 use crate::fork::Process;
 use crate::sync::{Arc, AtomicBool, AtomicUsize, Lock, Ordering};
 use crate::{Error, Misuse, Result};
@@ -50,6 +51,12 @@ impl Link {
     #[inline]
     pub fn is_forked(&self) -> bool {
         !self.process.is_current()
+    }
+
+    /// Whether fast paths are open: this is no forked child, and nothing is recorded or checked.
+    #[inline]
+    pub fn is_undisturbed(&self) -> bool {
+        self.process.is_undisturbed()
     }
 
     #[inline]
@@ -137,6 +144,7 @@ impl Reports {
         for error in &errors {
             match &handler {
                 Some(handler) => handler(error),
+                None if matches!(error, Error::Misuse(Misuse::Overrun { .. })) => tell(error),
                 None => log::error!(target: "streampool", "{}: {error}", self.platform),
             }
         }

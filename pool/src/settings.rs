@@ -1,6 +1,7 @@
 //! A pool's settings, and their text form as in the `STREAMPOOL` environment variable.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
@@ -9,8 +10,8 @@ use crate::sync::OnceLock;
 use crate::{Error, Result};
 
 const VARIABLE: &str = "STREAMPOOL";
-const NAMES: &str = "alignment, backing, headroom, initial_size, late_fences, limit, \
-                     pending_budget, release_threshold, shareable, slack and strict";
+const NAMES: &str = "alignment, backing, check, headroom, initial_size, late_fences, limit, \
+                     passthrough, pending_budget, record, release_threshold, shareable, slack and strict";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +48,7 @@ impl FromStr for Backing {
 }
 
 /// `None` is the default. A size that can be turned off is then `usize::MAX`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Settings {
     pub limit: Option<usize>,
     pub initial_size: Option<usize>,
@@ -60,6 +61,9 @@ pub(crate) struct Settings {
     pub late_fences: Option<bool>,
     pub strict: Option<bool>,
     pub shareable: Option<bool>,
+    pub check: Option<bool>,
+    pub passthrough: Option<bool>,
+    pub record: Option<PathBuf>,
 }
 
 impl Settings {
@@ -110,6 +114,10 @@ impl Settings {
             "late_fences" => self.late_fences = switch()?,
             "shareable" => self.shareable = switch()?,
             "strict" => self.strict = switch()?,
+            "check" => self.check = switch()?,
+            "passthrough" => self.passthrough = switch()?,
+            "record" if value.is_empty() => return Err(bad("a file's path")),
+            "record" => self.record = Some(value.into()),
             _ => return Err(Error::setting(name, format!("unknown; the settings are {NAMES}"))),
         }
         Ok(())
@@ -129,6 +137,9 @@ impl Settings {
             late_fences: self.late_fences.or(defaults.late_fences),
             strict: self.strict.or(defaults.strict),
             shareable: self.shareable.or(defaults.shareable),
+            check: self.check.or(defaults.check),
+            passthrough: self.passthrough.or(defaults.passthrough),
+            record: self.record.or(defaults.record),
         }
     }
 
@@ -198,6 +209,8 @@ mod tests {
             ("alignment=100", "alignment"),
             ("late_fences=maybe", "late_fences"),
             ("strict=1", "strict"),
+            ("check=yes", "check"),
+            ("record=", "record"),
             ("limit=1MiB,initial_size=2MiB", "initial_size"),
         ] {
             let error = Settings::default().with(text).unwrap_err();

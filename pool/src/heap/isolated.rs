@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::slabs::SLAB_STEP;
+use super::slabs::{SLAB_STEP, SlabStore};
 use super::{Heap, NodeId, State, Supply, Zone};
 use crate::backend::{DriverErrorKind, DriverResult, Provider};
 use crate::link::{Link, count_call};
 use crate::order::Fences;
 use crate::{Error, Result};
+
+/// Drivers pack small allocations, whatever they did for earlier ones. This is CUDA's figure.
+const SMALL_SLAB_ALIGNMENT: usize = 512;
 
 impl Heap {
     /// Makes a page or slab that holds `size` bytes at `align`, and takes it from there to its
@@ -32,19 +35,57 @@ impl Heap {
                 return Err(Error::Unsupported(why.to_owned()));
             }
         };
+        self.lone(&*provider, size, |heap| match heap.supply {
+            Supply::Pages(_) => heap.lone_page(&*provider, size, align, link),
+            _ => {
+                count_call();
+                let apart = provider.sharing().map_or(Ok(None), |it| it.alloc_apart(size))?;
+                let base = apart.map_or_else(|| provider.alloc(size), Ok)?;
+                heap.lone_slab(base.addr(), size, align, unit)
+            }
+        })
+    }
+
+    /// As [`Self::isolate`] on slabs, but asks the driver for exactly `size` bytes unless `align`
+    /// needs more. The slab is counted up to the next `unit`, before which no other's block can lie.
+    pub fn pass_through(
+        &mut self,
+        size: usize,
+        align: usize,
+        unit: usize,
+    ) -> Result<Option<NodeId>> {
+        let slabs = self.slabs();
+        let padding = slabs.padding(align).max(align.saturating_sub(SMALL_SLAB_ALIGNMENT));
+        let (provider, real) = (slabs.provider.clone(), size + padding);
+        self.lone(&*provider, real.next_multiple_of(unit), |heap| {
+            count_call();
+            let base = provider.alloc(real)?.addr();
+            heap.slabs().real_sizes.insert(base, real);
+            heap.lone_slab(base, (base + real).next_multiple_of(unit) - base, align, unit)
+        })
+    }
+
+    fn slabs(&mut self) -> &mut SlabStore {
+        let Supply::Slabs(slabs) = &mut self.supply else { unreachable!("the heap is on slabs") };
+        slabs
+    }
+
+    /// Takes the range that `make` adds, if there is room for `size` bytes.
+    fn lone(
+        &mut self,
+        provider: &dyn Provider,
+        size: usize,
+        make: impl FnOnce(&mut Self) -> DriverResult<Option<Range<usize>>>,
+    ) -> Result<Option<NodeId>> {
         let largest = provider.max_alloc();
         if size > largest {
-            let why = format!("an isolated block is one allocation, of at most {largest} bytes");
+            let why = format!("a block on its own is one allocation, of at most {largest} bytes");
             return Err(Error::Unsupported(why));
         }
-        if self.budget.room(&*provider, size)? < size {
+        if self.budget.room(provider, size)? < size {
             return Ok(None);
         }
-        let made = match self.supply {
-            Supply::Pages(_) => self.lone_page(&*provider, size, align, link),
-            _ => self.lone_slab(&*provider, size, align, unit),
-        };
-        match made {
+        match make(self) {
             Ok(range) => {
                 self.counts.growths += 1;
                 Ok(range.map(|range| self.ranges.carve_at(range).node))
@@ -91,22 +132,18 @@ impl Heap {
         placed.map(|()| Some(at..at + size))
     }
 
-    /// Allocates a slab, and condemns what comes before its first aligned byte.
+    /// Enters a new slab, and condemns what comes before its first aligned byte.
     fn lone_slab(
         &mut self,
-        provider: &dyn Provider,
+        base: usize,
         size: usize,
         align: usize,
         unit: usize,
     ) -> DriverResult<Option<Range<usize>>> {
-        count_call();
-        let apart = provider.sharing().map_or(Ok(None), |it| it.alloc_apart(size))?;
-        let base = apart.map_or_else(|| provider.alloc(size), Ok)?;
         let Self { supply: Supply::Slabs(slabs), ranges, budget, .. } = self else {
             unreachable!()
         };
-        let Some(region) = slabs.adopt(ranges, budget, base.addr(), size, Zone::Large, unit)?
-        else {
+        let Some(region) = slabs.adopt(ranges, budget, base, size, Zone::Large, unit)? else {
             return Ok(None);
         };
         let at = region.start.next_multiple_of(align).min(region.end - unit);

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use hashbrown::HashMap;
+
 use super::ranges::Node;
 use super::{Budget, Heap, Ranges, State, Supply, Wanted, Zone};
 use crate::backend::{DriverResult, Provider};
@@ -17,6 +19,8 @@ pub(crate) struct SlabStore {
     pub provider: Arc<dyn Provider>,
     /// By the start of its region, which is aligned: each slab as the provider gave it.
     slabs: BTreeMap<usize, Range<usize>>,
+    /// By address: what was really allocated for each slab that is counted as a little more.
+    pub(super) real_sizes: HashMap<usize, usize>,
     /// The alignment that the provider has kept to so far.
     alignment: usize,
     small_bytes: usize,
@@ -26,15 +30,17 @@ pub(crate) struct SlabStore {
 pub(crate) struct Leaving {
     provider: Arc<dyn Provider>,
     slab: Range<usize>,
+    real_size: Option<usize>,
     zone: Zone,
 }
 
 impl Leaving {
     /// Frees the slab, which may wait for the device. [`Heap::see_off`] must follow.
     pub fn free(&self) -> DriverResult<()> {
+        let size = self.real_size.unwrap_or(self.slab.len());
         count_call();
         // SAFETY: the slab is whole and has no work left on it, and nobody can be given it.
-        unsafe { self.provider.free(DevicePtr::new(self.slab.start), self.slab.len()) }
+        unsafe { self.provider.free(DevicePtr::new(self.slab.start), size) }
     }
 }
 
@@ -44,16 +50,18 @@ impl Heap {
         let zone = self.idle_slab(start)?.zone;
         let Supply::Slabs(store) = &mut self.supply else { return None };
         let slab = store.forget(&mut self.ranges, start);
-        Some(Leaving { provider: store.provider.clone(), slab, zone })
+        let real_size = store.real_sizes.remove(&slab.start);
+        Some(Leaving { provider: store.provider.clone(), slab, real_size, zone })
     }
 
     /// Accounts for a detached slab, which is taken back unless it was `freed`. Returns its size.
     pub fn see_off(&mut self, leaving: Leaving, freed: bool, unit: usize) -> DriverResult<usize> {
-        let Leaving { slab, zone, .. } = leaving;
+        let Leaving { slab, real_size, zone, .. } = leaving;
         self.budget.reserved -= slab.len();
         if let Supply::Slabs(store) = &mut self.supply
             && !freed
         {
+            store.real_sizes.extend(real_size.map(|size| (slab.start, size)));
             store.adopt(&mut self.ranges, &mut self.budget, slab.start, slab.len(), zone, unit)?;
         }
         Ok(slab.len())
@@ -80,6 +88,7 @@ impl SlabStore {
         Self {
             provider,
             slabs: BTreeMap::new(),
+            real_sizes: HashMap::new(),
             alignment: crate::hint::host_page(),
             small_bytes: 0,
         }
@@ -143,6 +152,7 @@ impl SlabStore {
         let end = (base + size) & !(unit - 1);
         if start >= end {
             budget.reserved -= size;
+            let size = self.real_sizes.remove(&base).unwrap_or(size);
             count_call();
             // SAFETY: it was just allocated, and nobody has seen it.
             unsafe { self.provider.free(DevicePtr::new(base), size) }?;
@@ -167,9 +177,11 @@ impl SlabStore {
         start: usize,
     ) -> DriverResult<()> {
         let slab = self.slab(start);
+        let size = self.real_sizes.get(&slab.start).map_or(slab.len(), |&size| size);
         count_call();
         // SAFETY: the slab is whole, and a clean range has no work left on it.
-        unsafe { self.provider.free(DevicePtr::new(slab.start), slab.len()) }?;
+        unsafe { self.provider.free(DevicePtr::new(slab.start), size) }?;
+        self.real_sizes.remove(&slab.start);
         budget.reserved -= self.forget(ranges, start).len();
         Ok(())
     }

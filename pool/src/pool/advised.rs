@@ -1,15 +1,12 @@
 //! The advice on a block, which its free undoes so that the next owner starts with none.
 
-use std::ops::Range;
-
 use super::core::Core;
 use super::lane::{Block, OpenLane, Status};
 use super::located::whole_pages;
-use crate::backend::DriverResult;
 use crate::link::Link;
-use crate::order::{Fence, Fences, Site, Source, Use};
+use crate::order::{Fence, Fences, Site, Use};
 use crate::sync::Arc;
-use crate::{Advice, DevicePtr, Hint, Order, Result};
+use crate::{Advice, DevicePtr, Hint, Result};
 
 /// What one device's queues have advised. Some flags are about that device, so only it undoes them.
 #[derive(Clone)]
@@ -69,35 +66,17 @@ impl Core {
                     && Arc::ptr_eq(site.link(), &advised.link)
                     && advised.after.iter().all(|fence| view.is_after(fence))
             };
+            let undo = |raw| advised.link.apply(raw, pages, Hint::Advice(advised.undo));
             match site.filter(follows).and_then(|site| site.raw) {
                 _ if advised.undo.is_empty() => {}
-                Some(raw) => advised.link.apply(raw, pages, Hint::Advice(advised.undo))?,
+                Some(raw) => undo(raw)?,
                 None => {
-                    let fence = self.undo_aside(advised, pages)?;
+                    let fence = self.aside(&advised.link, &advised.after, undo)?;
                     ties.uses.push(Use { fence, until_free: false });
                 }
             }
             ties.advised.pop();
         }
         Ok(())
-    }
-
-    /// Undoes advice on a queue of its own, so that no queue of the user's has to wait for another.
-    #[cold]
-    fn undo_aside(&self, advised: &Advised, pages: Range<usize>) -> DriverResult<Fence> {
-        let link = &advised.link;
-        let raw = link.call().create_queue(Order::InOrder)?;
-        let timeline = self.timelines.acquire(link, Source::Bare, Order::InOrder, false);
-        let site = Site::late(&self.timelines, timeline, raw);
-        let undo = || {
-            advised.after.iter().try_for_each(|fence| site.wait_for(fence))?;
-            link.apply(raw, pages, Hint::Advice(advised.undo))?;
-            site.record(raw).map(|(_, fence, _)| fence)
-        };
-        let undone = undo();
-        self.timelines.retire(timeline);
-        // SAFETY: the queue was made above.
-        link.note(unsafe { link.call().destroy_queue(raw) });
-        undone
     }
 }

@@ -3,9 +3,10 @@
 use super::core::Core;
 use super::lane::OpenLane;
 use super::request::{LARGE, Shape};
+use crate::fork::is_diverted;
 use crate::heap::{Heap, Tuning, Zone};
-use crate::order::{Signal, Site};
-use crate::{DevicePtr, On, Order, Request, Result};
+use crate::order::Site;
+use crate::{DevicePtr, On, Request, Result};
 
 impl Core {
     /// The fast path: one uncontended lock, and no driver call or heap allocation.
@@ -85,54 +86,38 @@ impl Core {
         }
         self.metered(|| {
             let site = on.site(&self.timelines, &self.link)?;
-            let shape = Shape::of(request.size, self.shift);
-            let found = (request.align <= self.unit() && !request.isolated)
-                .then(|| self.take_ready(self.lane(site.timeline).open(), shape));
-            let (ptr, len) = match found.flatten() {
-                Some(ptr) => (ptr, request.size),
-                None if request.isolated => self.alloc_isolated(&site, request)?,
-                None => (self.miss(&site, shape, request.align.max(self.unit()))?, request.size),
-            };
-            if site.is_capturing() {
-                let (mut lane, id, _) = self.locate(ptr, Some(site.timeline))?;
-                lane.tie(id).born = Some(site.timeline.open());
+            match is_diverted() {
+                true => self.alloc_watched(&site, request),
+                false => self.alloc_at(&site, request, Shape::of(request.size, self.shift)),
             }
-            if request.zeroed {
-                self.zero(&site, ptr, len).inspect_err(|_| {
-                    self.free_at(&site, ptr).unwrap_or_else(|error| self.abandon(ptr, error));
-                })?;
-            }
-            Ok(ptr)
         })
     }
 
-    /// Zeroes a block so that all later work on its queue sees that, or with no queue, all work.
-    #[cold]
-    fn zero(&self, site: &Site, ptr: DevicePtr, len: usize) -> Result<()> {
-        let link = &self.link;
-        let fill = |raw, ordered: bool| {
-            // SAFETY: the queue is alive for this call, and nobody else has the block yet.
-            unsafe { link.call().fill(raw, ptr, 0, len) }?;
-            if ordered {
-                return Ok(None);
-            }
-            let signal = Signal::new(link)?;
-            // SAFETY: the event is ours.
-            unsafe { link.call().record(signal.raw, raw) }.map(|()| Some(signal))
+    /// Serves a checked request with a block of `shape`.
+    #[inline]
+    pub(super) fn alloc_at(
+        &self,
+        site: &Site,
+        request: Request,
+        shape: Shape,
+    ) -> Result<DevicePtr> {
+        let alone = request.isolated || self.passes_through();
+        let found = (request.align <= self.unit() && !alone)
+            .then(|| self.take_ready(self.lane(site.timeline).open(), shape));
+        let (ptr, len) = match found.flatten() {
+            Some(ptr) => (ptr, request.size),
+            None if alone => self.alloc_isolated(site, request)?,
+            None => (self.miss(site, shape, request.align.max(self.unit()))?, request.size),
         };
-        if let Some(raw) = site.raw {
-            if let Some(signal) = fill(raw, site.timeline.is_in_order())? {
-                // SAFETY: both handles are alive.
-                unsafe { link.call().wait(raw, signal.raw) }?;
-            }
-            return Ok(());
+        if site.is_capturing() {
+            let (mut lane, id, _) = self.locate(ptr, Some(site.timeline))?;
+            lane.tie(id).born = Some(site.timeline.open());
         }
-        // A queue of its own, so that the wait is for the fill alone.
-        let raw = link.call().create_queue(Order::InOrder)?;
-        self.heap.lock().counts.host_waits += 1;
-        let done = fill(raw, false).and_then(|signal| signal.map_or(Ok(()), |s| s.synchronize()));
-        // SAFETY: the queue was made above.
-        link.note(unsafe { link.call().destroy_queue(raw) });
-        Ok(done?)
+        if request.zeroed {
+            self.fill(site, ptr, 0, len).inspect_err(|_| {
+                self.free_at(site, ptr).unwrap_or_else(|error| self.abandon(ptr, error));
+            })?;
+        }
+        Ok(ptr)
     }
 }

@@ -4,8 +4,11 @@ use std::fmt;
 use std::ops::Range;
 
 use super::core::{Core, OutOfMemoryHandler};
+use super::leaks::list_at_exit;
+use super::watched::Modes;
 use super::{Pool, PoolId};
 use crate::backend::{MemorySpec, Provider};
+use crate::debug::record_from_environment;
 use crate::heap::{Budget, Heap, Supply, Tuning};
 use crate::settings::Settings;
 use crate::sync::{Arc, Lock};
@@ -122,6 +125,10 @@ impl PoolBuilder {
             let reason = "it belongs to platforms; use `set_strict` or the environment";
             return Err(Error::setting("strict", reason));
         }
+        if self.settings.record.is_some() {
+            let reason = "it belongs to the process; use `start_recording` or the environment";
+            return Err(Error::setting("record", reason));
+        }
         Ok(self)
     }
 
@@ -169,10 +176,23 @@ impl PoolBuilder {
         let link = device.link();
         link.check_process()?;
         let environment = Settings::from_environment()?;
-        if spec.kind == MemoryKind::Device && matches!(origin, Origin::Device) {
-            settings = settings.or(environment);
+        environment.record.as_deref().map_or(Ok(()), record_from_environment)?;
+        if matches!(origin, Origin::Device) {
+            let Settings { check, passthrough, .. } = environment;
+            let for_any_kind = Settings { check, passthrough, ..Settings::default() };
+            settings = settings.or(if spec.kind == MemoryKind::Device {
+                environment
+            } else {
+                for_any_kind
+            });
         }
-        if spec.kind == MemoryKind::Shared && matches!(origin, Origin::Device) {
+        let passthrough = settings.passthrough == Some(true);
+        if passthrough {
+            if matches!(origin, Origin::Memory(_)) {
+                return Err(Error::setting("passthrough", "the pool's memory is the user's own"));
+            }
+            (settings.backing, settings.initial_size) = (Some(Backing::Slabs), None);
+        } else if spec.kind == MemoryKind::Shared && matches!(origin, Origin::Device) {
             settings.alignment = settings.alignment.or_else(|| link.advice_unit());
         }
         settings.check()?;
@@ -207,6 +227,7 @@ impl PoolBuilder {
             let reason = format!("this pool's source of {} memory cannot share it", spec.kind);
             return Err(Error::setting("shareable", reason));
         }
+        let modes = Modes::new(&device, settings.check == Some(true), passthrough)?;
         let core = Arc::new(Core {
             link: link.clone(),
             shift: unit.ilog2(),
@@ -224,9 +245,12 @@ impl PoolBuilder {
             pending_budget: settings.pending_budget,
             on_out_of_memory,
             closed: false.into(),
+            modes,
             driver_calls: Default::default(),
         });
-        core.prefill(settings.initial_size.unwrap_or(0))?;
+        let prefilled = core.prefill(settings.initial_size.unwrap_or(0));
+        prefilled.or_else(|error| core.end_checks(false).and(Err(error)))?;
+        list_at_exit(&core);
         device.state().registry.add(core.clone());
         Ok(core)
     }

@@ -3,6 +3,7 @@
 use crossbeam_utils::CachePadded;
 
 use super::lane::{Block, BlockId, Lane, OpenLane, Status};
+use super::watched::Modes;
 use super::{BlockInfo, PoolId, Registry};
 use crate::heap::{Heap, State};
 use crate::link::{Link, counting_calls};
@@ -35,6 +36,7 @@ pub(crate) struct Core {
     pub on_out_of_memory: Option<OutOfMemoryHandler>,
     /// Its last handle is gone, so it gives back all that it can.
     pub closed: AtomicBool,
+    pub modes: Option<Box<Modes>>,
     pub driver_calls: CachePadded<AtomicU64>,
 }
 
@@ -112,7 +114,7 @@ impl Core {
         Some(BlockInfo {
             base: DevicePtr::new(block.addr),
             size: block.requested(),
-            usable_size: block.size,
+            usable_size: if self.modes.is_some() { block.requested() } else { block.size },
             kind: self.kind,
             device: device.clone(),
             pool: self.id,

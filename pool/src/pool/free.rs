@@ -2,6 +2,7 @@
 
 use super::core::Core;
 use super::lane::{BlockId, OpenLane, Status, Ties};
+use crate::fork::is_diverted;
 use crate::order::{Fences, Site, Use};
 use crate::sync::Ordering;
 use crate::{DevicePtr, Error, Event, On, Result};
@@ -58,7 +59,14 @@ impl Core {
 
     #[inline(never)]
     fn free_general(&self, on: On, ptr: DevicePtr) -> Result<()> {
-        let freed = self.metered(|| self.free_at(&on.site(&self.timelines, &self.link)?, ptr));
+        let freed = self.metered(|| {
+            let site = on.site(&self.timelines, &self.link)?;
+            if is_diverted() {
+                self.free_watched(Some(&site), ptr)
+            } else {
+                self.free_at(&site, ptr)
+            }
+        });
         self.reap_if_closed();
         freed
     }
@@ -151,22 +159,27 @@ impl Core {
         if ptr.is_null() || self.link.is_forked() {
             return Ok(());
         }
-        let freed = self.metered(|| {
-            let no_queue = self.timelines.whole(&self.link);
-            let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
-            let mut fences = Fences::default();
-            if block.status == Status::Tied {
-                self.undo_advice(&mut lane, &block, None)?;
-                self.add_ties(&lane, block.addr, &mut fences)?;
-            }
-            lane.retire(id);
-            if block.status == Status::Tied || !lane.cache(id, 0) {
-                self.heap.lock().give_back_block(lane.evict(id).node, fences);
-            }
-            Ok(())
-        });
+        let free =
+            || if is_diverted() { self.free_watched(None, ptr) } else { self.free_unused(ptr) };
+        let freed = self.metered(free);
         self.reap_if_closed();
         freed
+    }
+
+    #[inline]
+    pub(super) fn free_unused(&self, ptr: DevicePtr) -> Result<()> {
+        let no_queue = self.timelines.whole(&self.link);
+        let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
+        let mut fences = Fences::default();
+        if block.status == Status::Tied {
+            self.undo_advice(&mut lane, &block, None)?;
+            self.add_ties(&lane, block.addr, &mut fences)?;
+        }
+        lane.retire(id);
+        if block.status == Status::Tied || !lane.cache(id, 0) {
+            self.heap.lock().give_back_block(lane.evict(id).node, fences);
+        }
+        Ok(())
     }
 
     /// Makes the block's free also wait for work on `on`: up to the free, or only up to now.
@@ -176,12 +189,16 @@ impl Core {
         }
         self.metered(|| {
             let site = on.site(&self.timelines, &self.link)?;
-            let (mut lane, id, _) = self.locate(ptr, None)?;
+            let (mut lane, id, block) = self.locate(ptr, None)?;
             let declared = match until_free {
                 true => site.declare()?,
                 false => Use { fence: site.stamp()?, until_free },
             };
             self.add_use(lane.tie(id), declared);
+            drop(lane);
+            if is_diverted() {
+                self.use_watched(&site, DevicePtr::new(block.addr));
+            }
             Ok(())
         })
     }

@@ -1,12 +1,13 @@
-//! Allocating a block that shares no page or slab.
+//! Allocating a block that shares no page or slab: an isolated one, or any that is passed through.
 
+use super::checked::Checker;
 use super::core::Core;
 use super::request::{LARGE, Shape};
 use crate::order::{Fences, Site};
 use crate::{DevicePtr, Error, Request, Result};
 
 impl Core {
-    /// Returns the block, and its size with the rest of its page or slab.
+    /// Returns the block, and how many bytes from there on are real.
     #[cold]
     pub(super) fn alloc_isolated(
         &self,
@@ -40,8 +41,12 @@ impl Core {
             self.link.note(heap.release_condemned());
         }
         let (unit, align) = (self.unit(), request.align.max(self.unit()));
-        let least = request.size.next_multiple_of(unit);
-        let Some(node) = heap.isolate(least, align, unit, &self.link)? else { return Ok(None) };
+        let least = request.size + self.checker().map_or(0, Checker::guard_bytes);
+        let node = match request.isolated {
+            true => heap.isolate(least.next_multiple_of(unit), align, unit, &self.link)?,
+            false => heap.pass_through(least, align, unit)?,
+        };
+        let Some(node) = node else { return Ok(None) };
         let (addr, size) = (heap.ranges[node].addr, heap.ranges[node].size);
         if size < least || !addr.is_multiple_of(align) {
             // The provider aligned worse than before, which the next attempt allows for.
@@ -54,6 +59,6 @@ impl Core {
         self.note_admission(&mut lane, &mut heap);
         let (id, _) = lane.find(addr).expect("it was just admitted");
         lane.tie(id).lent = true;
-        Ok(Some((DevicePtr::new(addr), size)))
+        Ok(Some((DevicePtr::new(addr), if request.isolated { size } else { request.size })))
     }
 }

@@ -271,6 +271,11 @@ impl OpenLane<'_> {
         }
     }
 
+    /// The blocks that have not been freed.
+    pub fn live(&self) -> impl Iterator<Item = &Block> {
+        self.books.blocks.iter().map(|(_, block)| block).filter(|b| b.status != Status::Cached)
+    }
+
     /// The size and fence of each cached block.
     pub fn cached(&self) -> impl Iterator<Item = (usize, Fence)> {
         let Books { blocks, buckets, recent, .. } = &*self.books;

@@ -5,11 +5,13 @@ mod alloc;
 mod bare;
 mod buffer;
 mod builder;
+mod checked;
 mod core;
 mod export;
 mod free;
 mod isolated;
 mod lane;
+mod leaks;
 mod lease;
 mod located;
 mod miss;
@@ -18,6 +20,8 @@ mod reclaim;
 mod registry;
 mod request;
 mod stats;
+mod watched;
+mod work;
 
 use std::fmt;
 

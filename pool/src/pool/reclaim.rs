@@ -111,7 +111,7 @@ impl Core {
     }
 
     /// Blocks until the pending frees are complete, but for graphs'. Sets `waited` if it blocks.
-    fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
+    pub(super) fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
         self.flush();
         let mut fences = {
             let heap = self.heap.lock();
@@ -147,6 +147,7 @@ impl Core {
             && let Some(registry) = self.registry.upgrade()
         {
             registry.remove(self.id);
+            self.end_checks(may_wait)?;
         }
         Ok(())
     }
@@ -154,6 +155,7 @@ impl Core {
     /// Gives back all but the live blocks, at the end of the platform.
     pub fn tear_down(&self) -> Result<()> {
         self.wait_for_frees(true, &mut false)?;
+        self.end_checks(true)?;
         self.trim(0, true).map(drop)
     }
 }

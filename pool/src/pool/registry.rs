@@ -48,6 +48,7 @@ impl Registry {
     /// Applies release thresholds, and gives back what dropped pools have left.
     pub fn after_synchronize(&self, device_is_idle: bool) -> Result<()> {
         for core in self.all() {
+            core.verify_guards();
             if core.closed.load(Ordering::Relaxed) {
                 core.reap(device_is_idle)?;
             } else if core.release_threshold != usize::MAX {

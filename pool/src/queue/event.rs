@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::backend::{RawEvent, RawQueue};
+use crate::debug::with_recording;
 use crate::order::{Fence, Fences, Signal, Site};
 use crate::sync::Arc;
 use crate::{Device, Misuse, Ownership, Result};
@@ -17,6 +18,8 @@ struct Recorded {
     after: Fences,
     /// Recorded in a capture, where it only orders the graph's work.
     captured: bool,
+    /// What a recording calls it, or 0.
+    number: u64,
     device: Device,
 }
 
@@ -32,13 +35,20 @@ impl Event {
         after.add(fence);
         let (captured, device) = (site.is_capturing(), device.clone());
         let origin = Origin::Queue(signal, fence);
-        Ok(Self(Arc::new(Recorded { origin, after, captured, device })))
+        let number = with_recording(|recording| recording.record(site)).unwrap_or(0);
+        Ok(Self(Arc::new(Recorded { origin, after, captured, number, device })))
     }
 
     /// Takes over what the driver's `import_event` gave. Nothing is known of what it comes after.
     pub(crate) fn imported(device: &Device, raw: RawEvent, ownership: Ownership) -> Self {
         let (origin, after) = (Origin::Imported(raw, ownership), Fences::default());
-        Self(Arc::new(Recorded { origin, after, captured: false, device: device.clone() }))
+        Self(Arc::new(Recorded {
+            origin,
+            after,
+            captured: false,
+            number: 0,
+            device: device.clone(),
+        }))
     }
 
     pub(crate) fn raw(&self) -> RawEvent {
@@ -54,6 +64,10 @@ impl Event {
             Origin::Queue(_, fence) => Some(fence),
             Origin::Imported(..) => None,
         }
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.0.number
     }
 
     pub(crate) fn is_captured(&self) -> bool {

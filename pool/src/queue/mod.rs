@@ -135,7 +135,7 @@ impl Queue {
         self.0.direct
             && std::ptr::eq(&*self.0.timeline.link, link)
             && !link.is_capturing()
-            && !link.is_forked()
+            && link.is_undisturbed()
     }
 
     pub(crate) fn site(&self) -> Result<Site<'_>> {

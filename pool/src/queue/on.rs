@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::backend::{DefaultQueue, RawQueue};
+use crate::debug::with_recording;
 use crate::link::Link;
 use crate::order::{Site, Timelines};
 use crate::sync::Arc;
@@ -65,7 +66,7 @@ impl<'a> On<'a> {
     #[inline]
     pub(crate) fn bare_on(self, link: &Link) -> Option<RawQueue> {
         let Target::Bare(device, raw) = self.0 else { return None };
-        (std::ptr::eq(&**device.link(), link) && !link.is_forked()).then_some(raw)
+        (std::ptr::eq(&**device.link(), link) && link.is_undisturbed()).then_some(raw)
     }
 
     #[inline]
@@ -123,7 +124,9 @@ impl<'a> On<'a> {
         // SAFETY: both handles are alive for this call.
         unsafe { link.call().wait(raw, event.raw()) }?;
         // Resolved afterwards, since the wait may have brought the queue into a capture.
-        self.site(device.timelines(), link)?.learn(event.fences());
+        let site = self.site(device.timelines(), link)?;
+        site.learn(event.fences());
+        with_recording(|recording| recording.wait(&site, event.number()));
         Ok(())
     }
 }
