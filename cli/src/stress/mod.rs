@@ -2,8 +2,10 @@
 //!
 //! Each block is filled with a byte of its own. A check is a copy, in queue order, into a log that
 //! the host reads much later. So the host seldom waits, the queues fall behind it, and memory that
-//! the pool hands out too early shows up as another block's byte.
+//! the pool hands out too early shows up as another block's byte. On CUDA, kernels write and
+//! check every byte, and the log holds their verdicts.
 
+mod kernels;
 mod lane;
 mod worker;
 
@@ -50,6 +52,8 @@ pub struct Outcome {
     pub operations: u64,
     /// Blocks that were written and checked.
     pub blocks: u64,
+    /// Whether compiled kernels did that, rather than fills and copies.
+    pub kernels: bool,
     /// Requests that were refused for lack of memory.
     pub refusals: u64,
     /// Checks that failed.
@@ -70,6 +74,7 @@ impl Outcome {
     fn add(&mut self, other: Self) {
         self.operations += other.operations;
         self.blocks += other.blocks;
+        self.kernels |= other.kernels;
         self.refusals += other.refusals;
         self.violations += other.violations;
         self.findings.extend(other.findings);

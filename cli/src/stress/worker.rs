@@ -38,6 +38,10 @@ impl<'a> Worker<'a> {
     }
 
     pub(super) fn run(mut self) -> Result<Outcome> {
+        self.outcome.kernels = self.lanes[0].has_kernels();
+        if !self.lanes[0].proves_its_check(self.shared, &mut self.rng)? {
+            self.outcome.report("a check did not tell a right block from a wrong one".into());
+        }
         while !self.shared.stop.load(Ordering::Relaxed) {
             self.step()?;
             self.outcome.operations += 1;
@@ -121,7 +125,7 @@ impl<'a> Worker<'a> {
         if found != Some((ptr, len)) {
             self.outcome.report(format!("the block of {len} bytes at {ptr} is found as {found:?}"));
         }
-        let block = Block { ptr, len, byte: 0 };
+        let block = Block { ptr, len, tag: 0 };
         if zeroed {
             self.check(block, home)?;
         }
@@ -130,10 +134,10 @@ impl<'a> Worker<'a> {
 
     /// Gives the block new contents, on its home, and keeps it.
     fn write(&mut self, mut block: Block, home: usize) -> Result<()> {
-        block.byte = self.rng.u8(1..);
+        block.tag = self.rng.u64(..) << 8 | self.rng.u64(1..256);
         self.live.push((block, home));
         // SAFETY: the block is live, and its home is ordered after all other work on it.
-        unsafe { self.lanes[home].queue.fill(block.ptr, block.byte, block.len) }
+        unsafe { self.lanes[home].write(block) }
     }
 
     fn check(&mut self, block: Block, lane: usize) -> Result<()> {
