@@ -1,118 +1,114 @@
 //! Two-level segregated lists of free ranges: a power of two, then one of its 32 steps.
 
-use slab::Slab;
-
-use super::ranges::{Node, NodeId};
+use super::nodes::{Node, NodeId, Nodes};
 
 const STEP_BITS: u32 = 5;
-const STEPS: usize = 1 << STEP_BITS;
-const LEVELS: usize = 48;
+const BINS: usize = 64 << STEP_BITS;
 
 /// How many ranges of one bin a search compares.
 const LOOKS: usize = 8;
 
 pub(super) struct Bins {
-    /// Bit `l` is set if `steps[l]` is not 0, whose bit `s` is set if that bin is not empty.
-    levels: u64,
-    steps: [u32; LEVELS],
-    heads: [NodeId; LEVELS * STEPS],
+    /// Bit `w` is set if `filled[w]` is not 0, which has a bit for each bin that is not empty.
+    words: u64,
+    filled: [u64; BINS / 64],
+    heads: [NodeId; BINS],
 }
 
 impl Default for Bins {
     fn default() -> Self {
-        Self { levels: 0, steps: [0; LEVELS], heads: [NodeId::NONE; LEVELS * STEPS] }
+        Self { words: 0, filled: [0; BINS / 64], heads: [NodeId::NONE; BINS] }
     }
 }
 
-/// The bin of a size. Sizes beyond any address space share the last.
-#[inline]
+/// The bin of a size. The remainder changes nothing, and saves bounds checks.
+#[inline(always)]
 fn bin_of(size: usize) -> usize {
-    let size = size.clamp(STEPS, (1 << LEVELS) - 1);
-    let level = size.ilog2();
-    level as usize * STEPS + (size >> (level - STEP_BITS)) % STEPS
+    let spacing = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
+    (((spacing as usize) << STEP_BITS) + (size >> spacing)) % BINS
 }
 
 impl Bins {
-    #[inline]
-    pub fn insert(&mut self, nodes: &mut Slab<Node>, id: NodeId) {
-        let node = &mut nodes[id.index()];
+    #[inline(always)]
+    pub fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
+        let node = &mut nodes[id];
         let bin = bin_of(node.size);
         let head = std::mem::replace(&mut self.heads[bin], id);
-        (node.up, node.down) = (NodeId::NONE, head);
-        match head.get() {
-            Some(head) => nodes[head.index()].up = id,
-            None => {
-                self.steps[bin / STEPS] |= 1 << (bin % STEPS);
-                self.levels |= 1 << (bin / STEPS);
-            }
-        }
+        (node.bin, node.up, node.down) = (bin as u16, NodeId::NONE, head);
+        nodes[head].up = id;
+        self.filled[bin / 64] |= 1 << (bin % 64);
+        self.words |= 1 << (bin / 64);
     }
 
-    #[inline]
-    pub fn remove(&mut self, nodes: &mut Slab<Node>, id: NodeId) {
-        let Node { up, down, size, .. } = nodes[id.index()];
-        if let Some(down) = down.get() {
-            nodes[down.index()].up = up;
-        }
-        if let Some(up) = up.get() {
-            nodes[up.index()].down = down;
+    #[inline(always)]
+    pub fn remove(&mut self, nodes: &mut Nodes, id: NodeId) {
+        let Node { up, down, bin, .. } = nodes[id];
+        nodes[down].up = up;
+        if up != NodeId::NONE {
+            nodes[up].down = down;
             return;
         }
-        let bin = bin_of(size);
+        let bin = usize::from(bin) % BINS;
         self.heads[bin] = down;
-        if down == NodeId::NONE {
-            self.steps[bin / STEPS] &= !(1 << (bin % STEPS));
-            if self.steps[bin / STEPS] == 0 {
-                self.levels &= !(1 << (bin / STEPS));
-            }
-        }
+        let filled = &mut self.filled[bin / 64];
+        *filled ^= u64::from(down == NodeId::NONE) << (bin % 64);
+        self.words ^= u64::from(*filled == 0) << (bin / 64);
     }
 
     /// The first bin from `bin` on that is not empty.
-    #[inline]
+    #[inline(always)]
     fn next_bin(&self, bin: usize) -> Option<usize> {
-        let level = bin / STEPS;
-        let steps = self.steps.get(level)? >> (bin % STEPS);
-        if steps != 0 {
-            return Some(bin + steps.trailing_zeros() as usize);
+        let word = bin / 64;
+        let here = self.filled.get(word)? >> (bin % 64);
+        if here != 0 {
+            return Some(bin + here.trailing_zeros() as usize);
         }
-        let level = level + 1 + (self.levels >> (level + 1)).trailing_zeros() as usize;
-        Some(level * STEPS + self.steps.get(level)?.trailing_zeros() as usize)
+        let word = (self.words & !1 << word).trailing_zeros() as usize;
+        Some(word * 64 + self.filled.get(word)?.trailing_zeros() as usize)
     }
 
-    #[inline]
-    fn list<'a>(
-        &self,
-        nodes: &'a Slab<Node>,
-        bin: usize,
-    ) -> impl Iterator<Item = NodeId> + use<'a> {
-        std::iter::successors(self.heads[bin].get(), |id| nodes[id.index()].down.get())
+    #[inline(always)]
+    fn list<'a>(&self, nodes: &'a Nodes, bin: usize) -> impl Iterator<Item = NodeId> + use<'a> {
+        std::iter::successors(self.heads[bin % BINS].get(), |&id| nodes[id].down.get())
     }
 
     /// In constant time, a range of at least `size` that is the smallest or nearly so, with its
     /// size. The lower address wins a tie, which keeps a workload's layout the same each round.
-    #[inline]
-    pub fn best_fit(&self, nodes: &Slab<Node>, size: usize) -> Option<(NodeId, usize)> {
-        let mut bin = self.next_bin(bin_of(size))?;
+    #[inline(always)]
+    pub fn best_fit(&self, nodes: &Nodes, size: usize) -> Option<(NodeId, usize)> {
+        let bin = self.next_bin(bin_of(size))?;
+        let first = self.heads[bin % BINS];
+        let node = &nodes[first];
+        let id = match node.down == NodeId::NONE && node.size >= size {
+            true => first,
+            false => self.compare(nodes, size, bin).get()?,
+        };
+        Some((id, nodes[id].size))
+    }
+
+    #[inline(never)]
+    fn compare(&self, nodes: &Nodes, size: usize, mut bin: usize) -> NodeId {
         loop {
-            let (mut best, mut best_key) = (NodeId::NONE, (usize::MAX, 0));
+            let (mut best, mut least) = (NodeId::NONE, u128::MAX);
             for id in self.list(nodes, bin).take(LOOKS) {
-                let node = &nodes[id.index()];
-                if node.size >= size && (node.size, node.addr) < best_key {
-                    (best, best_key) = (id, (node.size, node.addr));
-                }
+                // Sizes that are too small wrap round to the end. One key keeps this free of jumps.
+                let spare = nodes[id].size.wrapping_sub(size);
+                let key = (spare as u128) << 64 | nodes[id].addr as u128;
+                (best, least) =
+                    std::hint::select_unpredictable(key < least, (id, key), (best, least));
             }
-            if best != NodeId::NONE {
-                return Some((best, best_key.0));
+            if nodes[best].size >= size {
+                return best;
             }
-            bin = self.next_bin(bin + 1)?;
+            let Some(next) = self.next_bin(bin + 1) else { return NodeId::NONE };
+            bin = next;
         }
     }
 
     /// Every range of at least `size`.
-    pub fn from<'a>(&'a self, nodes: &'a Slab<Node>, size: usize) -> impl Iterator<Item = NodeId> {
+    pub fn from<'a>(&'a self, nodes: &'a Nodes, size: usize) -> impl Iterator<Item = NodeId> {
         std::iter::successors(self.next_bin(bin_of(size)), |bin| self.next_bin(bin + 1))
             .flat_map(|bin| self.list(nodes, bin))
-            .filter(move |id| nodes[id.index()].size >= size)
+            .filter(move |&id| nodes[id].size >= size)
     }
 }

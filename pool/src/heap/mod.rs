@@ -10,6 +10,7 @@ mod extents;
 mod growth;
 mod isolated;
 mod loans;
+mod nodes;
 mod pages;
 mod plan;
 mod ranges;
@@ -22,7 +23,8 @@ mod validate;
 pub(crate) use budget::Budget;
 pub(crate) use growth::{Effort, Supplied};
 pub(crate) use loans::Loan;
-pub(crate) use ranges::{NodeId, Ranges, State, Taken};
+pub(crate) use nodes::{NodeId, State};
+pub(crate) use ranges::{Ranges, Taken};
 pub(crate) use search::{Reach, Wanted};
 pub(crate) use tuning::Tuning;
 

@@ -7,66 +7,11 @@ use slab::Slab;
 
 use super::Zone;
 use super::bins::Bins;
+use super::nodes::{Node, NodeId, Nodes, State};
 use crate::order::{Fence, Fences, Slot};
 
 /// A lookup by address leaves a landmark after this many steps.
 const LANDMARK_STRIDE: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct NodeId(u32);
-
-impl NodeId {
-    pub(super) const NONE: Self = Self(u32::MAX);
-
-    #[inline]
-    pub(super) fn get(self) -> Option<Self> {
-        (self != Self::NONE).then_some(self)
-    }
-
-    #[inline]
-    pub(super) fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
-    /// A block in this slot's lane, live or in a bucket.
-    Used(Slot),
-    /// Free, and no work can touch it.
-    Clean,
-    /// Free for this in-order timeline at once, and for others after the epoch.
-    Shelved { slot: Slot, epoch: u64 },
-    /// Free after the fences in this entry of `waiting`.
-    Waiting(u32),
-    /// Reserved addresses with no memory in use behind them.
-    Gap,
-}
-
-pub(crate) struct Node {
-    pub addr: usize,
-    pub size: usize,
-    pub state: State,
-    pub zone: Zone,
-    /// Neighbours by address, within one region.
-    pub(super) prev: NodeId,
-    pub(super) next: NodeId,
-    /// Neighbours in a bin.
-    pub(super) up: NodeId,
-    pub(super) down: NodeId,
-}
-
-impl Node {
-    #[inline]
-    pub fn end(&self) -> usize {
-        self.addr + self.size
-    }
-
-    #[inline]
-    pub fn is_free(&self) -> bool {
-        !matches!(self.state, State::Used(_) | State::Gap)
-    }
-}
 
 /// A range that has left the free lists, and the fences that were on its memory.
 pub(crate) struct Taken {
@@ -87,10 +32,31 @@ pub(super) struct Shelf {
     pub unsealed_bytes: usize,
 }
 
-/// Nodes tile each region exactly. A split or merge leaves the id with the lower address.
+impl Shelf {
+    #[inline(always)]
+    fn of(shelves: &mut Vec<Option<Box<Self>>>, slot: Slot) -> &mut Self {
+        #[cold]
+        fn add(shelves: &mut Vec<Option<Box<Shelf>>>, slot: Slot) {
+            shelves.resize_with(shelves.len().max(slot.index() + 1), || None);
+            shelves[slot.index()] = Some(Box::default());
+        }
+        if !matches!(shelves.get(slot.index()), Some(Some(_))) {
+            add(shelves, slot);
+        }
+        shelves[slot.index()].as_mut().expect("it was just added")
+    }
+
+    #[inline(always)]
+    fn add(&mut self, bytes: usize, epoch: u64) {
+        self.oldest = if self.bytes == 0 { epoch } else { self.oldest.min(epoch) };
+        self.newest = self.newest.max(epoch);
+        self.bytes += bytes;
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Ranges {
-    pub(super) nodes: Slab<Node>,
+    pub(super) nodes: Nodes,
     pub(super) clean: Box<[Bins; 2]>,
     pub(super) shelves: Vec<Option<Box<Shelf>>>,
     pub(super) waiting: Slab<(NodeId, Fences)>,
@@ -110,101 +76,113 @@ impl Index<NodeId> for Ranges {
 
     #[inline]
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id.index()]
+        &self.nodes[id]
     }
 }
 
 impl Ranges {
     /// Takes the best fit among `slot`'s own and the clean ranges. Says if it was its own.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, zone: Zone, size: usize, slot: Slot) -> Option<(NodeId, bool)> {
-        let fit = |bins: &[Bins; 2]| bins[zone as usize].best_fit(&self.nodes, size);
-        let own = self.shelf(slot).and_then(|shelf| fit(&shelf.bins));
-        let id = match (own, fit(&self.clean)) {
+        let own = match self.shelf(slot) {
+            Some(shelf) => shelf.bins[zone as usize].best_fit(&self.nodes, size),
+            None => None,
+        };
+        let id = match (own, self.clean[zone as usize].best_fit(&self.nodes, size)) {
             (Some(own), Some(clean)) if clean.1 < own.1 => clean.0,
             (Some(own), _) => own.0,
             (None, clean) => clean?.0,
         };
         let id = if self.would_spoil(id, size) { self.rather_than_island(size, slot) } else { id };
-        let was_own = self[id].state != State::Clean;
-        self.unfile(id);
-        if self[id].size > size {
-            let rest = self.split(id, size);
-            self.file(rest);
+
+        let Self { nodes, clean, shelves, handed_out, .. } = self;
+        let was_own = !matches!(nodes[id].state, State::Clean);
+        let bins = match shelves.get_mut(slot.index()) {
+            Some(Some(shelf)) if was_own => {
+                shelf.bytes -= size;
+                &mut shelf.bins[zone as usize]
+            }
+            _ => &mut clean[zone as usize],
+        };
+        bins.remove(nodes, id);
+        if nodes[id].size > size {
+            let rest = nodes.split(id, size);
+            bins.insert(nodes, rest);
         }
-        self.nodes[id.index()].state = State::Used(slot);
-        self.handed_out[zone as usize] += size;
+        nodes[id].state = State::Used(slot);
+        handed_out[zone as usize] += size;
         Some((id, was_own))
     }
 
     /// Frees a taken range onto its timeline's shelf. If `greedy`, it takes in clean neighbours.
-    #[inline]
+    #[inline(never)]
     pub fn shelve(&mut self, id: NodeId, fence: Fence, greedy: bool) {
-        let Fence { slot, epoch } = fence;
-        let sealed = if greedy { 0 } else { self.shelf(slot).map_or(0, |shelf| shelf.sealed) };
-        self.merge_and_file(id, State::Shelved { slot, epoch }, |ours, theirs| {
-            match (ours, theirs) {
-                (_, State::Clean) => greedy.then_some(ours),
-                (State::Shelved { epoch: a, .. }, State::Shelved { slot: other, epoch: b })
-                    if other == slot && (a == b || a.min(b) > sealed) =>
+        let Fence { slot, mut epoch } = fence;
+        let (zone, size) = self.take_back(id);
+        let Self { nodes, clean, shelves, seams, .. } = self;
+        let shelf = Shelf::of(shelves, slot);
+        let sealed = if greedy { 0 } else { shelf.sealed };
+        shelf.add(size, epoch);
+        let (id, seam) = nodes.merge(
+            id,
+            #[inline(always)]
+            |nodes, beside| match nodes[beside].state {
+                State::Shelved { slot: owner, epoch: theirs }
+                    if owner == slot && (epoch.min(theirs) > sealed || epoch == theirs) =>
                 {
-                    Some(State::Shelved { slot, epoch: a.max(b) })
+                    epoch = epoch.max(theirs);
+                    shelf.bins[zone].remove(nodes, beside);
+                    true
                 }
-                _ => None,
-            }
-        });
+                State::Clean if greedy => {
+                    shelf.bytes += nodes[beside].size;
+                    clean[zone].remove(nodes, beside);
+                    true
+                }
+                _ => false,
+            },
+        );
+        nodes[id].state = State::Shelved { slot, epoch };
+        seams[zone] |= seam;
+        shelf.bins[zone].insert(nodes, id);
     }
 
-    /// Frees a taken range as `Clean`, or makes it a `Gap`.
-    #[inline]
+    /// Frees a taken range as `Clean`, or makes it a `Gap`. Each merges with its like.
     pub fn put(&mut self, id: NodeId, state: State) {
-        self.merge_and_file(id, state, |ours, theirs| (ours == theirs).then_some(ours));
+        let (zone, _) = self.take_back(id);
+        let Self { nodes, clean, gaps, seams, .. } = self;
+        let (id, seam) = nodes.merge(id, |nodes, beside| {
+            match (state, nodes[beside].state) {
+                (State::Clean, State::Clean) => clean[zone].remove(nodes, beside),
+                (State::Gap, State::Gap) => _ = gaps.remove(&nodes[beside].addr),
+                _ => return false,
+            }
+            true
+        });
+        nodes[id].state = state;
+        seams[zone] |= seam && state != State::Gap;
+        self.file(id);
     }
 
     /// Frees a taken range that no queue may have before it has checked `fences`.
     pub fn park(&mut self, id: NodeId, fences: Fences) {
-        let state = State::Waiting(self.waiting.insert((id, fences)) as u32);
-        self.merge_and_file(id, state, |_, _| None);
+        let entry = self.waiting.insert((id, fences));
+        self.put(id, State::Waiting(entry as u32));
     }
 
     /// Marks a taken range as a block of `slot`'s lane.
     pub fn assign(&mut self, id: NodeId, slot: Slot) {
-        self.nodes[id.index()].state = State::Used(slot);
+        self.nodes[id].state = State::Used(slot);
     }
 
-    #[inline]
-    fn merge_and_file(
-        &mut self,
-        mut id: NodeId,
-        mut state: State,
-        merged: impl Fn(State, State) -> Option<State>,
-    ) {
-        if let Node { state: State::Used(_), size, zone, .. } = self[id] {
+    /// Stops counting a range as handed out, if it was. Returns its zone's index and its size.
+    #[inline(always)]
+    fn take_back(&mut self, id: NodeId) -> (usize, usize) {
+        let Node { state, size, zone, .. } = self[id];
+        if matches!(state, State::Used(_)) {
             self.handed_out[zone as usize] -= size;
         }
-        let mut seam = false;
-        while let Some(prev) = self[id].prev.get() {
-            let Some(both) = merged(state, self[prev].state) else {
-                seam |= self[prev].is_free();
-                break;
-            };
-            self.unfile(prev);
-            self.absorb(prev, id);
-            (id, state) = (prev, both);
-        }
-        while let Some(next) = self[id].next.get() {
-            let Some(both) = merged(state, self[next].state) else {
-                seam |= self[next].is_free();
-                break;
-            };
-            self.unfile(next);
-            self.absorb(id, next);
-            state = both;
-        }
-        let node = &mut self.nodes[id.index()];
-        node.state = state;
-        self.seams[node.zone as usize] |= seam && state != State::Gap;
-        self.file(id);
+        (zone as usize, size)
     }
 
     /// Takes exactly `range`, which holds no block, as one node.
@@ -222,11 +200,11 @@ impl Ranges {
             self.add_fences(piece, &mut fences);
             self.unfile(piece);
             if piece != id {
-                self.absorb(id, piece);
+                self.nodes.absorb(id, piece);
             }
             if self[id].end() == range.end {
                 // Until it is put back, nothing may merge with it.
-                self.assign(id, Slot(u32::MAX));
+                self.nodes[id].state = State::TAKEN;
                 self.handed_out[self[id].zone as usize] += range.len();
                 return Taken { node: id, fences };
             }
@@ -245,60 +223,25 @@ impl Ranges {
         let mut fences = Fences::default();
         self.add_fences(id, &mut fences);
         self.unfile(id);
-        let upper = self.split(id, addr - self[id].addr);
+        let upper = self.nodes.split(id, addr - self[id].addr);
         for part in [id, upper] {
             if matches!(self[part].state, State::Waiting(_)) {
                 let entry = self.waiting.insert((part, fences.clone()));
-                self.nodes[part.index()].state = State::Waiting(entry as u32);
+                self.nodes[part].state = State::Waiting(entry as u32);
             }
             self.file(part);
         }
         upper
     }
 
-    #[inline]
-    fn split(&mut self, id: NodeId, size: usize) -> NodeId {
-        let node = &self[id];
-        let next = node.next;
-        let rest = Node { addr: node.addr + size, size: node.size - size, prev: id, ..*node };
-        let rest = self.insert(rest);
-        if let Some(next) = next.get() {
-            self.nodes[next.index()].prev = rest;
-        }
-        let node = &mut self.nodes[id.index()];
-        (node.size, node.next) = (size, rest);
-        rest
-    }
-
-    #[inline]
-    fn insert(&mut self, node: Node) -> NodeId {
-        NodeId(u32::try_from(self.nodes.insert(node)).expect("fewer than 2^32 ranges"))
-    }
-
-    #[inline]
-    fn absorb(&mut self, id: NodeId, upper: NodeId) {
-        let Node { size, next, .. } = self.nodes.remove(upper.index());
-        if let Some(next) = next.get() {
-            self.nodes[next.index()].prev = id;
-        }
-        let node = &mut self.nodes[id.index()];
-        (node.size, node.next) = (node.size + size, next);
-    }
-
     /// Enters a node in the list for its state.
-    #[inline]
     fn file(&mut self, id: NodeId) {
         let Node { addr, size, state, zone, .. } = self[id];
         match state {
             State::Clean => self.clean[zone as usize].insert(&mut self.nodes, id),
             State::Shelved { slot, epoch } => {
-                if self.shelf(slot).is_none() {
-                    self.add_shelf(slot);
-                }
-                let shelf = self.shelves[slot.index()].as_mut().expect("it was just added");
-                shelf.oldest = if shelf.bytes == 0 { epoch } else { shelf.oldest.min(epoch) };
-                shelf.newest = shelf.newest.max(epoch);
-                shelf.bytes += size;
+                let shelf = Shelf::of(&mut self.shelves, slot);
+                shelf.add(size, epoch);
                 shelf.bins[zone as usize].insert(&mut self.nodes, id);
             }
             State::Gap => _ = self.gaps.insert(addr, id),
@@ -306,7 +249,6 @@ impl Ranges {
         }
     }
 
-    #[inline]
     pub(super) fn unfile(&mut self, id: NodeId) {
         let Node { addr, size, state, zone, .. } = self[id];
         match state {
@@ -325,14 +267,6 @@ impl Ranges {
     #[inline]
     pub(super) fn shelf(&self, slot: Slot) -> Option<&Shelf> {
         self.shelves.get(slot.index())?.as_deref()
-    }
-
-    #[cold]
-    fn add_shelf(&mut self, slot: Slot) {
-        if self.shelves.len() <= slot.index() {
-            self.shelves.resize_with(slot.index() + 1, || None);
-        }
-        self.shelves[slot.index()] = Some(Box::default());
     }
 
     /// The shelves that hold anything.
@@ -359,10 +293,8 @@ impl Ranges {
 
     /// Adds addresses, all `Clean` or all `Gap`, that never merge with any others.
     pub fn add_region(&mut self, range: Range<usize>, zone: Zone, state: State) {
-        let (addr, size, none) = (range.start, range.len(), NodeId::NONE);
-        let node = Node { addr, size, state, zone, prev: none, next: none, up: none, down: none };
-        let id = self.insert(node);
-        self.regions.insert(addr, (range.end, id));
+        let id = self.nodes.insert(Node::new(range.start, range.len(), zone, state));
+        self.regions.insert(range.start, (range.end, id));
         self.file(id);
     }
 
@@ -370,7 +302,7 @@ impl Ranges {
     pub(super) fn remove_region(&mut self, base: usize) {
         let (_, id) = self.regions.remove(&base).expect("a region starts here");
         self.unfile(id);
-        self.nodes.remove(id.index());
+        self.nodes.remove(id);
     }
 
     /// The node that holds `addr`.
@@ -383,7 +315,7 @@ impl Ranges {
             self.landmarks.clear();
         }
         while let Some((&at, &landmark)) = self.landmarks.range(base..=addr).next_back() {
-            if self.nodes.get(landmark.index()).is_some_and(|node| node.addr == at) {
+            if self.nodes.get(landmark).is_some_and(|node| node.addr == at) {
                 id = landmark;
                 break;
             }

@@ -149,18 +149,18 @@ impl Ranges {
     /// Whether a free range is an *island*: whole pages with no neighbour, all free to move.
     #[inline]
     fn is_island(&self, id: NodeId) -> bool {
-        self[id].next.get().is_some_and(|next| self.is_gap(next))
-            && self[id].prev.get().is_none_or(|prev| self.is_gap(prev))
+        self.is_gap(self[id].next) && self[id].prev.get().is_none_or(|prev| self.is_gap(prev))
     }
 
     /// Whether a block of `size` in this range would take an island and leave a remnant. Best fit
     /// alone scatters such blocks over the islands that moves leave, and strands a part of each.
     #[inline]
     pub(super) fn would_spoil(&self, id: NodeId, size: usize) -> bool {
-        size <= LARGEST_SPOILER
+        // The rarest first, as the others are hard to predict.
+        self.is_island(id)
+            && size <= LARGEST_SPOILER
             && self[id].zone == Zone::Large
             && self[id].size - size > size / 8
-            && self.is_island(id)
     }
 
     /// The best fit that is no island, or else the largest island, which later blocks then share.
@@ -176,7 +176,7 @@ impl Ranges {
     /// Whether `id` is a gap.
     #[inline]
     pub(super) fn is_gap(&self, id: NodeId) -> bool {
-        self[id].state == State::Gap
+        matches!(self[id].state, State::Gap)
     }
 }
 

@@ -139,8 +139,8 @@ impl Heap {
         }
         for id in own {
             // An earlier one may have taken this one in.
-            if let Some(&super::ranges::Node { state: State::Shelved { slot, epoch }, .. }) =
-                ranges.nodes.get(id.index())
+            if let Some(&super::nodes::Node { state: State::Shelved { slot, epoch }, .. }) =
+                ranges.nodes.get(id)
             {
                 ranges.unfile(id);
                 ranges.shelve(id, Fence { slot, epoch }, true);

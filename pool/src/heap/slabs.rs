@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use super::ranges::Node;
+use super::nodes::Node;
 use super::{Budget, Heap, Ranges, State, Supply, Wanted, Zone};
 use crate::backend::{DriverResult, Provider};
 use crate::link::count_call;

@@ -2,17 +2,18 @@
 //!
 //! A bucket holds only blocks that the lane's queue may take at once.
 
-use hashbrown::{HashMap, HashTable};
-use slab::Slab;
+use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::advised::Advised;
+use super::blocks::Blocks;
+pub(super) use super::blocks::{Block, BlockId, Status};
 use super::request::{CLASSES, LARGE, Shape};
 use crate::heap::{Heap, NodeId};
 use crate::order::{Fence, Timeline, Use};
 use crate::sync::{Arc, AtomicU64, AtomicUsize, Guard, Lock, Ordering};
 
-const NONE: u32 = u32::MAX;
+const NONE: BlockId = BlockId::NONE;
 
 #[repr(align(128))]
 pub(crate) struct Lane {
@@ -21,36 +22,6 @@ pub(crate) struct Lane {
     used: AtomicUsize,
     allocs: AtomicU64,
     pub timeline: Arc<Timeline>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockId(u32);
-
-#[derive(Clone, Copy)]
-pub(crate) struct Block {
-    pub addr: usize,
-    pub size: usize,
-    /// The size asked for while it is live, and the epoch of its free while it is cached.
-    word: u64,
-    pub node: NodeId,
-    /// The next block in its bucket.
-    next: u32,
-    class: u8,
-    pub status: Status,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Status {
-    Live,
-    /// Live, with an entry in `ties`.
-    Tied,
-    Cached,
-}
-
-impl Block {
-    pub fn requested(&self) -> usize {
-        self.word as usize
-    }
 }
 
 /// What a free must see to, beyond its own queue.
@@ -65,14 +36,13 @@ pub(crate) struct Ties {
 }
 
 pub(crate) struct Books {
-    blocks: Slab<Block>,
-    by_address: HashTable<u32>,
-    buckets: [u32; CLASSES],
+    blocks: Blocks,
+    buckets: [BlockId; CLASSES],
     bucket_bytes: usize,
     /// The buckets take no more blocks once they hold more than this.
     pub bucket_limit: usize,
     /// The last large block freed. Keeping more would spoil best fit and save little.
-    recent: u32,
+    recent: BlockId,
     /// While above 0, frees go straight to the heap.
     pub bypass: u32,
     pub ties: HashMap<usize, Ties>,
@@ -85,17 +55,10 @@ pub(crate) struct Books {
     pub driver_calls: u64,
 }
 
-#[inline]
-fn hash(addr: usize) -> u64 {
-    let product = addr as u128 * 0x9e37_79b9_7f4a_7c15;
-    product as u64 ^ (product >> 64) as u64
-}
-
 impl Lane {
     pub fn new(timeline: Arc<Timeline>) -> Self {
         let books = Books {
-            blocks: Slab::new(),
-            by_address: HashTable::new(),
+            blocks: Blocks::default(),
             buckets: [NONE; CLASSES],
             bucket_bytes: 0,
             bucket_limit: 0,
@@ -112,17 +75,17 @@ impl Lane {
         Self { books: Lock::new(books), used, allocs, timeline }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn open(&self) -> OpenLane<'_> {
         OpenLane { lane: self, books: self.books.lock() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn used(&self) -> usize {
         self.used.load(Ordering::Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn allocs(&self) -> u64 {
         self.allocs.load(Ordering::Relaxed)
     }
@@ -136,17 +99,17 @@ pub(crate) struct OpenLane<'a> {
 
 impl OpenLane<'_> {
     /// Takes a cached block of exactly this shape.
-    #[inline]
+    #[inline(always)]
     pub fn reuse(&mut self, shape: Shape) -> Option<usize> {
         let books = &mut *self.books;
         let block = if shape.class == LARGE {
-            let block = books.blocks.get_mut(books.recent as usize);
+            let block = books.blocks.get_mut(books.recent);
             let block = block.filter(|block| block.size == shape.size)?;
             books.recent = NONE;
             block
         } else {
             let head = &mut books.buckets[shape.class as usize % CLASSES];
-            let block = books.blocks.get_mut(*head as usize)?;
+            let block = books.blocks.get_mut(*head)?;
             *head = block.next;
             books.bucket_bytes -= shape.size;
             block
@@ -158,18 +121,14 @@ impl OpenLane<'_> {
     }
 
     /// Enters a block that came from the heap.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, shape: Shape, addr: usize, node: NodeId) {
-        let Books { blocks, by_address, misses, .. } = &mut *self.books;
-        let Shape { requested, size, class } = shape;
-        let (word, status) = (requested as u64, Status::Live);
-        let id = blocks.insert(Block { addr, size, word, node, next: NONE, class, status });
-        by_address.insert_unique(hash(addr), id as u32, |&id| hash(blocks[id as usize].addr));
-        *misses += 1;
+        self.books.blocks.insert(Block::live(shape, addr, node));
+        self.books.misses += 1;
         self.count_alloc(shape);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count_alloc(&mut self, shape: Shape) {
         let used = self.lane.used() + shape.size;
         self.lane.used.store(used, Ordering::Relaxed);
@@ -179,26 +138,24 @@ impl OpenLane<'_> {
     }
 
     /// The block that starts at `addr`, live or cached.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, addr: usize) -> Option<(BlockId, &Block)> {
-        let Books { blocks, by_address, .. } = &*self.books;
-        let id = *by_address.find(hash(addr), |&id| blocks[id as usize].addr == addr)?;
-        Some((BlockId(id), &blocks[id as usize]))
+        self.books.blocks.find(addr)
     }
 
     /// The ties of a live block, to add to.
     pub fn tie(&mut self, id: BlockId) -> &mut Ties {
         let books = &mut *self.books;
-        let block = &mut books.blocks[id.0 as usize];
+        let block = &mut books.blocks[id];
         block.status = Status::Tied;
         books.ties.entry(block.addr).or_default()
     }
 
     /// Ends the life of a block, which is then [cached](Self::cache) or [evicted](Self::evict).
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, id: BlockId) {
         let books = &mut *self.books;
-        let block = &books.blocks[id.0 as usize];
+        let block = &books.blocks[id];
         if block.status == Status::Tied {
             books.ties.remove(&block.addr);
         }
@@ -208,10 +165,10 @@ impl OpenLane<'_> {
     }
 
     /// Keeps a retired block, freed in `epoch`, if there is room.
-    #[inline]
+    #[inline(always)]
     pub fn cache(&mut self, id: BlockId, epoch: u64) -> bool {
         let books = &mut *self.books;
-        let block = &mut books.blocks[id.0 as usize];
+        let block = &mut books.blocks[id];
         if books.bypass != 0 {
             return false;
         } else if block.class == LARGE {
@@ -219,39 +176,35 @@ impl OpenLane<'_> {
             if books.recent != NONE || self.lane.timeline.is_contended() {
                 return false;
             }
-            books.recent = id.0;
+            books.recent = id;
         } else {
             if books.bucket_bytes > books.bucket_limit {
                 return false;
             }
             books.bucket_bytes += block.size;
-            block.next =
-                std::mem::replace(&mut books.buckets[block.class as usize % CLASSES], id.0);
+            block.next = std::mem::replace(&mut books.buckets[block.class as usize % CLASSES], id);
         }
         (block.status, block.word) = (Status::Cached, epoch);
         true
     }
 
     /// Forgets a block that is in no bucket.
-    #[inline]
+    #[inline(always)]
     pub fn evict(&mut self, id: BlockId) -> Block {
-        let block = self.books.blocks.remove(id.0 as usize);
-        let entry = self.books.by_address.find_entry(hash(block.addr), |&other| other == id.0);
-        entry.expect("every block is in the index").remove();
-        block
+        self.books.blocks.remove(id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_recent(&self) -> bool {
         self.books.recent != NONE
     }
 
     /// Gives the cached large block to the heap.
-    #[inline]
+    #[inline(always)]
     pub fn flush_recent(&mut self, heap: &mut Heap) {
         let id = std::mem::replace(&mut self.books.recent, NONE);
         if id != NONE {
-            let block = self.evict(BlockId(id));
+            let block = self.evict(id);
             heap.give_back(block.node, &self.lane.timeline, block.word);
         }
     }
@@ -264,7 +217,7 @@ impl OpenLane<'_> {
         }
         for mut id in std::mem::replace(&mut self.books.buckets, [NONE; CLASSES]) {
             while id != NONE {
-                let block = self.evict(BlockId(id));
+                let block = self.evict(id);
                 heap.give_back(block.node, &self.lane.timeline, block.word);
                 id = block.next;
             }
@@ -279,8 +232,8 @@ impl OpenLane<'_> {
     /// The size and fence of each cached block.
     pub fn cached(&self) -> impl Iterator<Item = (usize, Fence)> {
         let Books { blocks, buckets, recent, .. } = &*self.books;
-        let get = |id: u32| blocks.get(id as usize);
-        let bucket = move |&head: &u32| std::iter::successors(get(head), move |b| get(b.next));
+        let get = |id| blocks.get(id);
+        let bucket = move |&head: &BlockId| std::iter::successors(get(head), move |b| get(b.next));
         (buckets.iter().flat_map(bucket).chain(get(*recent)))
             .map(|block| (block.size, self.lane.timeline.fence(block.word)))
     }

@@ -3,6 +3,7 @@
 mod advised;
 mod alloc;
 mod bare;
+mod blocks;
 mod buffer;
 mod builder;
 mod checked;

@@ -1,0 +1,183 @@
+//! The records of address ranges, linked to their neighbours.
+//!
+//! `slab` would do, but its check of each entry's tag is a fifth of a large block's cost. Here the
+//! absent neighbour is a node too, so linking needs no branch.
+
+use std::ops::{Index, IndexMut};
+
+use super::Zone;
+use crate::order::Slot;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NodeId(u32);
+
+impl NodeId {
+    /// Looks like a block, so nothing merges with it. Its links are written but never read.
+    pub(super) const NONE: Self = Self(0);
+
+    #[inline]
+    pub(super) fn get(self) -> Option<Self> {
+        (self != Self::NONE).then_some(self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// A block in this slot's lane, live or in a bucket.
+    Used(Slot),
+    /// Free, and no work can touch it.
+    Clean,
+    /// Free for this in-order timeline at once, and for others after the epoch.
+    Shelved { slot: Slot, epoch: u64 },
+    /// Free after the fences in this entry of `waiting`.
+    Waiting(u32),
+    /// Reserved addresses with no memory in use behind them.
+    Gap,
+}
+
+impl State {
+    /// In no list, and in no lane yet.
+    pub(super) const TAKEN: Self = Self::Used(Slot(u32::MAX));
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub(crate) struct Node {
+    pub addr: usize,
+    /// 0 in a vacant record.
+    pub size: usize,
+    pub state: State,
+    pub zone: Zone,
+    /// Neighbours by address, within one region.
+    pub(super) prev: NodeId,
+    pub(super) next: NodeId,
+    /// Its bin while it is in one, and its neighbours there.
+    pub(super) bin: u16,
+    pub(super) up: NodeId,
+    pub(super) down: NodeId,
+}
+
+impl Node {
+    pub(super) fn new(addr: usize, size: usize, zone: Zone, state: State) -> Self {
+        let none = NodeId::NONE;
+        Self { addr, size, state, zone, prev: none, next: none, bin: 0, up: none, down: none }
+    }
+
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.addr + self.size
+    }
+
+    #[inline]
+    pub fn is_free(&self) -> bool {
+        !matches!(self.state, State::Used(_) | State::Gap)
+    }
+}
+
+/// Nodes tile each region exactly. A split or merge leaves the id with the lower address.
+pub(super) struct Nodes {
+    all: Vec<Node>,
+    /// The first vacant record. They are chained through `next`.
+    vacant: NodeId,
+    len: usize,
+}
+
+impl Default for Nodes {
+    fn default() -> Self {
+        let none = Node::new(0, 0, Zone::Large, State::TAKEN);
+        Self { all: vec![none], vacant: NodeId::NONE, len: 0 }
+    }
+}
+
+impl Index<NodeId> for Nodes {
+    type Output = Node;
+
+    #[inline(always)]
+    fn index(&self, id: NodeId) -> &Node {
+        &self.all[id.0 as usize]
+    }
+}
+
+impl IndexMut<NodeId> for Nodes {
+    #[inline(always)]
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.all[id.0 as usize]
+    }
+}
+
+impl Nodes {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The node with an id that may be stale, unless its record is vacant.
+    pub fn get(&self, id: NodeId) -> Option<&Node> {
+        Some(&self[id]).filter(|node| node.size != 0)
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, node: Node) -> NodeId {
+        let id = self.vacant.get().unwrap_or_else(|| self.grow());
+        self.vacant = std::mem::replace(&mut self[id], node).next;
+        self.len += 1;
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self) -> NodeId {
+        let id = NodeId(u32::try_from(self.all.len()).expect("fewer than 2^32 ranges"));
+        self.all.push(Node::new(0, 0, Zone::Large, State::TAKEN));
+        id
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: NodeId) -> Node {
+        let vacant = std::mem::replace(&mut self.vacant, id);
+        self.len -= 1;
+        let record = &mut self[id];
+        let node = *record;
+        (record.size, record.next) = (0, vacant);
+        node
+    }
+
+    /// Cuts a node that is in no list after `size` bytes, and returns the upper part.
+    #[inline(always)]
+    pub fn split(&mut self, id: NodeId, size: usize) -> NodeId {
+        let node = self[id];
+        let rest = Node { addr: node.addr + size, size: node.size - size, prev: id, ..node };
+        let rest = self.insert(rest);
+        self[node.next].prev = rest;
+        let node = &mut self[id];
+        (node.size, node.next) = (size, rest);
+        rest
+    }
+
+    /// Extends a node over the next one. Neither is in a list.
+    #[inline(always)]
+    pub fn absorb(&mut self, id: NodeId, upper: NodeId) {
+        let Node { size, next, .. } = self.remove(upper);
+        self[next].prev = id;
+        let node = &mut self[id];
+        (node.size, node.next) = (node.size + size, next);
+    }
+
+    /// Merges a node with its neighbours for as long as `unfile` takes them out of their lists.
+    /// Returns the whole, and whether a free range is left beside it.
+    #[inline(always)]
+    pub fn merge(
+        &mut self,
+        mut id: NodeId,
+        mut unfile: impl FnMut(&mut Self, NodeId) -> bool,
+    ) -> (NodeId, bool) {
+        let Node { mut prev, mut next, .. } = self[id];
+        while unfile(self, prev) {
+            self.absorb(prev, id);
+            (id, prev) = (prev, self[prev].prev);
+        }
+        while unfile(self, next) {
+            self.absorb(id, next);
+            next = self[id].next;
+        }
+        (id, self[prev].is_free() | self[next].is_free())
+    }
+}
