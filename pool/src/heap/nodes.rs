@@ -115,10 +115,16 @@ impl Nodes {
         Some(&self[id]).filter(|node| node.size != 0)
     }
 
-    #[inline(always)]
     pub fn insert(&mut self, node: Node) -> NodeId {
+        let id = self.occupy();
+        self[id] = node;
+        id
+    }
+
+    #[inline(always)]
+    fn occupy(&mut self) -> NodeId {
         let id = self.vacant.get().unwrap_or_else(|| self.grow());
-        self.vacant = std::mem::replace(&mut self[id], node).next;
+        self.vacant = self[id].next;
         self.len += 1;
         id
     }
@@ -143,12 +149,15 @@ impl Nodes {
     /// Cuts a node that is in no list after `size` bytes, and returns the upper part.
     #[inline(always)]
     pub fn split(&mut self, id: NodeId, size: usize) -> NodeId {
-        let node = self[id];
-        let rest = Node { addr: node.addr + size, size: node.size - size, prev: id, ..node };
-        let rest = self.insert(rest);
-        self[node.next].prev = rest;
+        let rest = self.occupy();
         let node = &mut self[id];
+        let Node { addr, size: whole, state, zone, next, .. } = *node;
         (node.size, node.next) = (size, rest);
+        // Its links in a bin are set when it enters one.
+        let upper = &mut self[rest];
+        (upper.addr, upper.size, upper.state) = (addr + size, whole - size, state);
+        (upper.zone, upper.prev, upper.next) = (zone, id, next);
+        self[next].prev = rest;
         rest
     }
 

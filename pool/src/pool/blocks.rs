@@ -5,6 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
+use super::request::Shape;
 use crate::heap::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +40,7 @@ pub(crate) enum Status {
 
 impl Block {
     #[inline(always)]
-    pub(super) fn live(shape: super::request::Shape, addr: usize, node: NodeId) -> Self {
+    pub(super) fn live(shape: Shape, addr: usize, node: NodeId) -> Self {
         let (size, word, none) = (shape.size, shape.requested as u64, BlockId::NONE);
         let (class, status) = (shape.class, Status::Live);
         Self { addr, size, word, node, next: none, chain: none, class, status }
@@ -123,7 +124,7 @@ impl Blocks {
     #[inline(always)]
     pub fn insert(&mut self, block: Block) {
         if self.vacant == BlockId::NONE {
-            self.grow(block.addr, block.node);
+            self.grow(block.node);
         }
         let id = self.vacant;
         let chain = std::mem::replace(&mut self.chains[self.chain_of(block.addr)], id);
@@ -132,7 +133,7 @@ impl Blocks {
 
     /// Adds a vacant record, when there is none.
     #[cold]
-    fn grow(&mut self, addr: usize, node: NodeId) {
+    fn grow(&mut self, node: NodeId) {
         let chains = chains_for(self.all.len() + 1);
         if chains > self.chains.len() {
             (self.chains, self.shift) = (vec![BlockId::NONE; chains].into(), 64 - chains.ilog2());
@@ -143,7 +144,7 @@ impl Blocks {
         }
         // There are fewer blocks than ranges, whose ids are as wide.
         self.vacant = BlockId(self.all.len() as u32);
-        self.all.push(Block::live(super::request::Shape::of(1, 0), addr, node));
+        self.all.push(Block::live(Shape::of(1, 0), 0, node));
     }
 
     #[inline(always)]

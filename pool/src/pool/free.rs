@@ -38,10 +38,7 @@ impl Core {
     #[inline(never)]
     fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
         self.metered(move || {
-            let node = lane.evict(id).node;
-            let mut heap = self.heap.lock();
-            lane.flush_recent(&mut heap);
-            heap.give_back(node, &lane.lane.timeline, epoch);
+            lane.spill(&mut self.heap.lock(), id, epoch);
         });
         self.reap_if_closed();
     }

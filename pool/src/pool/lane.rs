@@ -24,6 +24,14 @@ pub(crate) struct Lane {
     pub timeline: Arc<Timeline>,
 }
 
+/// How many eighths of their limit a lane's buckets keep through a flush.
+#[derive(Clone, Copy)]
+pub(crate) enum Keep {
+    Nothing = 0,
+    Little = 1,
+    Most = 6,
+}
+
 /// What a free must see to, beyond its own queue.
 #[derive(Clone, Default)]
 pub(crate) struct Ties {
@@ -209,18 +217,30 @@ impl OpenLane<'_> {
         }
     }
 
-    /// Gives every cached block to the heap.
-    pub fn flush(&mut self, heap: &mut Heap) {
+    /// Gives the heap a retired block that [`Self::cache`] refused, and makes room for later ones.
+    #[inline(always)]
+    pub fn spill(&mut self, heap: &mut Heap, id: BlockId, epoch: u64) {
+        let node = self.evict(id).node;
         self.flush_recent(heap);
-        if std::mem::take(&mut self.books.bucket_bytes) == 0 {
-            return;
+        heap.give_back(node, &self.lane.timeline, epoch);
+        if self.books.bucket_bytes > self.books.bucket_limit {
+            self.flush(heap, Keep::Most);
         }
-        for mut id in std::mem::replace(&mut self.books.buckets, [NONE; CLASSES]) {
-            while id != NONE {
-                let block = self.evict(id);
-                heap.give_back(block.node, &self.lane.timeline, block.word);
-                id = block.next;
+    }
+
+    /// Gives cached blocks to the heap, largest first: a hit saves the same time at any size.
+    pub fn flush(&mut self, heap: &mut Heap, keep: Keep) {
+        self.flush_recent(heap);
+        let keep = self.books.bucket_limit / 8 * keep as usize;
+        let mut class = CLASSES - 1;
+        while self.books.bucket_bytes > keep {
+            while self.books.buckets[class] == NONE {
+                class -= 1;
             }
+            let block = self.evict(self.books.buckets[class]);
+            self.books.buckets[class] = block.next;
+            self.books.bucket_bytes -= block.size;
+            heap.give_back(block.node, &self.lane.timeline, block.word);
         }
     }
 

@@ -6,6 +6,7 @@
 //! user's callback; a host wait; and then the error.
 
 use super::core::Core;
+use super::lane::Keep;
 use super::request::Shape;
 use crate::heap::{Effort, Heap, Reach, Supplied, Taken, Wanted, Zone};
 use crate::order::{Site, View};
@@ -74,7 +75,7 @@ impl Miss<'_> {
         let over_budget = self.is_over_budget(&heap);
         if over_budget || heap.is_tight(self.demand, self.wanted.size) {
             drop(heap);
-            self.core.flush();
+            self.core.flush_all_but(Keep::Little);
             heap = self.core.heap.lock();
             heap.poll(Some(self.site.timeline), over_budget);
             if let Some(node) = self.reuse_ready(&mut heap, false)? {

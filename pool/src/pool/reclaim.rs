@@ -1,7 +1,7 @@
 //! Taking memory back: from buckets, from the heap, and from other pools.
 
 use super::core::Core;
-use super::lane::Lane;
+use super::lane::{Keep, Lane};
 use crate::order::Site;
 use crate::sync::{Arc, Ordering};
 use crate::{Error, Result};
@@ -34,7 +34,11 @@ impl Core {
 
     /// Gives the heap every lane's cached blocks.
     pub(super) fn flush(&self) {
-        self.lanes.iter().for_each(|lane| lane.open().flush(&mut self.heap.lock()));
+        self.flush_all_but(Keep::Nothing);
+    }
+
+    pub(super) fn flush_all_but(&self, keep: Keep) {
+        self.lanes.iter().for_each(|lane| lane.open().flush(&mut self.heap.lock(), keep));
     }
 
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
