@@ -69,7 +69,7 @@ pub(crate) struct Heap {
     pub tuning: Tuning,
     pub counts: Counts,
     /// All blocks share the large zone, where the memory was given as one piece.
-    pub one_zone: bool,
+    one_zone: bool,
     /// The largest block that is [packed](Self::packs). It is 0 unless a small limit is near.
     pub packed_up_to: usize,
     pub loans: loans::Loans,
@@ -89,6 +89,7 @@ pub(crate) struct Counts {
     pub growths: u64,
     pub inserted_waits: u64,
     pub host_waits: u64,
+    pub driver_calls: u64,
 }
 
 impl Heap {
@@ -115,6 +116,12 @@ impl Heap {
         self.budget.limit = Some(memory.len());
         self.ranges.add_region(memory, Zone::Large, State::Clean);
         self.one_zone = true;
+    }
+
+    /// Where a block that belongs in `zone` goes.
+    #[inline]
+    pub fn zone_for(&self, zone: Zone) -> Zone {
+        if self.one_zone { Zone::Large } else { zone }
     }
 
     /// Whether a block is placed to use up the remnants of pages, rather than by best fit.

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Heap, NodeId, State, Zone};
+use crate::link::counting_calls;
 use crate::order::{Fence, Fences, Slot, Timeline, View};
 
 /// Free bytes that work or a graph may still touch.
@@ -37,7 +38,8 @@ impl Heap {
         shelf.unsealed_bytes += size;
         if shelf.unsealed_bytes >= self.tuning.epoch_bytes() {
             (shelf.unsealed_bytes, shelf.sealed) = (0, shelf.newest);
-            timeline.fence_early(shelf.newest);
+            // Counted here, so that the far more common frees need not be metered.
+            self.counts.driver_calls += counting_calls(|| timeline.fence_early(shelf.newest)).1;
         }
     }
 

@@ -44,7 +44,7 @@ impl Core {
                 return None;
             }
         }
-        let zone = if heap.one_zone { Zone::Large } else { shape.zone() };
+        let zone = heap.zone_for(shape.zone());
         let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot)?;
         heap.counts.own_range_hits += u64::from(was_own);
         heap.counts.completed_hits += u64::from(!was_own);

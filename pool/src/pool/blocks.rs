@@ -121,6 +121,11 @@ impl Blocks {
         }
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Block> {
+        let chain = |&first| std::iter::successors(self.get(first), |block| self.get(block.chain));
+        self.chains.iter().flat_map(chain)
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, block: Block) {
         if self.vacant == BlockId::NONE {

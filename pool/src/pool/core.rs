@@ -65,6 +65,8 @@ impl Core {
         let (result, calls) = counting_calls(work);
         if calls != 0 {
             self.driver_calls.fetch_add(calls, Ordering::Relaxed);
+        }
+        if !self.link.is_forked() {
             self.link.reports.deliver();
         }
         result

@@ -5,7 +5,7 @@ use super::lane::{BlockId, OpenLane, Status, Ties};
 use crate::fork::is_diverted;
 use crate::order::{Fences, Site, Use};
 use crate::sync::Ordering;
-use crate::{DevicePtr, Error, Event, On, Result};
+use crate::{DevicePtr, Error, Event, On, Queue, Result};
 
 impl Core {
     /// The fast path: a block with no declared use, freed on the queue that allocated it.
@@ -37,21 +37,37 @@ impl Core {
     /// Gives the heap a block that its lane has no room for.
     #[inline(never)]
     fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
-        self.metered(move || {
-            lane.spill(&mut self.heap.lock(), id, epoch);
-        });
+        lane.spill(&mut self.heap.lock(), id, epoch);
+        drop(lane);
+        self.link.reports.deliver();
         self.reap_if_closed();
     }
 
     #[inline(never)]
     fn free_indirect(&self, on: On, ptr: DevicePtr) -> Result<()> {
-        if ptr.is_null() {
+        if ptr.is_null() || on.direct(&self.link).is_some_and(|queue| self.free_away(queue, ptr)) {
             return Ok(());
         }
         match self.free_bare(on, ptr).unwrap_or_else(|| self.free_general(on, ptr)) {
             Err(error) if !error.is_after_the_end() => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// Frees a block with no declared use that came from the same queue as this queue's last one
+    /// from elsewhere, as a consumer's do. Returns `false`, with nothing changed, for any other.
+    fn free_away(&self, queue: &Queue, ptr: DevicePtr) -> bool {
+        let timeline = queue.timeline();
+        let supplier = self.lane(timeline).supplier.load(Ordering::Relaxed);
+        let Some(mut lane) = self.lanes.get(supplier).map(|lane| lane.open()) else { return false };
+        let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
+        let Some((id, _)) = live else { return false };
+        lane.retire(id);
+        self.heap.lock().give_back(lane.evict(id).node, timeline, timeline.open().epoch);
+        drop(lane);
+        self.link.reports.deliver();
+        self.reap_if_closed();
+        true
     }
 
     #[inline(never)]
@@ -87,6 +103,11 @@ impl Core {
         let lent = block.status == Status::Tied && lane.books.ties[&block.addr].lent;
         lane.retire(id);
         let own = &*lane.lane.timeline;
+        if own.slot != site.timeline.slot
+            && let Some(away) = self.lanes.get(site.timeline.slot.index())
+        {
+            away.supplier.store(own.slot.index(), Ordering::Relaxed);
+        }
         match *fences.as_slice() {
             [only]
                 if !lent

@@ -21,6 +21,8 @@ pub(crate) struct Lane {
     /// Written under the lock, and read by others without it.
     used: AtomicUsize,
     allocs: AtomicU64,
+    /// The slot whose block this queue last freed, other than its own. It is only a hint.
+    pub supplier: AtomicUsize,
     pub timeline: Arc<Timeline>,
 }
 
@@ -79,8 +81,8 @@ impl Lane {
             misses: 0,
             driver_calls: 0,
         };
-        let (used, allocs) = Default::default();
-        Self { books: Lock::new(books), used, allocs, timeline }
+        let (used, allocs, supplier) = Default::default();
+        Self { books: Lock::new(books), used, allocs, supplier, timeline }
     }
 
     #[inline(always)]
@@ -246,7 +248,7 @@ impl OpenLane<'_> {
 
     /// The blocks that have not been freed.
     pub fn live(&self) -> impl Iterator<Item = &Block> {
-        self.books.blocks.iter().map(|(_, block)| block).filter(|b| b.status != Status::Cached)
+        self.books.blocks.iter().filter(|block| block.status != Status::Cached)
     }
 
     /// The size and fence of each cached block.

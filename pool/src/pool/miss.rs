@@ -28,7 +28,7 @@ struct Miss<'a> {
 impl Core {
     /// Serves a request by whatever it takes. Called with no lock held.
     pub(super) fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
-        let zone = if self.heap.lock().one_zone { Zone::Large } else { shape.zone() };
+        let zone = self.heap.lock().zone_for(shape.zone());
         let allocs = self.lanes.iter().map(|lane| lane.allocs()).sum();
         let miss = Miss {
             core: self,

@@ -100,7 +100,9 @@ impl Core {
             growths: counts.growths,
             inserted_waits: counts.inserted_waits,
             host_waits: counts.host_waits,
-            driver_calls: stats.driver_calls + self.driver_calls.load(Ordering::Relaxed),
+            driver_calls: stats.driver_calls
+                + counts.driver_calls
+                + self.driver_calls.load(Ordering::Relaxed),
             page_calls: heap.page_calls(),
             ..stats
         }
