@@ -29,6 +29,8 @@ pub use debug::{start_recording, stop_recording};
 pub use device::Device;
 pub use error::{Error, Misuse, OutOfMemory, Result};
 pub use graph::{Capture, GraphMemory};
+#[doc(hidden)]
+pub use heap::Arena;
 pub use hint::{Hint, Hinted, Reason, Warning};
 pub use native::Native;
 pub use platform::Platform;

@@ -12,6 +12,8 @@ use crate::pool::streampool_pool_t;
 use crate::queue::streampool_queue_t;
 use crate::status::{Outcome, boundary, streampool_status_t};
 
+/// cbindgen:ignore
+mod framework;
 pub mod torch;
 
 /// Runs `call` on `stream` as one of `device`, or else of the device that it turns out to be on.

@@ -3,12 +3,14 @@
 //! `reserved = handed out to lanes + free ranges`, except for the few bytes that aligning a slab
 //! can cost.
 
+mod arena;
 mod bins;
 mod budget;
 mod condemned;
 mod extents;
 mod growth;
 mod isolated;
+mod layout;
 mod loans;
 mod nodes;
 mod pages;
@@ -20,6 +22,7 @@ mod slabs;
 mod tuning;
 mod validate;
 
+pub use arena::Arena;
 pub(crate) use budget::Budget;
 pub(crate) use growth::{Effort, Supplied};
 pub(crate) use loans::Loan;

@@ -9,6 +9,7 @@ mod builder;
 mod checked;
 mod core;
 mod export;
+mod framework;
 mod free;
 mod isolated;
 mod lane;
@@ -33,6 +34,7 @@ pub(crate) use located::Located;
 pub use pin::Pin;
 pub(crate) use registry::Registry;
 pub use request::Request;
+pub(crate) use request::SMALL;
 pub use stats::Stats;
 
 use self::core::Core;

@@ -6,6 +6,7 @@
 mod busy;
 mod captures;
 mod faults;
+mod frameworks;
 mod hints;
 mod limits;
 mod natives;
