@@ -1,8 +1,21 @@
 //! `streampool._native`: the Python API, the command and the C interface, in one library.
+//!
+//! Every call that can reach a driver or a pool's lock is made without the GIL, since a host
+//! callback on a queue may be waiting for it.
+
+mod buffer;
+mod debug;
+mod device;
+mod dlpack;
+mod errors;
+mod gil;
+mod memory;
+mod plugin;
+mod pool;
+mod queue;
+mod storage;
 
 use pyo3::prelude::*;
-// Exports every function of `streampool.h`.
-use streampool_capi as _;
 
 #[pymodule(name = "_native")]
 mod native {
@@ -11,7 +24,24 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::{
+        buffer::{Buffer, Import},
+        debug::{start_recording, stop_recording},
+        device::{Device, default_device, devices},
+        memory::Memory,
+        plugin::{Announcement, Block},
+        pool::Pool,
+        queue::{Event, Queue},
+    };
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        streampool::describe_origins_with(crate::debug::origin);
+        crate::errors::load_classes(module.py())
+    }
 
     /// Runs the `streampool` command, and returns its exit status.
     #[pyfunction]

@@ -1,7 +1,73 @@
-"""A stream-ordered memory pool for accelerators."""
+"""A stream-ordered memory pool for accelerators.
+
+``install()`` gives PyTorch, CuPy, Numba and RMM one pool per device. ``default_device()`` is the
+way in to pools, queues and buffers of your own.
+"""
 
 from . import _native
-from ._errors import Error, TooLateError
+from ._errors import (
+    AdapterSpecificError,
+    AdapterSpecificWarning,
+    DriverError,
+    Error,
+    ForkedError,
+    MisuseError,
+    OutOfMemoryError,
+    SettingError,
+    ShareError,
+    TooLateError,
+    UnavailableError,
+    UnsupportedError,
+)
+from ._install import install
+from ._library import include_dir
+from ._library import path as library_path
+from ._native import (
+    Buffer,
+    Device,
+    Event,
+    Import,
+    Pool,
+    Queue,
+    default_device,
+    devices,
+    start_recording,
+    stop_recording,
+)
+from ._values import Advice, Stats
 
-__all__ = ["Error", "TooLateError"]
+__all__ = [
+    "AdapterSpecificError",
+    "AdapterSpecificWarning",
+    "Advice",
+    "Buffer",
+    "Device",
+    "DriverError",
+    "Error",
+    "Event",
+    "ForkedError",
+    "Import",
+    "MisuseError",
+    "OutOfMemoryError",
+    "Pool",
+    "Queue",
+    "SettingError",
+    "ShareError",
+    "Stats",
+    "TooLateError",
+    "UnavailableError",
+    "UnsupportedError",
+    "default_device",
+    "devices",
+    "include_dir",
+    "install",
+    "library_path",
+    "start_recording",
+    "stop_recording",
+]
 __version__ = _native.VERSION
+
+# Tracebacks and pickles then show the public names.
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type) and _public.__module__ != __name__:
+        _public.__module__ = __name__

@@ -4,13 +4,21 @@ import signal
 import sys
 
 from . import _native
+from ._run import USAGE, run
 
 
 def main() -> int:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["run"]:
+        return run(arguments[1:])
     # Python's own handler would not run until the command was over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.command(["streampool", *sys.argv[1:]])
+    status = _native.command(["streampool", *arguments])
+    if arguments in ([], ["-h"], ["--help"], ["help"]):
+        stream = sys.stderr if status else sys.stdout
+        print(f"\nTo run Python with streampool installed:\n  {USAGE}", file=stream)
+    return status
 
 
 if __name__ == "__main__":

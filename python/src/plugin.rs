@@ -1,0 +1,205 @@
+//! What the plug-ins for CuPy, Numba and RMM are built on. They vouch for the streams they pass.
+
+use std::sync::Mutex;
+use std::thread::{self, ThreadId};
+
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use streampool::backend::RawQueue;
+use streampool::{Capture, DevicePtr, Error, GraphMemory, On, Result};
+
+use crate::device::Device;
+use crate::errors::report;
+use crate::gil::{Detached, call};
+use crate::pool::Pool;
+
+/// CUDA's and HIP's handle for the per-thread default stream.
+const PER_THREAD: usize = 2;
+
+/// Blocks whose free failed, as it does inside a host callback, where the driver takes no calls.
+/// The next allocation tries again.
+static ORPHANS: Mutex<Vec<(streampool::Pool, DevicePtr)>> = Mutex::new(Vec::new());
+
+/// Another library's block, which is freed with its last reference.
+///
+/// The garbage collector does not look inside it, so its stream outlives it even in a cycle, and
+/// no finaliser runs after its free.
+#[pyclass(module = "streampool._native")]
+pub struct Block {
+    pool: streampool::Pool,
+    ptr: DevicePtr,
+    after: After,
+}
+
+/// The work that a block's free must follow.
+enum After {
+    Nothing,
+    Device,
+    Stream(Stream),
+}
+
+struct Stream {
+    raw: usize,
+    thread: ThreadId,
+    /// Keeps the stream alive. Without one, it is known to live only while it is current.
+    keeper: Option<Py<PyAny>>,
+    /// Returns the calling thread's current stream, as an object with a `ptr`.
+    current: Option<Py<PyAny>>,
+}
+
+impl Stream {
+    /// Whether this thread can name it at all.
+    fn is_in_reach(&self) -> bool {
+        self.raw != PER_THREAD || self.thread == thread::current().id()
+    }
+
+    fn current(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        // SAFETY: the call has no conditions.
+        let exiting = unsafe { ffi::Py_IsInitialized() } == 0;
+        let Some(current) = self.current.as_ref().filter(|_| !exiting) else { return Ok(None) };
+        // Objects are dropped while exceptions unwind, and a call must not see those.
+        let (mut kind, mut value, mut traceback) = Default::default();
+        // SAFETY: we have the GIL, and hand the references back below.
+        #[allow(deprecated, reason = "its successor needs Python 3.12")]
+        unsafe {
+            ffi::PyErr_Fetch(&mut kind, &mut value, &mut traceback);
+        }
+        let raw = current.bind(py).call0().and_then(|s| s.getattr(intern!(py, "ptr"))?.extract());
+        // SAFETY: as above.
+        #[allow(deprecated, reason = "its successor needs Python 3.12")]
+        unsafe {
+            ffi::PyErr_Restore(kind, value, traceback);
+        }
+        raw.map(Some)
+    }
+}
+
+impl Block {
+    fn alloc(py: Python<'_>, pool: &Pool, size: usize, after: After) -> PyResult<Self> {
+        let pool = pool.get().clone();
+        let ptr = call(py, || {
+            adopt_orphans();
+            let raw = if let After::Stream(stream) = &after { Some(stream.raw) } else { None };
+            // SAFETY: the caller's stream is alive.
+            let on = raw.map_or(On::no_queue(), |raw| unsafe { bare(&pool, raw) });
+            pool.alloc_raw(on, size)
+        })?;
+        Ok(Self { pool, ptr, after })
+    }
+
+    /// Frees it after the work on the live streams `home` and `also`. With no `home`, or if the
+    /// streams refuse, that is after all work on the device.
+    fn free(&mut self, py: Python<'_>, home: Option<usize>, also: Option<usize>) {
+        let (pool, ptr) = (&self.pool, std::mem::take(&mut self.ptr));
+        let idle = matches!(self.after, After::Nothing);
+        // SAFETY: the block is ours and the streams are alive. The library's rule is that other
+        // work on it is ordered before these streams, or with `After::Nothing`, has finished.
+        let free = || unsafe {
+            also.map_or(Ok(()), |raw| pool.record_use(bare(pool, raw), ptr))?;
+            match home {
+                Some(raw) => pool.free_raw(bare(pool, raw), ptr),
+                None if idle => pool.free_idle(ptr),
+                None => pool.free_raw(On::no_queue(), ptr),
+            }
+        };
+        py.detach(|| match free() {
+            Ok(()) | Err(Error::Forked) => {}
+            Err(_) => ORPHANS.lock().expect("nothing panics with it").push((pool.clone(), ptr)),
+        });
+    }
+}
+
+/// # Safety
+///
+/// `raw` is a live stream of the pool's back end while the result is used.
+unsafe fn bare(pool: &streampool::Pool, raw: usize) -> On<'_> {
+    // SAFETY: the caller's promise.
+    unsafe { On::bare(pool.device(), RawQueue(raw)) }
+}
+
+fn adopt_orphans() {
+    // Not `lock`, which a forked child could wait on for ever.
+    let orphans = ORPHANS.try_lock().map(|mut orphans| std::mem::take(&mut *orphans));
+    for (pool, ptr) in orphans.into_iter().flatten() {
+        // SAFETY: nothing owns the block, and the free follows all work on the device.
+        report(unsafe { pool.free_raw(On::no_queue(), ptr) });
+    }
+}
+
+#[pymethods]
+impl Block {
+    /// Allocates on `stream`. The free follows that stream and the one that is `current` then.
+    #[staticmethod]
+    #[pyo3(signature = (pool, size, stream, keeper = None, current = None))]
+    fn on_stream(
+        py: Python<'_>,
+        pool: &Pool,
+        size: usize,
+        stream: usize,
+        keeper: Option<Py<PyAny>>,
+        current: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let stream = Stream { raw: stream, thread: thread::current().id(), keeper, current };
+        Self::alloc(py, pool, size, After::Stream(stream))
+    }
+
+    /// Allocates for any stream. The free follows all work on the device, unless the library
+    /// keeps the block until it is `idle`.
+    #[staticmethod]
+    #[pyo3(signature = (pool, size, *, idle = false))]
+    fn synchronous(py: Python<'_>, pool: &Pool, size: usize, idle: bool) -> PyResult<Self> {
+        Self::alloc(py, pool, size, if idle { After::Nothing } else { After::Device })
+    }
+
+    #[getter]
+    fn ptr(&self) -> usize {
+        self.ptr.addr()
+    }
+
+    /// Frees it now, on a stream that is ordered after its work.
+    fn free_on(&mut self, py: Python<'_>, stream: usize) {
+        // The caller means the stream of the allocation, which is not this thread's.
+        let lost =
+            stream == PER_THREAD && matches!(&self.after, After::Stream(own) if !own.is_in_reach());
+        self.free(py, Some(stream).filter(|_| !lost), None);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.ptr.is_null() {
+            return;
+        }
+        Python::try_attach(|py| {
+            let (home, also) = match &self.after {
+                After::Stream(stream) => match stream.current(py) {
+                    Ok(now) if !stream.is_in_reach() => (None, now),
+                    Ok(now) if now == Some(stream.raw) => (now, None),
+                    Ok(now) => (stream.keeper.as_ref().map(|_| stream.raw), now),
+                    Err(_) => (None, None),
+                },
+                _ => (None, None),
+            };
+            self.free(py, home, also);
+        });
+    }
+}
+
+/// While it lasts, the pool makes no call that would end a capture on the device in error.
+///
+/// It claims no capture as its own, so memory still returns when the driver destroys the graph.
+#[pyclass(module = "streampool._native", frozen)]
+pub struct Announcement {
+    _capture: Detached<Capture>,
+}
+
+#[pymethods]
+impl Announcement {
+    #[new]
+    fn new(py: Python<'_>, device: &Device) -> PyResult<Self> {
+        // The legacy default stream can never be captured.
+        let announce =
+            || -> Result<_> { GraphMemory::new(&device.0).announce(&device.0.default_queue()?) };
+        Ok(Self { _capture: Detached::new(call(py, announce)?) })
+    }
+}

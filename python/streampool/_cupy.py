@@ -1,0 +1,174 @@
+"""CuPy's device and pinned memory."""
+
+import gc
+import os
+from functools import cache, partial, wraps
+from itertools import permutations
+from typing import Any
+
+import cupy
+from cupy import cuda
+from cupy.cuda import runtime
+
+from . import _errors
+from ._native import Announcement, Block, Device, Pool
+from ._pools import DevicePools
+
+
+class _PeerPools(DevicePools):
+    """CuPy turns peer access on by itself, in a way that does not cover pages."""
+
+    def __missing__(self, ordinal: int) -> Pool:
+        pool = super().__missing__(ordinal)
+        for owner, peer in permutations(list(self), 2):
+            if runtime.deviceCanAccessPeer(peer, owner):
+                self[owner].allow_peer(self[peer].device)
+        return pool
+
+
+_pools = _PeerPools("hip" if runtime.is_hip else "cuda")
+_limits: dict[int, int] = {}
+_ERROR_MEMORY_ALLOCATION = 2
+
+
+def check() -> None:
+    own = cupy.get_default_memory_pool()
+    if cuda.get_allocator() != own.malloc:
+        raise _errors.TooLateError("CuPy has been given another allocator")
+    # Asking the pool itself would start the driver. Its per-device pools exist only once that has.
+    per_device = (p for held in gc.get_referents(own) if isinstance(held, tuple) for p in held)
+    if any(pool.total_bytes() for pool in per_device):
+        raise _errors.TooLateError(
+            "CuPy has already allocated memory: call streampool.install() before the first array"
+        )
+
+
+def install() -> None:
+    cupy._default_memory_pool, cupy._default_pinned_memory_pool = MemoryPool(), PinnedMemoryPool()
+    cuda.set_allocator(cupy._default_memory_pool.malloc)
+    cuda.set_pinned_memory_allocator(cupy._default_pinned_memory_pool.malloc)
+    _announce_captures(cuda.stream._BaseStream)
+
+
+class OutOfMemoryError(_errors.OutOfMemoryError, cuda.memory.OutOfMemoryError):
+    """CuPy's error, with our explanation."""
+
+    __init__ = MemoryError.__init__
+    __reduce__ = MemoryError.__reduce__
+
+
+def _current_or_per_thread(ordinal: int) -> Any:
+    stream = cuda.get_current_stream(ordinal)
+    return stream if stream.ptr else cuda.Stream.ptds
+
+
+# With that switch, CuPy runs the null stream's work on the per-thread stream too.
+_per_thread = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
+_current_stream = _current_or_per_thread if _per_thread else cuda.get_current_stream
+
+
+class MemoryPool(cuda.MemoryPool):
+    """The current device's default pool, in the shape that CuPy's users and its FFT plans call."""
+
+    def malloc(self, size: int) -> Any:
+        ordinal = runtime.getDevice()
+        current = partial(_current_stream, ordinal)
+        stream = current()
+        keeper = None if isinstance(stream, cuda.ExternalStream) else stream
+        try:
+            block = Block.on_stream(_pools[ordinal], size, stream.ptr, keeper, current)
+        except _errors.OutOfMemoryError:
+            # As CuPy's pool does, since arrays in cycles may be all that is in the way.
+            gc.collect()
+            try:
+                block = Block.on_stream(_pools[ordinal], size, stream.ptr, keeper, current)
+            except _errors.OutOfMemoryError as error:
+                raise OutOfMemoryError(str(error)) from None
+        return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, block, ordinal), 0)
+
+    def free_all_blocks(self, stream: object = None) -> None:
+        pool = _pools[runtime.getDevice()]
+        # CuPy's own waits for the device too, in cudaFree.
+        pool.device.synchronize()
+        pool.trim()
+
+    def used_bytes(self) -> int:
+        return _pools[runtime.getDevice()].stats().used
+
+    def free_bytes(self) -> int:
+        stats = _pools[runtime.getDevice()].stats()
+        return stats.pending + stats.cached
+
+    def total_bytes(self) -> int:
+        return _pools[runtime.getDevice()].stats().reserved
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        pool = _pools[runtime.getDevice()]
+        if fraction is not None:
+            if size is not None or not 0 <= fraction <= 1:
+                raise ValueError("give either a size, or a fraction from 0 to 1")
+            size = int(pool.device.total_memory * fraction)
+        pool.set_limit(size or None)
+        _limits[pool.device.ordinal] = size or 0
+
+    def get_limit(self) -> int:
+        return _limits.get(runtime.getDevice(), 0)
+
+
+@cache
+def _pinned_pool(ordinal: int) -> Pool:
+    return Device(_pools.backend, ordinal).default_pool("host")
+
+
+class _PinnedMemory(cuda.PinnedMemory):
+    def __init__(self, size: int) -> None:
+        # CuPy holds a pinned block until its own transfers are done.
+        self._block = Block.synchronous(_pinned_pool(runtime.getDevice()), size, idle=True)
+        self.ptr, self.size = self._block.ptr, size
+
+    def __del__(self) -> None:
+        """The block frees itself."""
+
+
+class PinnedMemoryPool(cuda.PinnedMemoryPool):
+    """The current device's default pool of pinned host memory."""
+
+    def malloc(self, size: int) -> Any:
+        try:
+            return cuda.PinnedMemoryPointer(_PinnedMemory(size), 0)
+        except _errors.OutOfMemoryError as error:
+            # On this one, CuPy falls back to a synchronous transfer.
+            raise runtime.CUDARuntimeError(_ERROR_MEMORY_ALLOCATION) from error
+
+    def free_all_blocks(self) -> None:
+        # This lets go of the blocks of finished transfers.
+        super().free_all_blocks()
+        _pinned_pool(runtime.getDevice()).trim()
+
+
+def _announce_captures(stream_class: Any) -> None:
+    """CuPy has no hook for captures, which a free with no stream would otherwise end in error."""
+    begin, end = stream_class.begin_capture, stream_class.end_capture
+
+    def announcements(stream: Any) -> list[Announcement]:
+        # Kept on the stream, so that one that is dropped while capturing ends them too.
+        kept: list[Announcement] = vars(stream).setdefault("_streampool_announcements", [])
+        return kept
+
+    @wraps(begin)
+    def begin_capture(stream: Any, *args: object, **kwargs: object) -> None:
+        announcements(stream).append(Announcement(_pools[runtime.getDevice()].device))
+        try:
+            begin(stream, *args, **kwargs)
+        except BaseException:
+            announcements(stream).pop()
+            raise
+
+    @wraps(end)
+    def end_capture(stream: Any) -> Any:
+        try:
+            return end(stream)
+        finally:
+            del announcements(stream)[-1:]
+
+    stream_class.begin_capture, stream_class.end_capture = begin_capture, end_capture

@@ -1,0 +1,70 @@
+"""Taking over the allocators of other libraries."""
+
+import sys
+import warnings
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Literal
+
+from . import _library
+from ._imports import after_import
+
+Library = Literal["torch", "cupy", "numba", "rmm"]
+
+# The module that each plug-in needs. PyTorch's is the likeliest to fail, so it comes first.
+_MODULES: dict[Library, str] = {
+    "torch": "torch",
+    "cupy": "cupy",
+    "numba": "numba.cuda",
+    "rmm": "rmm",
+}
+_installed: set[Library] = set()
+
+
+def install(*libraries: Library) -> None:
+    """Makes PyTorch, CuPy, Numba and RMM, or only the `libraries` named, use the default pools.
+
+    Those that have been imported are taken over now, and the others when they are. It makes no
+    driver call, and calling it again does no harm. If one of them already uses another
+    allocator, it raises `TooLateError` and changes nothing.
+    """
+    for library in libraries:
+        if library not in _MODULES:
+            raise ValueError(f"{library!r} is not one of {', '.join(_MODULES)}")
+    wanted = [name for name in _MODULES if name in (libraries or _MODULES)]
+    wanted = [name for name in wanted if name not in _installed]
+    imported = [name for name in wanted if sys.modules.get(_MODULES[name]) is not None]
+
+    _library.check()
+    for library in imported:
+        _plug_in(library).check()
+
+    # Whichever library comes first makes the pool, which must suit PyTorch too.
+    if "torch" in imported or ("torch" in wanted and find_spec("torch") is not None):
+        _plug_in("torch").prepare()
+    for library in imported:
+        _take_over(library)
+    for library in wanted:
+        if library not in imported:
+            after_import(_MODULES[library], partial(_take_over_on_import, library))
+
+
+def _plug_in(library: Library) -> ModuleType:
+    return import_module(f"._{library}", __package__)
+
+
+def _take_over(library: Library) -> None:
+    _plug_in(library).install()
+    _installed.add(library)
+
+
+def _take_over_on_import(library: Library) -> None:
+    try:
+        _plug_in(library).check()
+        _take_over(library)
+    except Exception as error:
+        # Raising would fail an import that has worked, and these libraries survive no second one.
+        message = f"{library} keeps its own allocator, as streampool could not replace it: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,208 @@
+"""`install` and `run`, with empty stand-ins for the libraries and for our plug-ins."""
+
+import json
+import os
+import textwrap
+
+import pytest
+import streampool
+
+STAND_INS = """
+import sys, types, streampool
+
+events, late, broken = [], set(), set()
+
+def stand_in(name):
+    def check():
+        if name in late:
+            raise streampool.TooLateError(name)
+
+    def install():
+        if name in broken:
+            raise OSError("no compiler")
+        events.append(name)
+
+    sys.modules[f"streampool._{name}"] = types.SimpleNamespace(
+        check=check, install=install, prepare=lambda: events.append("prepare")
+    )
+
+for name in ["torch", "cupy", "numba", "rmm"]:
+    stand_in(name)
+"""
+
+
+@pytest.fixture
+def libraries(tmp_path):
+    for package in ["torch", "cupy", "numba", "numba/cuda", "rmm"]:
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("LOADER = type(__loader__).__name__")
+    (tmp_path / "stand_ins.py").write_text(STAND_INS)
+
+
+@pytest.fixture
+def check(python, libraries):
+    return lambda code: python("from stand_ins import *\n" + textwrap.dedent(code))
+
+
+def test_libraries_are_taken_over_now_or_at_their_import_and_only_once(check):
+    check("""
+        import rmm, importlib.util
+        streampool.install()
+        streampool.install()
+        assert importlib.util.find_spec("cupy").loader.is_package("cupy")
+        assert not {"torch", "cupy", "numba"} & set(sys.modules)
+        assert [event for event in events if event != "prepare"] == ["rmm"]
+        assert events[0] == "prepare"
+        events.clear()
+
+        import cupy, numba
+        assert events == ["cupy"]
+        from numba import cuda
+        import torch
+        importlib.reload(cupy)
+        streampool.install()
+        assert events == ["cupy", "numba", "torch"]
+        assert torch.LOADER == type(torch.__spec__.loader).__name__ == "SourceFileLoader"
+    """)
+
+
+def test_too_late_for_one_changes_nothing_and_the_others_can_be_named(check):
+    check("""
+        import pytest, torch, rmm
+        late.add("rmm")
+        pytest.raises(streampool.TooLateError, streampool.install)
+        import cupy
+        assert events == []
+        streampool.install("cupy")
+        assert events == ["cupy"]
+    """)
+
+
+def test_a_plug_in_that_fails_does_not_fail_the_import(check):
+    done = check("""
+        broken.add("cupy")
+        streampool.install()
+        import cupy
+    """)
+    assert "RuntimeWarning: cupy keeps its own allocator" in done.stderr
+    assert "no compiler" in done.stderr
+
+
+def test_a_failed_import_is_taken_over_when_it_works(check):
+    check("""
+        import pathlib, pytest
+        streampool.install("cupy")
+        source = pathlib.Path("cupy/__init__.py")
+        source.write_text("raise ImportError('no driver')")
+        pytest.raises(ImportError, __import__, "cupy")
+        assert events == []
+        source.write_text("")
+        import cupy
+        assert events == ["cupy"]
+    """)
+
+
+def test_an_unknown_library_is_named():
+    with pytest.raises(ValueError, match="'jax' is not one of torch, cupy, numba, rmm"):
+        streampool.install("jax")
+
+
+def test_installing_starts_no_back_end(python):
+    python("""
+        import os, streampool
+        streampool.install()
+        assert "libcuda" not in open("/proc/self/maps").read()
+        if os.fork() == 0:
+            streampool.Device("host").default_pool().alloc_sync(8)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """)
+
+
+RUN = ["-m", "streampool", "run"]
+
+SHOW = """
+import json, sys
+flags = [sys.flags.optimize, sys.warnoptions, sys.stdout.write_through]
+print(json.dumps([sys.argv, sys.path, __name__, __spec__ and __spec__.name, flags]))
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([], ["show.py", "--help", "-I", "a b", ""]),
+        ([], ["-m", "show", "-E"]),
+        ([], ["-c", SHOW, "-S"]),
+        (["-u", "-W", "ignore:IS"], ["-O", "show.py"]),
+    ],
+)
+def test_run_behaves_as_python_would(python, tmp_path, before, after):
+    (tmp_path / "show.py").write_text(SHOW)
+    plain = python([*before, *after], status=7)
+    ours = python([*before, *RUN, *after], status=7)
+    assert (json.loads(ours.stdout), ours.stderr) == (json.loads(plain.stdout), "")
+
+
+def test_run_keeps_options_that_are_joined_to_its_own(python):
+    assert python(["-Omstreampool", "run", "-c", "print(__debug__)"]).stdout == "False\n"
+
+
+@pytest.mark.parametrize("arguments", [["-c", "1 / 0"], ["missing.py"]])
+def test_run_fails_as_python_would(python, arguments):
+    status = 1 if "-c" in arguments else 2
+    assert python(RUN + arguments, status=status).stderr == python(arguments, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [(RUN, "nothing to run"), ([*RUN, "-uI", "x.py"], "-I"), (["-E", *RUN, "x.py"], "-E")],
+)
+def test_run_refuses_what_would_not_install(python, arguments, why):
+    assert why in python(arguments, status=2).stderr
+
+
+WORKERS = """
+import multiprocessing, subprocess, sys
+from concurrent.futures import ProcessPoolExecutor
+
+def taken_over():
+    import stand_ins, cupy
+    return stand_ins.events == ["cupy"]
+
+if __name__ == "__main__":
+    for method in ["fork", "spawn", "forkserver"]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as workers:
+            print(method, workers.submit(taken_over).result(), flush=True)
+    code = "import workers; print('subprocess', workers.taken_over())"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    print("main", taken_over())
+"""
+
+
+@pytest.mark.parametrize("prefix", [RUN, []], ids=["run", "plain"])
+def test_run_reaches_every_sort_of_worker(python, libraries, tmp_path, prefix):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    sorts = ["fork", "spawn", "forkserver", "subprocess", "main"]
+    expected = [f"{sort} {bool(prefix)}" for sort in sorts]
+    assert python([*prefix, "workers.py"]).stdout.splitlines() == expected
+
+
+def test_run_keeps_the_users_sitecustomize_even_when_nested(python, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/sitecustomize.py").write_text("print('theirs', flush=True); MARK = 1")
+    path = os.pathsep.join([str(tmp_path / "theirs"), *filter(None, [os.getenv("PYTHONPATH")])])
+    code = "import sitecustomize, sys; print(sitecustomize.MARK, 'streampool' in sys.modules)"
+    done = python([*RUN, *RUN, "-c", code], env={"PYTHONPATH": path})
+    assert (done.stdout, done.stderr) == ("theirs\n" * 3 + "1 True\n", "")
+
+
+def test_run_leaves_a_python_without_the_package_alone(python):
+    code = """if True:
+        import subprocess, venv
+        venv.create("other")
+        subprocess.run(["other/bin/python", "-c", "print('fine')"], check=True)
+    """
+    done = python([*RUN, "-c", code])
+    assert (done.stdout, done.stderr) == ("fine\n", "")
