@@ -17,7 +17,11 @@ if not (torch / "lib/libc10_cuda.so").exists():
 
 wheels = [torch.parent / "nvidia" / name for name in ("cu13", "cuda_runtime")]
 nvcc = shutil.which("nvcc")
-toolkits = [os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
+toolkits = [
+    os.environ.get("CUDA_HOME"),
+    nvcc and Path(nvcc).resolve().parents[1],
+    "/usr/local/cuda",
+]
 toolkits = [Path(root) for root in toolkits if root]
 
 # The runtime must be the one that torch loads; its wheel lacks some headers that a toolkit has.
