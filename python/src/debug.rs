@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::gil::call;
+use crate::gil::{call, on_python_thread};
 
 /// Starts to write a trace of this process for `streampool replay`. The file must not exist.
 #[pyfunction]
@@ -21,12 +20,8 @@ pub fn stop_recording(py: Python<'_>) -> PyResult<()> {
 
 /// The Python stack of the thread that is allocating, if it has one.
 pub fn origin() -> Option<String> {
-    // SAFETY: neither call needs the GIL, and the second is made only while there is an interpreter.
-    if unsafe { ffi::Py_IsInitialized() == 0 || ffi::PyGILState_GetThisThreadState().is_null() } {
-        return None;
-    }
     let describe = |py: Python<'_>| -> PyResult<Option<String>> {
         py.import("streampool._stack")?.call_method0("describe_stack")?.extract()
     };
-    Python::try_attach(|py| describe(py).ok().flatten())?
+    on_python_thread(|py| describe(py).ok().flatten())?
 }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use streampool::backend::RawQueue;
 use streampool::{MemoryKind, On};
 
-use crate::gil::call;
+use crate::gil::{call, on_python_thread};
 use crate::memory::Memory;
 use crate::storage::Storage;
 
@@ -184,7 +184,11 @@ struct Loan<M> {
 /// Runs on any thread, with the GIL or without, and even after the interpreter has gone.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: it is the first field of a box from `capsule`, and has one owner, who calls this once.
-    drop(unsafe { Box::from_raw(managed.cast::<Loan<M>>()) });
+    let loan = unsafe { Box::from_raw(managed.cast::<Loan<M>>()) };
+    if let Some(last) = Arc::into_inner(loan.storage) {
+        // If the closure does not run, it is dropped here, and the storage with it.
+        on_python_thread(move |py| py.detach(move || drop(last)));
+    }
 }
 
 unsafe extern "C" fn delete_unless_taken<M: Managed>(capsule: *mut ffi::PyObject) {

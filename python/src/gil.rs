@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
@@ -12,6 +13,16 @@ pub fn call<T: Send>(
     work: impl FnOnce() -> streampool::Result<T> + Send,
 ) -> PyResult<T> {
     py.detach(work).map_err(|error| exception(py, &error))
+}
+
+/// Runs `work` with the GIL, for native code that has called us with it or without. Does nothing
+/// on a thread that Python has never run on, or once the interpreter is exiting.
+pub fn on_python_thread<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+    // SAFETY: neither call needs the GIL, and the second is made only while there is an interpreter.
+    if unsafe { ffi::Py_IsInitialized() == 0 || ffi::PyGILState_GetThisThreadState().is_null() } {
+        return None;
+    }
+    Python::try_attach(work)
 }
 
 /// A field of a Python object, whose drop may enter a driver.

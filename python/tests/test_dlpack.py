@@ -1,3 +1,4 @@
+import ctypes
 import threading
 
 import numpy as np
@@ -47,6 +48,22 @@ def test_a_capsule_that_nobody_takes_lets_go(host, version, name):
     capsule = pool.alloc_sync(256).__dlpack__(max_version=version)
     assert (f'"{name}"' in repr(capsule), pool.stats().used) == (True, 256)
     del capsule
+    assert pool.stats().used == 0
+
+
+def test_a_consumer_may_let_go_on_a_thread_that_python_does_not_know(host):
+    pool, libc, api = Pool(host), ctypes.CDLL(None), ctypes.PyDLL(None)
+    capsule = ctypes.py_object(pool.alloc_sync(256).__dlpack__(max_version=(1, 0)))
+    api.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
+    tensor = api.PyCapsule_GetPointer(capsule, b"dltensor_versioned")
+    api.PyCapsule_SetName(capsule, None)
+    del capsule
+    assert pool.stats().used == 256
+
+    thread, deleter = ctypes.c_ulong(), ctypes.c_void_p(tensor[2])
+    assert libc.pthread_create(ctypes.byref(thread), None, deleter, tensor) == 0
+    # This call keeps the GIL.
+    assert api.pthread_join(thread, None) == 0
     assert pool.stats().used == 0
 
 
