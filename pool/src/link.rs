@@ -1,6 +1,7 @@
 //! The pool's connection to one device's driver: counts calls and collects stray failures.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::backend::{Driver, DriverResult};
 use crate::debug::tell;
@@ -142,12 +143,17 @@ impl Reports {
         let errors = std::mem::take(&mut *self.kept.lock());
         let handler = self.handler.lock().clone();
         for error in &errors {
-            match &handler {
+            // A panic must not unwind through a call that has freed a block or enqueued a copy, but
+            // has yet to note that. It has been printed, and dropping its payload could panic again.
+            let outcome = catch_unwind(AssertUnwindSafe(|| match &handler {
                 Some(handler) => handler(error),
                 None if matches!(error, Error::Misuse(Misuse::Overrun { .. })) => tell(error),
                 None => log::error!(target: "streampool", "{}: {error}", self.platform),
-            }
+            }));
+            std::mem::forget(outcome);
         }
+        // This may be the last reference to a handler that was replaced meanwhile.
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(handler))));
     }
 
     /// Reports the outcome of a drop. Call it with no lock held.

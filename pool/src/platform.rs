@@ -59,7 +59,7 @@ impl Platform {
 
     /// Sends failures that have no caller, as in a drop, to `handler` rather than to `log`.
     ///
-    /// It runs with no pool lock held.
+    /// It runs with no pool lock held, on any thread. A panic in it goes no further.
     pub fn on_error(&self, handler: impl Fn(&Error) + Send + Sync + 'static) {
         self.0.reports.set_handler(Arc::new(handler));
     }

@@ -35,7 +35,13 @@ pub fn launch<T: Send + 'static>(
 ///
 /// Each buffer first moves to `queue`, as with [`Buffer::move_to`]. Whatever is done to it next,
 /// dropping it included, takes effect after the closure. An exported buffer is refused, since
-/// another process may write it.
+/// another process may write it. The bytes cannot leave the closure:
+///
+/// ```compile_fail
+/// # fn f(queue: &streampool_pool::Queue, buffer: &mut streampool_pool::Buffer) {
+/// let task = streampool_host::launch_with(queue, [buffer], |[bytes]| bytes);
+/// # }
+/// ```
 pub fn launch_with<T: Send + 'static, const N: usize>(
     queue: &Queue,
     mut buffers: [&mut Buffer; N],

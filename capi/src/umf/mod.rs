@@ -49,8 +49,8 @@ unsafe extern "C" fn streampool_umf_pool_create(
         let kind = choose(&wanted.kind, &KINDS, "kind")?;
         // SAFETY: the header passes the calls, and the caller keeps the provider alive.
         let provider = unsafe { UmfProvider::new(calls, &device.device, kind) }?;
-        // SAFETY: as above.
-        let built = unsafe { builder(device, options) }?.provider(Arc::new(provider)).build()?;
+        // SAFETY: as above, and the caller says which device and kind its memory is of.
+        let built = unsafe { builder(device, options)?.provider(Arc::new(provider)) }.build()?;
         *pool = give(streampool_pool_t::new(device.forever(), built, false));
         Ok(())
     })

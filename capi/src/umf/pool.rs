@@ -78,7 +78,8 @@ impl UmfPool {
         };
         // SAFETY: UMF keeps the provider alive until `close`.
         let provider = Arc::new(unsafe { UmfProvider::new(calls, &device, kind) }?);
-        let mut builder = Pool::builder(&device).kind(kind).provider(provider.clone());
+        // SAFETY: the caller says which device and kind the provider's memory is of.
+        let mut builder = unsafe { Pool::builder(&device).kind(kind).provider(provider.clone()) };
         if let Users::Host(_) = users {
             // Waiting for an empty queue is free, so that comes before growing.
             builder = builder.alignment(HOST_ALIGNMENT).pending_budget(0);

@@ -71,12 +71,21 @@ impl Buffer {
             Some(queue) => queue.barrier().and_then(|()| work(queue)),
             None => {
                 let queue = self.device().create_queue()?;
-                work(&queue)?;
-                // Nothing orders this work later, so a failed event is not the last word.
-                let done = queue.record().and_then(|event| event.synchronize());
-                done.inspect_err(|_| self.lease.link().reports.report(self.device().synchronize()))
+                let done = work(&queue).and_then(|()| queue.record()?.synchronize());
+                done.inspect_err(|_| self.outlast(queue.device()))
             }
         }
+    }
+
+    /// Waits for work on `device` that a failure has left out of the buffer's order. If that fails
+    /// too, the bytes are neither lent nor reused until the device has been seen idle.
+    #[cold]
+    fn outlast(&self, device: &Device) {
+        let waited = device.timelines().synchronize(device.link());
+        if waited.is_err() {
+            self.lease.hold_back(device, self.ptr);
+        }
+        device.link().reports.report(waited);
     }
 
     fn range(&self, offset: usize, len: usize) -> Result<DevicePtr> {
@@ -94,14 +103,14 @@ impl Buffer {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let dst = self.range(offset, bytes.len())?;
         // SAFETY: the range is inside our block.
-        self.run(|queue| unsafe { queue.write(dst, bytes) })
+        self.run(|queue| unsafe { queue.write_staged(dst, bytes) })
     }
 
     /// Copies out from `offset` into `bytes`, and waits for that.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let src = self.range(offset, bytes.len())?;
         // SAFETY: the range is inside our block.
-        self.run(|queue| unsafe { queue.read(src, bytes) })
+        self.run(|queue| unsafe { queue.read_staged(src, bytes) })
     }
 
     /// Copies all of `source` to the start of this buffer. If their queues differ, each waits for
@@ -115,7 +124,8 @@ impl Buffer {
             let other = match &source.queue {
                 Some(other) if other == queue => return copy(),
                 Some(other) => queue.wait(&other.record()?).map(|()| Some(other))?,
-                None => None,
+                // First, so that nothing is enqueued where the host cannot wait for the queue.
+                None => queue.record()?.synchronize().map(|()| None)?,
             };
             copy()?;
             let ordered = queue.record().and_then(|copied| match other {
@@ -123,7 +133,7 @@ impl Buffer {
                 None => copied.synchronize(),
             });
             // The source must not change under the copy, even if ordering it failed.
-            ordered.inspect_err(|_| self.lease.link().reports.report(queue.device().synchronize()))
+            ordered.inspect_err(|_| source.outlast(queue.device()))
         })
     }
 
@@ -133,12 +143,42 @@ impl Buffer {
     /// It fails for device memory, for shared memory that the host may not touch while the device
     /// is busy, and for a block that is exported or that a graph holds. [`read`](Self::read) works
     /// on all of those.
+    ///
+    /// The borrow keeps work off the bytes, and the block alive:
+    ///
+    /// ```compile_fail,E0502
+    /// # fn f(mut buffer: streampool_pool::Buffer) -> streampool_pool::Result<u8> {
+    /// let bytes = buffer.bytes()?;
+    /// buffer.fill(1)?;
+    /// Ok(bytes[0])
+    /// # }
+    /// ```
+    ///
+    /// ```compile_fail,E0505
+    /// # fn f(buffer: streampool_pool::Buffer) -> streampool_pool::Result<u8> {
+    /// let bytes = buffer.bytes()?;
+    /// drop(buffer);
+    /// Ok(bytes[0])
+    /// # }
+    /// ```
     pub fn bytes(&self) -> Result<&[u8]> {
         // SAFETY: the bytes are initialised and idle, and all that writes them needs `&mut self`.
         Ok(unsafe { slice::from_raw_parts(self.settle()?, self.len) })
     }
 
     /// As [`bytes`](Self::bytes), for writing. Work enqueued afterwards sees what was written.
+    ///
+    /// No copy can read them during the borrow:
+    ///
+    /// ```compile_fail,E0502
+    /// # use streampool_pool::{Buffer, Result};
+    /// # fn f(mut buffer: Buffer, mut other: Buffer) -> Result<()> {
+    /// let bytes = buffer.bytes_mut()?;
+    /// other.copy_from(&buffer)?;
+    /// bytes[0] = 1;
+    /// # Ok(())
+    /// # }
+    /// ```
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         // SAFETY: the bytes are initialised and idle, and all that touches them borrows `self`.
         Ok(unsafe { slice::from_raw_parts_mut(self.settle()?, self.len) })

@@ -133,7 +133,11 @@ impl PoolBuilder {
     }
 
     /// Takes memory from `provider` rather than from the device's own.
-    pub fn provider(mut self, provider: Arc<dyn Provider>) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// Its memory is of the pool's kind, and the device's queues can reach it.
+    pub unsafe fn provider(mut self, provider: Arc<dyn Provider>) -> Self {
         self.origin = Origin::Provider(provider);
         self
     }

@@ -3,7 +3,7 @@
 use super::core::Core;
 use crate::backend::{DriverErrorKind, ForeignBlock, MemorySpec};
 use crate::link::Link;
-use crate::order::Fences;
+use crate::order::{Fences, Use};
 use crate::sync::{Arc, Lock};
 use crate::{Device, DevicePtr, Error, Event, MemoryKind, Misuse, On, Ownership, Result};
 
@@ -54,15 +54,30 @@ impl Lease {
     pub fn record_use(&self, on: On, ptr: DevicePtr, until_free: bool) -> Result<()> {
         match &self.origin {
             Origin::Pool(core) | Origin::Lent(core) => core.record_use(on, ptr, until_free),
-            Origin::Foreign { users, .. } => {
+            Origin::Foreign { .. } => {
                 let user = on.device().unwrap_or(&self.device);
                 self.link().check_process()?;
                 self.link().check_platform(user.link())?;
+                self.hold_back(user, ptr);
+                Ok(())
+            }
+        }
+    }
+
+    /// Declares a use by all work now on `user`, with no driver call that could fail.
+    pub fn hold_back(&self, user: &Device, ptr: DevicePtr) {
+        match &self.origin {
+            Origin::Pool(core) | Origin::Lent(core) => {
+                if let Ok((mut lane, id, _)) = core.locate(ptr, None) {
+                    let fence = core.timelines.defer_device_fence(user.link());
+                    core.add_use(lane.tie(id), Use { fence, until_free: false });
+                }
+            }
+            Origin::Foreign { users, .. } => {
                 let mut users = users.lock();
                 if !users.contains(user) {
                     users.push(user.clone());
                 }
-                Ok(())
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod event;
 mod on;
+mod staged;
 
 use std::fmt;
 
@@ -194,6 +195,15 @@ impl Queue {
         Ok(if len == 0 { Ok(()) } else { work(link.call()) }?)
     }
 
+    fn check_transfer(&self) -> Result<()> {
+        let link = self.0.device.link();
+        link.check_process()?;
+        match link.capture_of(self.raw())? {
+            Some(_) => Err(Misuse::Capturing("copy to or from the host's own memory").into()),
+            None => Ok(()),
+        }
+    }
+
     /// Runs a copy that borrows host memory, and waits for it.
     fn transfer(
         &self,
@@ -201,10 +211,7 @@ impl Queue {
         work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
     ) -> Result<()> {
         let link = self.0.device.link();
-        link.check_process()?;
-        if link.capture_of(self.raw())?.is_some() {
-            return Err(Misuse::Capturing("copy to or from the host's own memory").into());
-        }
+        self.check_transfer()?;
         self.enqueue(len, work)?;
         // The borrow must not end while the copy may run, so a failed event is not the last word.
         self.record().and_then(|event| event.synchronize()).inspect_err(|_| {
@@ -236,7 +243,8 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// As for [`fill`](Self::fill).
+    /// As for [`fill`](Self::fill). If neither the queue nor its device can be waited for, that is
+    /// an error, and the copy may still run: `bytes` must then outlast the queue's work.
     pub unsafe fn write(&self, dst: DevicePtr, bytes: &[u8]) -> Result<()> {
         let (src, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the caller vouches for `dst`, and `bytes` is borrowed until the copy is done.
@@ -247,7 +255,7 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// As for [`fill`](Self::fill).
+    /// As for [`write`](Self::write).
     pub unsafe fn read(&self, src: DevicePtr, bytes: &mut [u8]) -> Result<()> {
         let (dst, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the caller vouches for `src`, and `bytes` is borrowed until the copy is done.

@@ -11,7 +11,12 @@ use crate::{Device, Error, Event, Queue, Result};
 
 /// What a raw call is ordered on: a registered queue, a bare stream handle, or no queue.
 ///
-/// It stays on its thread, because the per-thread default stream means another queue elsewhere.
+/// It stays on its thread, because the per-thread default stream means another queue elsewhere:
+///
+/// ```compile_fail,E0277
+/// fn send(_: impl Send) {}
+/// send(streampool_pool::On::no_queue());
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct On<'a>(Target<'a>, PhantomData<*const ()>);
 

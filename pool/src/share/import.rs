@@ -102,14 +102,14 @@ impl Import {
     /// Copies `bytes` in at `offset`, and waits for that.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: as in `fill`, for a range inside the block.
-        unsafe { self.queue.write(self.prepare(offset, bytes.len())?, bytes) }
+        unsafe { self.queue.write_staged(self.prepare(offset, bytes.len())?, bytes) }
     }
 
     /// Copies out from `offset` into `bytes`, and waits for that. It is an error if the exporter
     /// ended before its work did.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: as in `fill`, for a range inside the block.
-        unsafe { self.queue.read(self.prepare(offset, bytes.len())?, bytes) }?;
+        unsafe { self.queue.read_staged(self.prepare(offset, bytes.len())?, bytes) }?;
         self.queue.device().sharing().check(self.ptr)
     }
 

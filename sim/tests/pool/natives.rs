@@ -52,7 +52,8 @@ fn memory_without_concurrent_access_is_only_copied() {
     let rig = Rig::new(stalled(), |pool| pool);
     let provider = rig.sim.driver(0).provider(MemorySpec::new(MemoryKind::Shared)).unwrap();
     let builder = Pool::builder(&rig.device).kind(MemoryKind::Shared);
-    let pool = builder.provider(Arc::new(Exclusive(provider))).build().unwrap();
+    // SAFETY: it is the device's own shared memory.
+    let pool = unsafe { builder.provider(Arc::new(Exclusive(provider))) }.build().unwrap();
     let (mut buffer, mut found) = (pool.alloc_sync(100).unwrap(), [0]);
     assert!(matches!(buffer.bytes(), Err(Error::Misuse(Misuse::NoHostAccess(MemoryKind::Shared)))));
     buffer.write(0, &[7]).and_then(|()| buffer.read(0, &mut found)).unwrap();
