@@ -36,7 +36,8 @@ impl GraphMemory {
     /// Announces a capture on `origin`. Call it before the vendor's call that begins the capture.
     ///
     /// Until the [`Capture`] is dropped, no event is recorded late on this device, and each call
-    /// asks the driver whether its queue has joined. Other queues and threads carry on.
+    /// asks the driver whether its queue has joined. Other queues and threads carry on, but it
+    /// waits for one that is already synchronising the device, which would end the capture.
     pub fn announce(&self, origin: &Queue) -> Result<Capture> {
         let Holder { device, graph } = &*self.0;
         let link = device.link();

@@ -70,7 +70,8 @@ pub(crate) struct Stream {
     pub(crate) device: usize,
     pub(crate) order: Order,
     /// `finished <= submitted`, and every job numbered below `finished` is done. Both are written
-    /// under the lock.
+    /// under the lock. `submitted` is sequentially consistent: a thread that submits and then reads
+    /// the pool's epoch, and one that raises the epoch and then records, must not miss each other.
     submitted: AtomicU64,
     finished: AtomicU64,
     state: Mutex<State>,
@@ -93,13 +94,13 @@ struct State {
 
 impl Stream {
     pub(crate) fn is_idle(&self) -> bool {
-        let submitted = self.submitted.load(Ordering::Acquire);
+        let submitted = self.submitted.load(Ordering::SeqCst);
         self.finished.load(Ordering::Acquire) >= submitted
     }
 
     /// The end of the work submitted so far, if any is unfinished.
     pub(crate) fn mark(self: &Arc<Self>) -> Option<Mark> {
-        let jobs = self.submitted.load(Ordering::Acquire);
+        let jobs = self.submitted.load(Ordering::SeqCst);
         (self.finished.load(Ordering::Acquire) < jobs).then(|| Mark { stream: self.clone(), jobs })
     }
 
@@ -116,7 +117,7 @@ impl Stream {
             state.workers.push(worker.map_err(|cause| os::error("pthread_create", cause))?);
         }
         state.waiting.push_back(job);
-        self.submitted.fetch_add(1, Ordering::Release);
+        self.submitted.fetch_add(1, Ordering::SeqCst);
         self.work.notify_one();
         Ok(())
     }

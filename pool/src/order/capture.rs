@@ -59,7 +59,7 @@ impl Timelines {
         let device = &self.devices[link.ordinal];
         let mut table = device.captures.lock();
         table.announced.push(Announcement { origin, graph });
-        if link.announced.fetch_add(1, Ordering::SeqCst) == 0 {
+        if link.begin_announcement() {
             for timeline in self.on_device(link) {
                 let mut state = timeline.state.lock();
                 if let Source::Late(raw) | Source::Barrier(raw) = state.source {
@@ -69,6 +69,7 @@ impl Timelines {
         }
         drop(table);
         device.sweeper.wait();
+        link.wait_for_calm_calls();
     }
 
     pub fn end_capture(&self, link: &Link, origin: RawQueue, graph: &Arc<Graph>) {

@@ -110,16 +110,18 @@ impl Timelines {
     /// Records a device-wide fence that a capture put off, if no capture can be in progress.
     pub fn resume_device_fence(&self, link: &Link) {
         let device = &self.devices[link.ordinal];
-        if device.sweeper.wanted.load(Ordering::SeqCst) && !self.may_be_capturing(link) {
+        // Under the lock, or a free that has just seen the capture could ask too late.
+        let state = self.whole(link).state.lock();
+        let wanted = device.sweeper.wanted.load(Ordering::SeqCst);
+        drop(state);
+        if wanted && !self.may_be_capturing(link) {
             link.note(self.fence_device(link));
         }
     }
 
     /// Blocks until the device is idle, which completes every fence but those of graphs.
     pub fn synchronize(&self, link: &Link) -> Result<()> {
-        if link.is_capturing() {
-            return Err(Misuse::Capturing("synchronise the device").into());
-        }
+        let calm = link.calm().ok_or(Misuse::Capturing("synchronise the device"))?;
         let ending = |timeline: &Timeline| match timeline.state.lock().source {
             Source::Graph | Source::Follows(_) => None,
             Source::Retired | Source::Bare => Some(timeline.closed()),
@@ -127,6 +129,7 @@ impl Timelines {
         };
         let fences: Vec<_> = self.on_device(link).filter_map(|timeline| ending(timeline)).collect();
         link.call().synchronize()?;
+        drop(calm);
         for fence in fences {
             self.get(fence.slot).complete(fence.epoch);
         }

@@ -9,6 +9,7 @@
 //! Locks are taken in this order: lane, heap, captures or bare streams, slots, timeline.
 
 mod bare;
+mod calm;
 mod capture;
 mod device_wide;
 mod fence;

@@ -8,7 +8,7 @@ use super::device_wide::Sweeper;
 use super::{Fence, Fences, Slot, Source, Timeline};
 use crate::backend::{DriverResult, RawQueue};
 use crate::link::Link;
-use crate::sync::{Arc, Lock, Table};
+use crate::sync::{Arc, Lock, Ordering, Table, fence};
 use crate::{Order, Result};
 
 pub(crate) struct Timelines {
@@ -82,6 +82,10 @@ impl Timelines {
             Slot(slots.next - 1)
         });
         let timeline = self.table.get_or_insert(slot.index(), || Timeline::new(slot, link.clone()));
+        if finished.is_none() {
+            // An announcement that has missed the new entry is seen by its late fences.
+            fence(Ordering::SeqCst);
+        }
         timeline.assign(source, order, exact);
         timeline
     }

@@ -99,6 +99,10 @@ impl Core {
         self.metered(|| {
             self.flush();
             let mut heap = self.heap.lock();
+            let calm = self.link.calm();
+            if heap.release_waits() && calm.is_none() {
+                return Ok(());
+            }
             heap.poll(None, false);
             Ok(heap.release_condemned()?)
         })

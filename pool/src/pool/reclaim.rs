@@ -4,7 +4,7 @@ use super::core::Core;
 use super::lane::{Keep, Lane};
 use crate::order::Site;
 use crate::sync::{Arc, Ordering};
-use crate::{Error, Result};
+use crate::{Error, Misuse, Result};
 
 /// While this lives, its lanes cache nothing.
 pub(super) struct Bypass(Vec<Arc<Lane>>);
@@ -42,12 +42,13 @@ impl Core {
     }
 
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
-    /// Slabs whose release waits for the device stay unless `may_wait`.
+    /// Slabs whose release waits for the device stay unless `may_wait`, and during a capture.
     pub fn trim(&self, keep: usize, may_wait: bool) -> Result<usize> {
         self.metered(|| {
             self.flush();
             let mut heap = self.heap.lock();
-            if heap.budget.reserved <= keep && keep > 0 || heap.release_waits() && !may_wait {
+            let calm = (may_wait && heap.release_waits()).then(|| self.link.calm()).flatten();
+            if heap.budget.reserved <= keep && keep > 0 || heap.release_waits() && calm.is_none() {
                 return Ok(0);
             }
             heap.poll(None, false);
@@ -130,8 +131,11 @@ impl Core {
             if timelines.block_on(fence)? {
                 *waited = true;
             } else if may_synchronize && !timelines.may_be_capturing(link) {
-                timelines.synchronize(link)?;
-                *waited = true;
+                match timelines.synchronize(link) {
+                    // One has just been announced.
+                    Err(Error::Misuse(Misuse::Capturing(_))) => {}
+                    done => done.map(|()| *waited = true)?,
+                }
             }
         }
         Ok(())

@@ -128,9 +128,7 @@ impl Closing {
         self.draining = false;
         let mut step = || {
             // Closing a slab may wait for the device, which a capture forbids.
-            if connection.link().is_capturing() {
-                return Ok(false);
-            }
+            let Some(_calm) = connection.link().calm() else { return Ok(false) };
             for fence in self.fences.iter() {
                 if !look.is_complete(fence)? {
                     return Ok(false);

@@ -4,10 +4,10 @@
 //! marking its *seat* with a plain store. Any other thread takes `held`, ends the favour, and waits
 //! for that seat to be empty. The [barrier] makes sure that one of the two sees the other.
 
-use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
+use super::primitives::UnsafeCell;
 use super::{AtomicBool, AtomicUsize, Ordering, barrier, wait_until};
 
 /// How many threads can ever be a lock's favourite. A seat is never passed on, because a thread
@@ -16,7 +16,11 @@ const SEATS: usize = 8;
 
 /// Ending a favour takes a few microseconds, which this many cheap entries repay. Tests need
 /// favours to begin and end often.
-const STREAK: usize = if cfg!(debug_assertions) { 32 } else { 4096 };
+pub(super) const STREAK: usize = cfg_select! {
+    loom => 2,
+    debug_assertions => 32,
+    _ => 4096,
+};
 
 /// Nobody is woken on release, so waiters poll: they spin, then yield, then sleep.
 #[derive(Default)]
@@ -62,7 +66,7 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn lock_as_anyone(&self) -> Guard<'_, T> {
-        if self.held.swap(true, Ordering::Acquire) {
+        if !self.take_held() {
             self.contend();
         }
         if self.favourite.load(Ordering::Relaxed) != 0 {
@@ -77,11 +81,15 @@ impl<T> Lock<T> {
         Guard { lock: self, flag: seat.unwrap_or(&self.held), _not_sync: PhantomData }
     }
 
+    /// Not a swap, whose write on failure loom cannot order against the holder's release.
+    #[inline(always)]
+    fn take_held(&self) -> bool {
+        self.held.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed).is_ok()
+    }
+
     #[cold]
     fn contend(&self) {
-        wait_until(|| {
-            !self.held.load(Ordering::Relaxed) && !self.held.swap(true, Ordering::Acquire)
-        });
+        wait_until(|| !self.held.load(Ordering::Relaxed) && self.take_held());
     }
 
     #[cold]
@@ -137,7 +145,7 @@ impl<T> Drop for Guard<'_, T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 

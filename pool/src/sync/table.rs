@@ -1,19 +1,20 @@
 //! A table that is read with no lock.
 
-use super::{Arc, AtomicUsize, OnceLock, Ordering};
+use super::primitives::Entry;
+use super::{Arc, AtomicUsize, Ordering};
 
 /// Entries that sit in the table itself, one load away.
-const INLINE: usize = 32;
+const INLINE: usize = if cfg!(loom) { 4 } else { 32 };
 
 /// A table that only gains entries, so that reading it takes no lock.
 pub(crate) struct Table<T> {
-    first: [OnceLock<Arc<T>>; INLINE],
+    first: [Entry<Arc<T>>; INLINE],
     /// Chunk `n` holds the indices from `INLINE << n` up to twice that.
-    rest: [OnceLock<Chunk<T>>; 27],
+    rest: [Entry<Chunk<T>>; 27],
     end: AtomicUsize,
 }
 
-type Chunk<T> = Box<[OnceLock<Arc<T>>]>;
+type Chunk<T> = Box<[Entry<Arc<T>>]>;
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
@@ -43,7 +44,7 @@ impl<T> Table<T> {
         self.end.fetch_max(index + 1, Ordering::AcqRel);
         let entry = self.first.get(index).unwrap_or_else(|| {
             let chunk = (index / INLINE).ilog2();
-            let empty = || (0..INLINE << chunk).map(|_| OnceLock::new()).collect();
+            let empty = || (0..INLINE << chunk).map(|_| Entry::default()).collect();
             &self.rest[chunk as usize].get_or_init(empty)[index - (INLINE << chunk)]
         });
         entry.get_or_init(|| Arc::new(make()))
@@ -54,7 +55,7 @@ impl<T> Table<T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 
