@@ -1,15 +1,17 @@
 //! Benchmarks of streampool beside its peers.
 //!
-//! A *case* is what is timed, a *contender* is an allocator that can run cases, and a *section*
-//! runs cases on contenders and writes tables and bars into the report.
+//! A *contender* is an allocator with its settings, in a process of its own. A *case* is what it is
+//! asked to do, and gives *figures*. Cases come in *parts*. Tables, bars and the chart are made
+//! from the [`results`] alone.
 
-pub mod calls;
 pub mod cases;
-pub mod contender;
-mod cuda;
-pub mod library;
+pub mod contenders;
 pub mod machine;
-pub mod peers;
+pub mod micro;
+mod process;
+mod programs;
 pub mod report;
+pub mod results;
+pub mod rounds;
 pub mod sharing;
 pub mod traces;

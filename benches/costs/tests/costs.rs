@@ -3,9 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use streampool::{Backing, Pool, Queue, host};
-use streampool_bench::cases::Churn;
-use streampool_cli::replay::{Allocator, HOST_MEMORY, Player};
+use streampool_costs::{Churn, play};
+use streampool_host::Options;
+use streampool_pool::{Backing, DevicePtr, Pool, Queue};
 
 /// Counts for each thread, so that tests can run side by side.
 struct Counting;
@@ -35,15 +35,15 @@ unsafe impl GlobalAlloc for Counting {
 static HEAP: Counting = Counting;
 
 fn pool(backing: Backing) -> Pool {
-    let device = host::Options::new().memory(HOST_MEMORY).platform().unwrap().device(0).unwrap();
+    let device = Options::new().memory(256 << 30).platform().unwrap().device(0).unwrap();
     Pool::builder(&device).backing(backing).build().unwrap()
 }
 
 fn assert_warm_pairs_are_free(pair: impl Fn(&Pool, &Queue, usize)) {
     for backing in [Backing::Pages, Backing::Slabs] {
-        for bytes in [256, 1 << 20] {
+        for bytes in [256, 1 << 20, 64 << 20] {
             let pool = pool(backing);
-            let queue = pool.create_queue().unwrap();
+            let queue = pool.device().create_queue().unwrap();
             let cost = |pairs| {
                 let (calls, allocations) = (pool.stats().driver_calls, ALLOCATIONS.get());
                 (0..pairs).for_each(|_| pair(&pool, &queue, bytes));
@@ -76,13 +76,14 @@ fn a_live_block_takes_at_most_128_bytes_of_host_memory() {
     const BLOCKS: usize = 1_000_000;
     let churn = Churn::new(BLOCKS, 256..8 << 10);
     let pool = pool(Backing::Auto);
-    let mut player = Player::new(&pool, 1, BLOCKS).unwrap();
+    let (queue, mut blocks) =
+        (pool.device().create_queue().unwrap(), vec![DevicePtr::NULL; BLOCKS]);
     let before = BYTES.get();
-    for part in [&churn.fill].into_iter().chain(&churn.runs) {
-        player.play(part).unwrap();
+    for part in [&churn.fill, &churn.warm_up].into_iter().chain(&churn.runs) {
+        play(&pool, &queue, &mut blocks, part).unwrap();
     }
     let each = (BYTES.get() - before) as f64 / BLOCKS as f64;
     println!("{each:.1} bytes a block");
     assert!((1.0..=128.0).contains(&each), "{each:.1} bytes a block");
-    player.play(&churn.drain).unwrap();
+    play(&pool, &queue, &mut blocks, &churn.drain).unwrap();
 }
