@@ -1,0 +1,204 @@
+// Allocating and freeing, across the devices that PyTorch has used.
+#pragma once
+
+#include <pthread.h>
+
+#include "private_pools.hpp"
+
+namespace streampool_torch {
+
+struct Device {
+    Source source;
+    Ledger ledger;
+    PrivatePools private_pools;
+    std::atomic<double> fraction{1.0};
+
+    Device(DeviceIndex index, History &history)
+        : source(index), ledger(source, history), private_pools(source, ledger) {}
+
+    size_t capacity() const {
+        streampool_device_info_t info{};
+        info.struct_size = sizeof info;
+        check(streampool_device_info(source.device, &info));
+        return info.total_memory;
+    }
+
+    size_t free_on_device() const {
+        c10::cuda::CUDAGuard guard(source.index);
+        c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+        size_t free = 0, total = 0;
+        C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+        return free;
+    }
+
+    size_t allowed() const {
+        return static_cast<size_t>(fraction * static_cast<double>(capacity()));
+    }
+
+    void set_fraction(double wanted) {
+        TORCH_CHECK(0 <= wanted && wanted <= 1, "invalid fraction: ", wanted,
+                    ". Set it in [0, 1].");
+        fraction = wanted;
+        if (source.stats().reserved > allowed()) source.trim();
+        check(streampool_framework_limit_growth(source.pool, wanted < 1 ? allowed() : SIZE_MAX));
+    }
+};
+
+class Devices {
+  public:
+    History history;
+    // In a child of a process that had started CUDA. Its locks may be held for ever.
+    static inline bool forked = false;
+
+    int count() const { return count_; }
+
+    void init(int count) {
+        if (count_.exchange(count) == 0) pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    }
+
+    // Null until the device is first used, so that asking about one gives it no context.
+    Device *find(DeviceIndex index) const {
+        TORCH_CHECK(0 <= index && index < count_, "Invalid device argument ", int{index},
+                    ": did you call init?");
+        TORCH_CHECK(!forked,
+                    "Cannot use CUDA in a forked subprocess; use the 'spawn' start method");
+        return devices_[index].load(std::memory_order_acquire);
+    }
+
+    Device &operator[](DeviceIndex index) {
+        Device *device = find(index);
+        return C10_LIKELY(device) ? *device : open(index);
+    }
+
+    void for_each(auto visit) {
+        for (DeviceIndex index = 0; index < count_ && !forked; ++index) {
+            if (Device *device = find(index)) visit(*device);
+        }
+    }
+
+    // The device of the block at `ptr`, after calling `visit` on that block.
+    Device &with_block(const void *ptr, auto visit) {
+        Device *owner = nullptr;
+        for_each([&](Device &device) {
+            if (!owner && device.ledger.with_block(ptr, visit)) owner = &device;
+        });
+        TORCH_CHECK(owner, "invalid device pointer: ", ptr);
+        return *owner;
+    }
+
+    void attach(OutOfMemoryObserver observer) {
+        std::lock_guard lock(mutex_);
+        observers_.push_back(std::move(observer));
+    }
+
+    void *alloc(Device &device, Stream stream, size_t requested) {
+        TORCH_CHECK_WITH(OutOfMemoryError, requested < size_t{1} << 60,
+                         "CUDA out of memory. Tried to allocate more than 1EB memory.");
+        // PyTorch counts in these units, and its kernels may rely on them.
+        const size_t size = (requested + 511) / 512 * 512;
+        Block block{size, requested, stream, no_pool, history.gather(RecordContext::STATE), {}};
+        void *ptr = nullptr;
+        try {
+            ptr = place(device, block);
+        } catch (const NoRoom &refusal) {
+            ptr = place_at_any_cost(device, block, refusal);
+        }
+        device.ledger.enter(ptr, std::move(block));
+        return ptr;
+    }
+
+    // Says whether `ptr` was a block of ours.
+    bool free(void *ptr) {
+        if (!ptr || forked) return true;
+        const Context context = history.gather(RecordContext::ALL);
+        // A thread mostly stays with one device, whose lock is then the only one taken.
+        thread_local int likely = 0;
+        for (int left = count_, index = likely; left > 0; --left, index = (index + 1) % count_) {
+            Device *device = devices_[index].load(std::memory_order_acquire);
+            if (auto block = device ? device->ledger.leave(ptr, context) : std::nullopt) {
+                likely = index;
+                give_back(*device, ptr, *block);
+                return true;
+            }
+        }
+        return false;
+    }
+
+  private:
+    Device &open(DeviceIndex index) {
+        std::lock_guard lock(mutex_);
+        if (Device *device = devices_[index]) return *device;
+        // Natively the first tensor makes the context current, and other libraries count on that.
+        if (index == c10::cuda::current_device()) C10_CUDA_CHECK(cudaSetDevice(index));
+        auto device = std::make_unique<Device>(index, history);
+        const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
+        if (fraction < 1) device->set_fraction(fraction);
+        device->ledger.note_segments(true);
+        devices_[index] = device.get();
+        return *device.release();
+    }
+
+    static void *place(Device &device, Block &block) {
+        void *ptr = device.private_pools.alloc_routed(block);
+        return ptr ? ptr : device.source.alloc(block.stream, block.size);
+    }
+
+    C10_NOINLINE void *place_at_any_cost(Device &device, Block &block, NoRoom refusal) {
+        // Among these is the collection of tensors that other processes have finished with.
+        bool freed = false;
+        for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+            freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+        }
+        freed |= device.private_pools.shed_all();
+        // A supplier cannot take the pool's idle memory, as the pool's own slabs do.
+        if (block.pool != no_pool) {
+            device.source.trim();
+            freed = true;
+        }
+        try {
+            if (freed) return place(device, block);
+        } catch (const NoRoom &again) {
+            refusal = again;
+        }
+        void *spare = block.pool == no_pool ? device.private_pools.alloc_spare(block) : nullptr;
+        if (spare) return spare;
+
+        const size_t free = device.free_on_device();
+        device.ledger.note_out_of_memory(block, free);
+        std::unique_lock lock(mutex_);
+        const auto observers = observers_;
+        lock.unlock();
+        for (const auto &observe : observers) {
+            observe(device.source.index, block.size, device.allowed(), free);
+        }
+        // Libraries that shrink a batch until it fits look for PyTorch's first words.
+        TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
+                         c10::CachingAllocator::format_size(block.size), " on GPU ",
+                         int{device.source.index}, ". streampool is ", refusal.explanation);
+    }
+
+    void give_back(Device &device, void *ptr, const Block &block) {
+        const auto declare = [&](const streampool_queue_t *queue) {
+            return block.pool == no_pool ? streampool_record_use(queue, ptr)
+                                         : device.private_pools.record_use(block.pool, queue, ptr);
+        };
+        for (const CUDAStream user : block.users) {
+            Source &source = (*this)[user.device_index()].source;
+            // If the stream cannot be named, all of its device's work stands for it. If that fails
+            // too, the block is never reused.
+            if (source.with_user(user, declare) != STREAMPOOL_SUCCESS &&
+                !warn(declare(source.no_queue))) {
+                return;
+            }
+        }
+        if (C10_LIKELY(block.pool == no_pool)) return device.source.free(block.stream, ptr);
+        device.private_pools.free(block.pool, ptr);
+    }
+
+    std::atomic<int> count_{};
+    std::array<std::atomic<Device *>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
+    std::mutex mutex_;
+    std::vector<OutOfMemoryObserver> observers_;
+};
+
+}  // namespace streampool_torch

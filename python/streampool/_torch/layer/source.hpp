@@ -1,0 +1,144 @@
+// A device's default pool, and PyTorch's streams as its queues.
+#pragma once
+
+#include "support.hpp"
+
+namespace streampool_torch {
+
+// One of PyTorch's own streams. They are never destroyed, so they can be registered.
+struct Registered {
+    std::atomic<streampool_queue_t *> for_blocks{};
+    // Fenced at each free. NCCL's streams are only ever seen as uses, and a late event there could
+    // sit behind a collective that waits for whoever wants the memory.
+    std::atomic<streampool_queue_t *> for_uses{};
+};
+
+// The stream that a block was allocated on.
+struct Stream {
+    cudaStream_t handle = nullptr;
+    // Null for an external stream, which may be destroyed before its blocks are freed.
+    Registered *registered = nullptr;
+    // Tells an external stream from a later one with the same handle. It is 0 if unknown.
+    unsigned long long id = 0;
+};
+
+class Source {
+  public:
+    const DeviceIndex index;
+    streampool_device_t *device = nullptr;
+    streampool_pool_t *pool = nullptr;
+    streampool_queue_t *no_queue = nullptr;
+
+    explicit Source(DeviceIndex index) : index(index) {
+        check(streampool_device_get("cuda", index, &device));
+        check(streampool_default_pool(device, STREAMPOOL_KIND_DEVICE, &pool));
+        check(streampool_no_queue(device, &no_queue));
+    }
+
+    Stream stream_of(CUDAStream stream) {
+        // PyTorch numbers its default stream 0 and its others oddly. Even ids are handles.
+        const cudaStream_t handle = stream.stream();
+        if (stream.id() != 0 && stream.id() % 2 == 0) return {handle, nullptr, id_of(handle)};
+        thread_local std::pair<const Source *, Stream> last;
+        if (last.first != this || last.second.handle != handle) {
+            std::lock_guard lock(mutex_);
+            last = {this, {handle, &streams_[handle]}};
+        }
+        return last.second;
+    }
+
+    Stream stream_of(cudaStream_t handle) {
+        const CUDAStream current = c10::cuda::getCurrentCUDAStream(index);
+        if (current.stream() == handle) return stream_of(current);
+        std::lock_guard lock(mutex_);
+        const auto known = streams_.find(handle);
+        if (known == streams_.end()) return {handle, nullptr, id_of(handle)};
+        return {handle, &known->second};
+    }
+
+    void *alloc(const Stream &stream, size_t size) {
+        void *ptr = nullptr;
+        const auto *queue = queue_of(stream, &Registered::for_blocks);
+        check_room(queue ? streampool_alloc(pool, queue, size, &ptr)
+                         : streampool_alloc_bare(pool, stream.handle, size, 0, &ptr));
+        return ptr;
+    }
+
+    void free(const Stream &stream, void *ptr) {
+        streampool_status_t status = STREAMPOOL_UNAVAILABLE;
+        if (const auto *queue = queue_of(stream, &Registered::for_blocks)) {
+            status = streampool_free(queue, ptr);
+        } else if (stream.registered || is_current(stream)) {
+            status = streampool_free_bare(device, stream.handle, ptr);
+        }
+        // The stream may be gone, or in a capture that has failed.
+        if (C10_UNLIKELY(status != STREAMPOOL_SUCCESS)) warn(streampool_free(no_queue, ptr));
+    }
+
+    // Calls `declare` with a queue that stands for the work now on `user`.
+    streampool_status_t with_user(CUDAStream user, auto declare) {
+        const Stream stream = stream_of(user);
+        if (const auto *queue = queue_of(stream, &Registered::for_uses)) return declare(queue);
+        streampool_queue_t *bare = nullptr;
+        const auto status = streampool_queue_bare(device, stream.handle, &bare);
+        return status == STREAMPOOL_SUCCESS ? declare(OwnedQueue(bare).get()) : status;
+    }
+
+    streampool_status_t wrap(cudaStream_t handle, bool late_fences, streampool_queue_t **queue) {
+        streampool_queue_options_t options{};
+        options.struct_size = sizeof options;
+        options.no_late_fences = !late_fences;
+        return streampool_queue_wrap(device, handle, STREAMPOOL_BORROWED, &options, queue);
+    }
+
+    streampool_stats_t stats() const {
+        streampool_stats_t stats{};
+        stats.struct_size = sizeof stats;
+        check(streampool_pool_stats(pool, &stats));
+        return stats;
+    }
+
+    // Gives the driver all that is free, waiting for the device if that frees more.
+    void trim() {
+        size_t released = 0;
+        const bool drained = stats().pending == 0;
+        const auto status = drained ? STREAMPOOL_SUCCESS : streampool_device_synchronize(device);
+        if (status != STREAMPOOL_CAPTURING) warn(status);
+        warn(streampool_pool_trim(pool, 0, &released));
+    }
+
+  private:
+    using Role = std::atomic<streampool_queue_t *> Registered::*;
+
+    // Null if the stream must be passed bare: it is external, or was first met in a capture.
+    const streampool_queue_t *queue_of(const Stream &stream, Role role) {
+        if (!stream.registered) return nullptr;
+        auto &slot = stream.registered->*role;
+        streampool_queue_t *queue = slot.load(std::memory_order_acquire);
+        if (C10_LIKELY(queue) || is_capturing(stream.handle)) return queue;
+        std::lock_guard lock(mutex_);
+        if (!slot && warn(wrap(stream.handle, role == &Registered::for_blocks, &queue)))
+            slot = queue;
+        return slot;
+    }
+
+    static unsigned long long id_of(cudaStream_t handle) {
+        unsigned long long id = 0;
+        // Asking would end a capture in error.
+        if (!is_capturing(handle) && cudaStreamGetId(handle, &id) != cudaSuccess) {
+            (void)cudaGetLastError();
+        }
+        return id;
+    }
+
+    // Being current is the only sign that an external stream is still alive.
+    bool is_current(const Stream &stream) const {
+        return stream.id != 0 && c10::cuda::getCurrentCUDAStream(index).stream() == stream.handle &&
+               id_of(stream.handle) == stream.id;
+    }
+
+    std::mutex mutex_;
+    std::map<cudaStream_t, Registered> streams_;
+};
+
+}  // namespace streampool_torch
