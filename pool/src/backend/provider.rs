@@ -80,7 +80,8 @@ pub unsafe trait Provider: Any + Send + Sync {
         false
     }
 
-    /// Lets the device with ordinal `peer` reach all slabs, present and future.
+    /// Lets the device with ordinal `peer` reach all slabs, present and future. Pages are opened
+    /// to it by [`Pages::grant`], once this has succeeded.
     fn allow_peer(&self, _peer: usize) -> DriverResult<()> {
         Err(DriverError::unsupported("allow_peer", "this memory has no peer access"))
     }

@@ -160,6 +160,9 @@ impl PageStore {
         if self.peers.contains(&peer) {
             return Ok(());
         }
+        // With nothing mapped, only this could refuse a peer before it broke every later growth.
+        count_call();
+        self.provider.allow_peer(peer)?;
         self.peers.push(peer);
         let all: Vec<_> =
             self.mappings.iter().map(|(&at, mapping)| at..at + mapping.size).collect();

@@ -8,8 +8,9 @@ use crate::order::{Slot, View};
 /// Larger blocks are few, and leave remnants that are small beside them.
 const LARGEST_SPOILER: usize = 32 << 20;
 
-/// Keeps the search for an alternative to an island within constant time.
+/// These keep searches past the best fit within constant time.
 const ISLAND_LOOKS: usize = 64;
+const HIDDEN_LOOKS: usize = 8;
 
 /// A request, rounded.
 #[derive(Clone, Copy, Debug)]
@@ -122,8 +123,12 @@ impl Ranges {
         };
         let all = self.stocked().map(|(_, shelf)| &shelf.bins).chain([&*self.clean]);
         let fits = all.filter_map(|bins| {
-            let fit = |size| bins[zone as usize].best_fit(&self.nodes, size).filter(serves);
-            fit(size).or_else(|| fit(size + align - unit))
+            let bins = &bins[zone as usize];
+            let fit = |size| bins.best_fit(&self.nodes, size).filter(serves);
+            // A busy queue's latest frees may hide those that were waited for.
+            let others = || bins.from(&self.nodes, size).take(HIDDEN_LOOKS);
+            (fit(size).or_else(|| fit(size + align - unit)))
+                .or_else(|| others().map(|id| (id, self[id].size)).find(serves))
         });
         let (id, _) = fits.min_by_key(|&(_, size)| size)?;
         let start = start(id);

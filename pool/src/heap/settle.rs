@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Heap, NodeId, State, Zone};
+use super::{Heap, NodeId, State, Tuning, Zone};
 use crate::link::counting_calls;
 use crate::order::{Fence, Fences, Slot, Timeline, View};
 
@@ -23,20 +23,37 @@ impl Heap {
         } else if !timeline.is_in_order() {
             self.ranges.park(node, fence.into());
         } else if timeline.is_contended() && !timeline.is_graph() {
-            self.give_back_contended(node, timeline, fence);
+            self.give_back_contended(node, timeline, fence, self.tuning.epoch_bytes());
         } else {
             // Clean memory that a quiet queue takes in is one event away for the others.
             self.ranges.shelve(node, fence, !timeline.is_graph());
         }
     }
 
-    /// Others want this queue's memory while it is busy, so its epochs close early.
-    fn give_back_contended(&mut self, node: NodeId, timeline: &Timeline, fence: Fence) {
+    /// As [`Self::give_back`], for a block that another queue allocated, on an in-order queue.
+    pub fn give_back_consumed(&mut self, node: NodeId, timeline: &Timeline) {
+        let fence = timeline.open();
+        if !timeline.is_contended() {
+            return self.ranges.shelve(node, fence, true);
+        }
+        let held = self.ranges.shelf(fence.slot).map_or(0, |shelf| shelf.bytes);
+        let batch = self.tuning.batch_bytes(self.ranges[node].size, held);
+        self.give_back_contended(node, timeline, fence, batch);
+    }
+
+    /// Others want this queue's memory while it is busy, so an epoch closes every `bytes`.
+    fn give_back_contended(
+        &mut self,
+        node: NodeId,
+        timeline: &Timeline,
+        fence: Fence,
+        bytes: usize,
+    ) {
         let size = self.ranges[node].size;
         self.ranges.shelve(node, fence, false);
         let shelf = self.ranges.shelves[fence.slot.index()].as_mut().expect("it was just shelved");
         shelf.unsealed_bytes += size;
-        if shelf.unsealed_bytes >= self.tuning.epoch_bytes() {
+        if shelf.unsealed_bytes >= bytes {
             (shelf.unsealed_bytes, shelf.sealed) = (0, shelf.newest);
             // Counted here, so that the far more common frees need not be metered.
             self.counts.driver_calls += counting_calls(|| timeline.fence_early(shelf.newest)).1;
@@ -76,6 +93,24 @@ impl Heap {
                     timeline.note_contention(!complete);
                 }
             }
+        }
+        self.settle();
+    }
+
+    /// As [`Self::poll`], with the fewest driver calls, for a request of `size` that could grow.
+    pub fn poll_lightly(&mut self, view: &View, size: usize) {
+        for fence in self.awaited().iter().filter(|&fence| !view.is_after(fence)) {
+            let timeline = self.timelines.get(fence.slot);
+            let held = self.ranges.shelf(fence.slot).map_or(0, |shelf| shelf.bytes);
+            let trifling = timeline.is_contended()
+                && self.ranges.waiting.is_empty()
+                && held < Tuning::worth_asking(size);
+            if trifling {
+                continue;
+            }
+            let stalled = timeline.is_contended() && view.next_is_pending(timeline);
+            let complete = !stalled && self.timelines.poll(fence, false);
+            timeline.note_contention(!complete);
         }
         self.settle();
     }

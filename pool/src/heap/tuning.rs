@@ -118,6 +118,17 @@ impl Tuning {
         (self.peak_live / 256).max(MIB / 4)
     }
 
+    /// The same for a consumer that frees blocks of `size` and has `held` free bytes. An event and
+    /// a query cost far more than a free, so its blocks go back to their producer in batches.
+    pub fn batch_bytes(&self, size: usize, held: usize) -> usize {
+        self.epoch_bytes().max(Self::worth_asking(size) / 2).max(held * 2 / 5)
+    }
+
+    /// How many free bytes a busy queue must have before a request of `size` asks how far it is.
+    pub fn worth_asking(size: usize) -> usize {
+        size.saturating_mul(32).min(8 * MIB)
+    }
+
     /// How many bytes a queue may keep in its buckets, when `small` bytes are in small blocks.
     #[inline]
     pub fn bucket_bytes(small: usize, limit: Option<usize>) -> usize {

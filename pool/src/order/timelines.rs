@@ -200,6 +200,16 @@ impl View<'_> {
         self.known.iter().any(|fence| !self.timelines.is_complete(fence))
     }
 
+    /// Whether the first epoch of `timeline` that this is not ordered after is still pending, and
+    /// so all later ones. That takes one query, however many there are.
+    pub fn next_is_pending(&self, timeline: &Timeline) -> bool {
+        let known = self.known.iter().find(|fence| fence.slot == timeline.slot);
+        let next = timeline.completed().max(known.map_or(0, |fence| fence.epoch)) + 1;
+        timeline.fence_early(next);
+        (timeline.signal(next))
+            .is_some_and(|(signal, _)| timeline.link.note(signal.is_complete()) == Some(false))
+    }
+
     /// How many epochs a wait for `fence` would cover, if it has an event to wait for.
     pub fn distance(&self, fence: Fence) -> Option<u64> {
         let timeline = self.timelines.get(fence.slot);

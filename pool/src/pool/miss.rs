@@ -68,16 +68,22 @@ impl Miss<'_> {
         if let Some(node) = self.reuse_at_a_glance(&mut heap)? {
             return Ok(Some(node));
         }
-        heap.poll(Some(self.site.timeline), false);
+        heap.poll_lightly(&self.view, self.wanted.size);
         if let Some(node) = self.reuse_ready(&mut heap, false)? {
             return Ok(Some(node));
         }
         let over_budget = self.is_over_budget(&heap);
+        if over_budget && let Some(taken) = self.take_run(&mut heap, self.reach(true, false)) {
+            return self.claim(&mut heap, Some(taken));
+        }
         if over_budget || heap.is_tight(self.demand, self.wanted.size) {
             drop(heap);
             self.core.flush_all_but(Keep::Little);
             heap = self.core.heap.lock();
-            heap.poll(Some(self.site.timeline), over_budget);
+            match over_budget {
+                true => heap.poll(Some(self.site.timeline), true),
+                false => heap.poll_lightly(&self.view, self.wanted.size),
+            }
             if let Some(node) = self.reuse_ready(&mut heap, false)? {
                 return Ok(Some(node));
             }

@@ -103,3 +103,24 @@ fn sixteen_threads_stay_out_of_the_driver_and_give_way_under_pressure() {
     // The threads are gone, and what their queues cached is not.
     rig.alloc(&queues[0], 256 * MIB);
 }
+
+#[test]
+fn a_consumer_hands_blocks_back_in_batches() {
+    const ITEMS: u64 = 1000;
+    for (pace, size) in
+        [(Pace::Lag(8), MIB / 4), (Pace::Lag(1000), MIB / 4), (Pace::Lag(1000), 16 * MIB)]
+    {
+        let rig = Rig::new(Sim::builder().pace(pace), |pool| pool);
+        let [producer, consumer] = rig.queues();
+        let [_, (before, _), (after, stats)] = [(); 3].map(|()| {
+            for _ in 0..ITEMS {
+                let block = rig.alloc(&producer, size);
+                consumer.wait(&producer.record().unwrap()).unwrap();
+                rig.free(&consumer, block);
+            }
+            (rig.pool.stats().driver_calls, rig.pool.stats())
+        });
+        assert!(after - before < ITEMS * 2 / 3, "{} calls for {size} bytes", after - before);
+        assert!(stats.peak_reserved <= 320 * MIB, "{stats:?}");
+    }
+}
