@@ -10,6 +10,9 @@ const MIB: usize = 1 << 20;
 const TIGHT: f64 = 0.045;
 const WIDE: f64 = 0.18;
 
+/// With less slack than this, buckets of large blocks would be emptied too often to pay.
+const LAVISH: f64 = 2.0;
+
 /// A wide pool has at least this much slack, so that a small one settles too.
 const WIDE_FLOOR: usize = 64 * MIB;
 
@@ -60,6 +63,12 @@ impl Tuning {
 
     fn slack(&self) -> f64 {
         self.fixed.unwrap_or(if self.wide { WIDE } else { TIGHT })
+    }
+
+    /// Whether there is slack enough to keep blocks of every size in buckets, never merged.
+    #[inline]
+    pub fn is_lavish(&self) -> bool {
+        self.fixed.is_some_and(|slack| slack >= LAVISH)
     }
 
     /// Up to here the heap grows rather than moves pages. `capacity` is the most it could hold.
@@ -131,7 +140,10 @@ impl Tuning {
 
     /// How many bytes a queue may keep in its buckets, when `small` bytes are in small blocks.
     #[inline]
-    pub fn bucket_bytes(small: usize, limit: Option<usize>) -> usize {
+    pub fn bucket_bytes(&self, small: usize, limit: Option<usize>) -> usize {
+        if self.is_lavish() {
+            return (self.peak_live as f64 * self.slack()) as usize;
+        }
         // Cached blocks spread live ones over more pages, which a small limit cannot afford.
         let floor = limit.map_or(4 * MIB, |limit| (limit / 4096).min(4 * MIB));
         (small / 2).clamp(floor, 64 * MIB)

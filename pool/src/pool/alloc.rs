@@ -4,7 +4,7 @@ use super::core::Core;
 use super::lane::OpenLane;
 use super::request::{LARGE, Shape};
 use crate::fork::is_diverted;
-use crate::heap::{Heap, Tuning, Zone};
+use crate::heap::{Heap, Zone};
 use crate::order::Site;
 use crate::{DevicePtr, On, Request, Result};
 
@@ -15,7 +15,7 @@ impl Core {
         let Some(queue) = on.direct(&self.link).filter(|_| request.is_plain(self.unit())) else {
             return self.alloc_indirect(on, request);
         };
-        let shape = Shape::of(request.size, self.shift);
+        let shape = self.shape(request.size);
         match self.take_ready(self.lane(queue.timeline()).open(), shape) {
             Some(ptr) => Ok(ptr),
             None => self.alloc_missed(queue, shape),
@@ -62,7 +62,7 @@ impl Core {
         if small + large > heap.budget.peak_used.min(heap.tuning.peak_live) {
             heap.note_used(self.used());
         }
-        lane.books.bucket_limit = Tuning::bucket_bytes(small, heap.budget.limit);
+        lane.books.bucket_limit = heap.tuning.bucket_bytes(small, heap.budget.limit);
     }
 
     #[cold]
@@ -88,7 +88,7 @@ impl Core {
             let site = on.site(&self.timelines, &self.link)?;
             match is_diverted() {
                 true => self.alloc_watched(&site, request),
-                false => self.alloc_at(&site, request, Shape::of(request.size, self.shift)),
+                false => self.alloc_at(&site, request, self.shape(request.size)),
             }
         })
     }

@@ -4,7 +4,6 @@
 
 use super::core::Core;
 use super::lane::{OpenLane, Status};
-use super::request::Shape;
 use crate::backend::RawQueue;
 use crate::link::counting_calls;
 use crate::order::Timelines;
@@ -22,7 +21,7 @@ impl Core {
 
     #[inline]
     pub(super) fn alloc_bare(&self, on: On, request: Request) -> Option<DevicePtr> {
-        let shape = request.is_plain(self.unit()).then(|| Shape::of(request.size, self.shift))?;
+        let shape = request.is_plain(self.unit()).then(|| self.shape(request.size))?;
         let (lane, _) = self.familiar_lane(on)?;
         self.take_ready(lane, shape)
     }

@@ -149,7 +149,7 @@ impl Blocks {
         }
         // There are fewer blocks than ranges, whose ids are as wide.
         self.vacant = BlockId(self.all.len() as u32);
-        self.all.push(Block::live(Shape::of(1, 0), 0, node));
+        self.all.push(Block::live(Shape { requested: 0, size: 0, class: 0 }, 0, node));
     }
 
     #[inline(always)]

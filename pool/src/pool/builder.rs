@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::core::{Core, OutOfMemoryHandler};
 use super::leaks::list_at_exit;
+use super::request::{LARGEST_CLASS, SMALL};
 use super::watched::Modes;
 use super::{Pool, PoolId};
 use crate::backend::{MemorySpec, Provider};
@@ -235,6 +236,7 @@ impl PoolBuilder {
         let core = Arc::new(Core {
             link: link.clone(),
             shift: unit.ilog2(),
+            largest_class: if heap.tuning.is_lavish() { LARGEST_CLASS } else { SMALL },
             lanes: Default::default(),
             heap: Lock::new(heap).into(),
             freeing_slabs: Default::default(),

@@ -9,7 +9,6 @@ use hashbrown::HashMap;
 
 use super::core::Core;
 use super::leaks;
-use super::request::Shape;
 use crate::backend::{DriverResult, Identity, RawQueue};
 use crate::debug::Origin;
 use crate::order::{Fence, Fences, Site, Use};
@@ -145,7 +144,7 @@ impl Checker {
         let (link, copies) = (&core.link, self.copies.as_ref().expect("the block has a guard"));
         let (request, no_queue) =
             (Request::new(GUARD_BYTES), Site::no_queue(&core.timelines, link));
-        let at = copies.alloc_at(&no_queue, request, Shape::of(GUARD_BYTES, copies.shift))?;
+        let at = copies.alloc_at(&no_queue, request, copies.shape(GUARD_BYTES))?;
         let work = |raw: RawQueue| -> DriverResult<()> {
             // SAFETY: the queue is alive, the block is live until after this work, and `at` is ours.
             unsafe {

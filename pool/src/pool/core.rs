@@ -3,6 +3,7 @@
 use crossbeam_utils::CachePadded;
 
 use super::lane::{Block, BlockId, Lane, OpenLane, Status};
+use super::request::Shape;
 use super::watched::Modes;
 use super::{BlockInfo, PoolId, Registry};
 use crate::heap::{Heap, State};
@@ -17,6 +18,8 @@ pub(crate) struct Core {
     pub link: Arc<Link>,
     /// The pool's alignment is `1 << shift`.
     pub shift: u32,
+    /// Blocks up to this size are rounded to a class, and kept in buckets.
+    pub largest_class: usize,
     /// By slot.
     pub lanes: Table<Lane>,
     pub heap: CachePadded<Lock<Heap>>,
@@ -44,6 +47,11 @@ impl Core {
     #[inline]
     pub fn unit(&self) -> usize {
         1 << self.shift
+    }
+
+    #[inline]
+    pub fn shape(&self, size: usize) -> Shape {
+        Shape::of(size, self.shift, self.largest_class)
     }
 
     #[inline]

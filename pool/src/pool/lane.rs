@@ -118,7 +118,7 @@ impl OpenLane<'_> {
             books.recent = NONE;
             block
         } else {
-            let head = &mut books.buckets[shape.class as usize % CLASSES];
+            let head = &mut books.buckets[shape.class as usize];
             let block = books.blocks.get_mut(*head)?;
             *head = block.next;
             books.bucket_bytes -= shape.size;
@@ -192,7 +192,7 @@ impl OpenLane<'_> {
                 return false;
             }
             books.bucket_bytes += block.size;
-            block.next = std::mem::replace(&mut books.buckets[block.class as usize % CLASSES], id);
+            block.next = std::mem::replace(&mut books.buckets[block.class as usize], id);
         }
         (block.status, block.word) = (Status::Cached, epoch);
         true

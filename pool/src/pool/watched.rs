@@ -68,7 +68,7 @@ impl Core {
         self.recorded(|_| Ok(()));
         let checker = self.checker();
         let room = request.size + checker.map_or(0, Checker::guard_bytes);
-        let shape = Shape { requested: request.size, ..Shape::of(room, self.shift) };
+        let shape = Shape { requested: request.size, ..self.shape(room) };
         let ptr = self.alloc_at(site, request, shape)?;
         if let Some(checker) = checker {
             checker.arm(self, site, ptr, request.size);

@@ -124,3 +124,16 @@ fn a_consumer_hands_blocks_back_in_batches() {
         assert!(stats.peak_reserved <= 320 * MIB, "{stats:?}");
     }
 }
+
+#[test]
+fn a_lavish_slack_keeps_large_blocks_in_buckets_and_gives_way_under_pressure() {
+    let rig = Rig::new(stalled(), |pool| pool.slack(4.0).limit(GIB));
+    let [a, b] = rig.queues();
+    let round = |extra| {
+        let blocks = [3, 20, 100].map(|mib| rig.alloc(&a, mib * MIB - extra));
+        blocks.into_iter().for_each(|block| rig.free(&a, block));
+    };
+    (0..10).for_each(|round_number| round(round_number * 1000));
+    assert_eq!(rig.pool.stats().bucket_hits, 27);
+    rig.alloc(&b, GIB);
+}
