@@ -63,7 +63,7 @@ pub static ALL: &[Contender] = &[
     setting!("slack=0.1", Slack),
     setting!("slack=0.2", Slack),
     setting!("slack=0.5", Slack),
-    setting!("slack=1", Traces),
+    setting!("slack=8", Traces),
     setting!("backing=slabs", Traces),
     peer("driver", "Driver pool", Program::Driver, ""),
     peer("pytorch", "PyTorch", Program::PyTorch, ""),
