@@ -64,8 +64,8 @@ fn setting(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<String
     Ok(format!("{name}={text}"))
 }
 
-fn request(size: usize, align: usize, zeroed: bool, isolated: bool) -> Request {
-    let request = Request::new(size).align(align);
+fn request(size: usize, alignment: usize, zeroed: bool, isolated: bool) -> Request {
+    let request = Request::new(size).align(alignment);
     match (zeroed, isolated) {
         (_, true) => request.isolated(),
         (true, false) => request.zeroed(),
@@ -118,32 +118,33 @@ impl Pool {
     }
 
     /// Allocates a buffer on `queue`, where it is also freed. Does not wait for the device.
-    #[pyo3(signature = (queue, size, *, align = 1, zeroed = false, isolated = false))]
+    #[pyo3(signature = (queue, size, *, alignment = 1, zeroed = false, isolated = false))]
     fn alloc(
         &self,
         py: Python<'_>,
         queue: &Queue,
         size: usize,
-        align: usize,
+        alignment: usize,
         zeroed: bool,
         isolated: bool,
     ) -> PyResult<Py<Buffer>> {
-        let buffer = call(py, || self.0.alloc(queue.get(), request(size, align, zeroed, isolated)));
+        let buffer =
+            call(py, || self.0.alloc(queue.get(), request(size, alignment, zeroed, isolated)));
         Buffer::create(py, buffer?, Some(queue))
     }
 
     /// Allocates a buffer that anything can use at once, and that is freed after all work then on
     /// the device.
-    #[pyo3(signature = (size, *, align = 1, zeroed = false, isolated = false))]
+    #[pyo3(signature = (size, *, alignment = 1, zeroed = false, isolated = false))]
     fn alloc_sync(
         &self,
         py: Python<'_>,
         size: usize,
-        align: usize,
+        alignment: usize,
         zeroed: bool,
         isolated: bool,
     ) -> PyResult<Py<Buffer>> {
-        let buffer = call(py, || self.0.alloc_sync(request(size, align, zeroed, isolated)));
+        let buffer = call(py, || self.0.alloc_sync(request(size, alignment, zeroed, isolated)));
         Buffer::create(py, buffer?, None)
     }
 

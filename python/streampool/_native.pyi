@@ -118,12 +118,12 @@ class Pool:
         queue: Queue,
         size: int,
         *,
-        align: int = 1,
+        alignment: int = 1,
         zeroed: bool = False,
         isolated: bool = False,
     ) -> Buffer: ...
     def alloc_sync(
-        self, size: int, *, align: int = 1, zeroed: bool = False, isolated: bool = False
+        self, size: int, *, alignment: int = 1, zeroed: bool = False, isolated: bool = False
     ) -> Buffer: ...
     def record_use(self, queue: Queue, ptr: int) -> None: ...
     def allow_peer(self, peer: Device) -> None: ...

@@ -21,7 +21,7 @@ def test_bytes_go_in_and_come_out(device):
     assert buffer.read() == b"ab\7\7\7\7\0\2"
     assert buffer.read(offset=1, size=2) == b"b\7"
 
-    copy = pool.alloc_sync(8, align=MIB)
+    copy = pool.alloc_sync(8, alignment=MIB)
     copy.copy_from(buffer)
     assert (copy.queue, copy.ptr % MIB, copy.read(offset=6)) == (None, 0, b"\0\2")
 

@@ -102,7 +102,7 @@ def test_a_limit_can_be_changed_and_running_out_loses_nothing(device):
 def test_misuse_is_an_error_of_its_own(host):
     pool, queue = Pool(host), host.create_queue()
     with pytest.raises(streampool.MisuseError, match="power of two"):
-        pool.alloc(queue, 8, align=3)
+        pool.alloc(queue, 8, alignment=3)
     with pytest.raises(streampool.MisuseError, match="overflows"):
         pool.alloc(queue, 2**64 - 1)
     with pytest.raises(streampool.MisuseError, match="platform"):
