@@ -394,8 +394,8 @@ typedef struct streampool_pool_options_t {
     size_t limit;
     /**
      * Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
-     * backing, headroom, initial_size, limit, pending_budget, release_threshold, shareable and
-     * slack.
+     * backing, check, headroom, initial_size, limit, passthrough, pending_budget,
+     * release_threshold, shareable and slack.
      */
     const char *settings;
     /**
@@ -1200,6 +1200,22 @@ enum streampool_status_t streampool_pool_stats(const struct streampool_pool_t *p
  * Sets a pool's peaks to the present values.
  */
 enum streampool_status_t streampool_pool_reset_peaks(const struct streampool_pool_t *pool);
+
+/**
+ * Starts to write a trace for `streampool replay`: every allocation, free, declared use, event
+ * and wait of this copy of the library. A pool's blocks that are already live come first.
+ *
+ * Each row is in the file when its call returns, so there is no need to stop before the process
+ * ends. It fails with `STREAMPOOL_BAD_SETTING` if the file exists or cannot be made, or if a
+ * recording is in progress.
+ */
+enum streampool_status_t streampool_start_recording(const char *path);
+
+/**
+ * Ends the recording, if there is one, whoever started it. It fails with
+ * `STREAMPOOL_BAD_SETTING` if a failed write ended it early.
+ */
+enum streampool_status_t streampool_stop_recording(void);
 
 /**
  * Advises the driver about `size` bytes of shared memory, a pool's or anyone's. `advice` is made

@@ -21,6 +21,8 @@ pub mod work;
 
 pub mod inspect;
 
+pub mod record;
+
 pub mod hint;
 
 pub mod hold;

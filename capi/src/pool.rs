@@ -77,8 +77,8 @@ pub struct streampool_pool_options_t {
     /// The most bytes that the pool ever holds, or 0 to leave that to `settings`.
     pub limit: usize,
     /// Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
-    /// backing, headroom, initial_size, limit, pending_budget, release_threshold, shareable and
-    /// slack.
+    /// backing, check, headroom, initial_size, limit, passthrough, pending_budget,
+    /// release_threshold, shareable and slack.
     pub settings: *const c_char,
     /// Null, or idle memory of the caller's to divide. The pool then never grows, and the memory
     /// must stay valid until the pool and its blocks are gone and their work is done.

@@ -99,6 +99,11 @@ fn callers(backtrace: &str) -> Vec<String> {
     frames.retain(|frame| {
         !is_of(frame, &["std::", "core::", "alloc::"]) && !frame.contains(" (/rustc/")
     });
-    let ours = frames.iter().rposition(|it| is_of(it, &["streampool_pool::", "streampool_capi::"]));
-    frames.split_off(ours.map_or(0, |last| last + 1))
+    let is_ours = |frame: &String| {
+        let is_c_function = frame.starts_with("streampool_") && !frame.contains("::");
+        is_c_function || is_of(frame, &["streampool_pool::", "streampool_capi::"])
+    };
+    frames.drain(..frames.iter().rposition(is_ours).map_or(0, |last| last + 1));
+    // A stripped library has no names for its own frames.
+    frames.split_off(frames.iter().position(|frame| frame != "<unknown>").unwrap_or(0))
 }
