@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use streampool::{DevicePtr, Request, Result};
+use streampool::{DevicePtr, Error, Request, Result};
 
 use crate::args::{cleared, need, read_struct};
 use crate::device::streampool_device_t;
@@ -51,20 +51,23 @@ pub unsafe extern "C" fn streampool_free(
 pub(crate) unsafe fn free(queue: &streampool_queue_t, ptr: *mut c_void) -> Result<()> {
     let ptr = DevicePtr::from_ptr(ptr);
     // SAFETY: the caller's promises.
-    unless_too_late(with_pool_of(queue.device, ptr, |pool| unsafe {
-        pool.free_raw(queue.on(), ptr)
-    }))
+    unless_too_late(with_pool_of(
+        queue.device,
+        ptr,
+        #[inline(always)]
+        |pool| unsafe { pool.free_raw(queue.on(), ptr) },
+    ))
 }
 
 /// In a forked child, or once the driver has shut down, there is nothing left to free.
 #[inline(always)]
 pub(crate) fn unless_too_late(freed: Result<()>) -> Result<()> {
-    match freed {
-        Err(error) if matches!(status_of(&error), STREAMPOOL_FORKED | STREAMPOOL_SHUT_DOWN) => {
-            Ok(())
-        }
-        freed => freed,
+    #[cold]
+    fn excuse(error: Error) -> Result<()> {
+        let late = matches!(status_of(&error), STREAMPOOL_FORKED | STREAMPOOL_SHUT_DOWN);
+        if late { Ok(()) } else { Err(error) }
     }
+    freed.or_else(excuse)
 }
 
 /// What to allocate.

@@ -9,8 +9,8 @@ use crate::order::Site;
 use crate::{DevicePtr, On, Request, Result};
 
 impl Core {
-    /// The fast path: one uncontended lock, and no driver call or heap allocation.
-    #[inline]
+    /// The fast path: its lane's lock, and no driver call or heap allocation.
+    #[inline(always)]
     pub fn alloc(&self, on: On, request: Request) -> Result<DevicePtr> {
         let Some(queue) = on.direct(&self.link).filter(|_| request.is_plain(self.unit())) else {
             return self.alloc_indirect(on, request);
@@ -23,7 +23,7 @@ impl Core {
     }
 
     /// A block from the lane's buckets, or else from a range that needs no check.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_ready(&self, mut lane: OpenLane, shape: Shape) -> Option<DevicePtr> {
         lane.reuse(shape).or_else(move || self.take_range(lane, shape)).map(DevicePtr::new)
     }

@@ -9,7 +9,7 @@ use crate::{DevicePtr, Error, Event, On, Queue, Result};
 
 impl Core {
     /// The fast path: a block with no declared use, freed on the queue that allocated it.
-    #[inline]
+    #[inline(always)]
     pub fn free(&self, on: On, ptr: DevicePtr) -> Result<()> {
         if let Some(queue) = on.direct(&self.link)
             && let Some(lane) = self.lanes.get(queue.timeline().slot.index())
@@ -26,7 +26,7 @@ impl Core {
     }
 
     /// Frees a block whose one fence is `epoch` of its own lane's in-order queue.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put_back(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
         lane.retire(id);
         if !lane.cache(id, epoch) {

@@ -199,7 +199,7 @@ impl Pool {
     /// An earlier owner's work may still be running on it. So the host may touch host or shared
     /// memory only once it has waited for the queue, or at once if there is [none](On::no_queue);
     /// and only where [`Buffer::bytes`] would allow it, while no work uses the block.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_raw<'a>(
         &self,
         on: impl Into<On<'a>>,
@@ -232,7 +232,7 @@ impl Pool {
     ///
     /// No [`Buffer`] owns the block. All work that touches it is before this point on the queue or
     /// is [declared](Self::record_use), and the queue is ordered after the allocation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free_raw<'a>(&self, on: impl Into<On<'a>>, ptr: DevicePtr) -> Result<()> {
         self.core.free(on.into(), ptr)
     }
