@@ -2,6 +2,7 @@
 
 mod command;
 pub mod replay;
+mod report;
 pub mod stress;
 pub mod trace;
 

@@ -1,130 +1,113 @@
-//! Times a trace on any allocator.
+//! Plays a trace on a pool, and times it.
 
 use std::mem;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use streampool::{DevicePtr, On, Pool, Queue, Result};
+use streampool::sim::Sim;
+use streampool::{DevicePtr, Event, On, Pool, Queue, Result, Stats};
 
 use crate::trace::{Operation, Trace};
 
 /// The passes of a replay: one from an empty pool, then the warm ones.
-pub const PASSES: usize = 4;
+pub(crate) const PASSES: usize = 4;
+
+/// Progress is told after this many operations, with the clock stopped.
+const CHUNK: usize = 1 << 16;
 
 /// A replay touches no memory, so the host can stand in for a device far larger than itself.
 pub const HOST_MEMORY: usize = 256 << 30;
 
-/// A queue-ordered allocator that can be timed.
-pub trait Allocator: Sync {
-    /// What allocations and frees are ordered on.
-    type Queue;
-
-    /// Makes a queue.
-    fn create_queue(&self) -> Result<Self::Queue>;
-
-    /// Allocates `bytes` on `queue`. Zero bytes may give the null pointer.
-    fn alloc(&self, queue: &Self::Queue, bytes: usize) -> Result<DevicePtr>;
-
-    /// Frees a block on `queue`.
-    ///
-    /// # Safety
-    ///
-    /// `ptr` is null, or a live block of this allocator that no work has used.
-    unsafe fn free(&self, queue: &Self::Queue, ptr: DevicePtr) -> Result<()>;
-
-    /// Waits for the device.
-    fn synchronize(&self) -> Result<()>;
-
-    /// The totals since the allocator was made.
-    fn counters(&self) -> Result<Counters>;
-}
-
-/// What an allocator has taken from its driver.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    /// The most bytes that it has held.
-    pub peak_reserved: usize,
-    /// All driver calls, or 0 if it does not count them.
-    pub driver_calls: u64,
-    /// Page creates, maps, unmaps and releases, or 0 if it does not count them.
-    pub page_calls: u64,
-}
-
-/// The raw interface, on registered queues.
-impl Allocator for Pool {
-    type Queue = Queue;
-
-    fn create_queue(&self) -> Result<Queue> {
-        self.device().create_queue()
-    }
-
-    #[inline]
-    fn alloc(&self, queue: &Queue, bytes: usize) -> Result<DevicePtr> {
-        self.alloc_raw(On::queue(queue), bytes)
-    }
-
-    #[inline]
-    unsafe fn free(&self, queue: &Queue, ptr: DevicePtr) -> Result<()> {
-        // SAFETY: the block is live, and there is no work on it for the free to come after.
-        unsafe { self.free_raw(On::queue(queue), ptr) }
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        self.device().synchronize()
-    }
-
-    fn counters(&self) -> Result<Counters> {
-        let stats = self.stats();
-        Ok(Counters {
-            peak_reserved: stats.peak_reserved,
-            driver_calls: stats.driver_calls,
-            page_calls: stats.page_calls,
-        })
-    }
-}
-
-/// Runs operations on an allocator, with a queue for each stream and a pointer for each slot.
-pub struct Player<'a, A: Allocator> {
-    allocator: &'a A,
-    queues: Vec<A::Queue>,
+/// Runs a trace's operations through the raw interface, with a registered queue for each stream.
+pub(crate) struct Player<'a> {
+    pool: &'a Pool,
+    /// A simulator that lags needs a tick for each operation: a replay has no work to move it.
+    lagging: Option<&'a Sim>,
+    queues: Vec<Queue>,
+    /// Null or a live block, which nothing else sees and no work uses.
     blocks: Vec<DevicePtr>,
+    events: Vec<Option<Event>>,
 }
 
-impl<'a, A: Allocator> Player<'a, A> {
-    /// Makes the queues and the table, so that playing allocates nothing on the host.
-    pub fn new(allocator: &'a A, streams: usize, slots: usize) -> Result<Self> {
-        let queues = (0..streams).map(|_| allocator.create_queue()).collect::<Result<_>>()?;
-        Ok(Self { allocator, queues, blocks: vec![DevicePtr::NULL; slots] })
+impl<'a> Player<'a> {
+    /// Makes the queues and the tables, so that playing allocates nothing on the host.
+    pub fn new(pool: &'a Pool, lagging: Option<&'a Sim>, trace: &Trace) -> Result<Self> {
+        let queues = (0..trace.streams()).map(|_| pool.device().create_queue());
+        let (blocks, events) = (vec![DevicePtr::NULL; trace.slots()], vec![None; trace.events()]);
+        Ok(Self { pool, lagging, queues: queues.collect::<Result<_>>()?, blocks, events })
     }
 
-    /// Times `operations`, then waits for the device. Panics on a stream or slot out of range.
+    pub fn block(&self, slot: u32) -> DevicePtr {
+        self.blocks[slot as usize]
+    }
+
     #[inline(never)]
-    pub fn play(&mut self, operations: &[Operation]) -> Result<Duration> {
-        let (allocator, queues, blocks) = (self.allocator, &self.queues[..], &mut self.blocks[..]);
-        let start = Instant::now();
+    pub fn play(&mut self, operations: &[Operation]) -> Result<()> {
+        let pool = self.pool;
         for &operation in operations {
+            self.lagging.inspect(|sim| sim.tick());
             match operation {
                 Operation::Alloc { slot, stream, bytes } => {
-                    blocks[slot as usize] = allocator.alloc(&queues[usize::from(stream)], bytes)?;
+                    self.blocks[slot as usize] = pool.alloc_raw(self.queue(stream), bytes)?;
                 }
                 Operation::Free { slot, stream } => {
-                    let ptr = mem::take(&mut blocks[slot as usize]);
-                    // SAFETY: a slot holds null or a live block, and nothing else sees it.
-                    unsafe { allocator.free(&queues[usize::from(stream)], ptr)? };
+                    let ptr = mem::take(&mut self.blocks[slot as usize]);
+                    // SAFETY: see `blocks`.
+                    unsafe { pool.free_raw(self.queue(stream), ptr)? };
                 }
+                rare => self.play_rare(rare)?,
             }
         }
-        let elapsed = start.elapsed();
-        allocator.synchronize()?;
-        Ok(elapsed)
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn play_rare(&mut self, operation: Operation) -> Result<()> {
+        let pool = self.pool;
+        let mut take = |slot: u32| mem::take(&mut self.blocks[slot as usize]);
+        match operation {
+            Operation::AllocSync { slot, bytes } => {
+                self.blocks[slot as usize] = pool.alloc_raw(On::no_queue(), bytes)?;
+            }
+            // SAFETY: see `blocks`.
+            Operation::FreeSync { slot } => unsafe { pool.free_raw(On::no_queue(), take(slot))? },
+            // SAFETY: see `blocks`. The rest of the promise matters only to work on the block.
+            Operation::FreeIdle { slot } => unsafe { pool.free_idle(take(slot))? },
+            Operation::Use { slot, stream } => {
+                let on = stream.map_or(On::no_queue(), |stream| self.queue(stream).into());
+                pool.record_use(on, self.block(slot))?;
+            }
+            Operation::Record { event, stream } => {
+                self.events[event as usize] = Some(self.queue(stream).record()?);
+            }
+            Operation::Wait { event, stream } => {
+                let event = self.events[event as usize].as_ref();
+                self.queue(stream).wait(event.expect("the reader saw it recorded"))?;
+            }
+            Operation::Alloc { .. } | Operation::Free { .. } => unreachable!("`play` does those"),
+        }
+        Ok(())
+    }
+
+    fn queue(&self, stream: u16) -> &Queue {
+        &self.queues[usize::from(stream)]
+    }
+}
+
+/// A replay that fails leaves its memory for the next.
+impl Drop for Player<'_> {
+    fn drop(&mut self) {
+        for &ptr in &self.blocks {
+            // SAFETY: see `blocks`. The replay's own error is the one to report.
+            _ = unsafe { self.pool.free_idle(ptr) };
+        }
     }
 }
 
 /// What a replay measured. The names are the command's JSON keys.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Allocations and frees in one pass.
+#[derive(Serialize)]
+pub(crate) struct Summary {
+    /// In one pass.
     pub operations: usize,
     /// The most bytes live at once, as asked for.
     pub peak_live_bytes: usize,
@@ -132,7 +115,6 @@ pub struct Summary {
     pub peak_reserved_bytes: usize,
     /// The time of the pass from an empty pool.
     pub first_pass_ms: f64,
-    /// Driver calls in that pass.
     pub first_pass_driver_calls: u64,
     /// The median of the warm passes.
     pub warm_ns_per_op: f64,
@@ -140,11 +122,13 @@ pub struct Summary {
     pub warm_driver_calls: u64,
     /// Page creates, maps, unmaps and releases in the last pass.
     pub warm_page_calls: u64,
+    pub inserted_waits: u64,
+    pub host_waits: u64,
 }
 
 impl Summary {
-    /// Sums up the passes, given each one's time and the counters after it.
-    pub fn new(trace: &Trace, passes: [(Duration, Counters); PASSES]) -> Self {
+    /// Sums up the passes, given each one's time and the figures after it.
+    fn new(trace: &Trace, passes: [(Duration, Stats); PASSES]) -> Self {
         let [(first_time, first), .., (_, before_last), (_, last)] = passes;
         let [_, mut warm @ ..] = passes.map(|(time, _)| time);
         warm.sort_unstable();
@@ -158,6 +142,8 @@ impl Summary {
             warm_ns_per_op: warm[warm.len() / 2].as_secs_f64() * 1e9 / operations as f64,
             warm_driver_calls: last.driver_calls - before_last.driver_calls,
             warm_page_calls: last.page_calls - before_last.page_calls,
+            inserted_waits: last.inserted_waits,
+            host_waits: last.host_waits,
         }
     }
 
@@ -167,21 +153,22 @@ impl Summary {
     }
 }
 
-/// Replays `trace` on a fresh allocator, and calls `after_pass` between the timed parts.
+/// Replays `trace` on a fresh pool, telling `played` how many more operations are done.
 ///
 /// Blocks that a pass leaves live are freed outside its time, but inside its counts.
-pub fn replay(
-    allocator: &impl Allocator,
-    trace: &Trace,
-    mut after_pass: impl FnMut(),
-) -> Result<Summary> {
-    let mut player = Player::new(allocator, trace.streams(), trace.slots())?;
-    let mut passes = [Default::default(); PASSES];
-    for pass in &mut passes {
-        let time = player.play(trace.operations())?;
+pub(crate) fn replay(mut player: Player, trace: &Trace, played: impl Fn(u64)) -> Result<Summary> {
+    let (pool, mut passes) = (player.pool, [(Duration::ZERO, Stats::default()); PASSES]);
+    for (time, stats) in &mut passes {
+        for chunk in trace.operations().chunks(CHUNK) {
+            let start = Instant::now();
+            player.play(chunk)?;
+            *time += start.elapsed();
+            played(chunk.len() as u64);
+        }
+        pool.device().synchronize()?;
         player.play(trace.cleanup())?;
-        *pass = (time, allocator.counters()?);
-        after_pass();
+        pool.device().synchronize()?;
+        *stats = pool.stats();
     }
     Ok(Summary::new(trace, passes))
 }

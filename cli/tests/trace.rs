@@ -4,12 +4,17 @@ use std::io::{self, Read, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use streampool_cli::trace::Operation::{Alloc, Free};
-use streampool_cli::trace::{MAX_STREAMS, Trace};
+use streampool_cli::trace::Operation::*;
+use streampool_cli::trace::{MAX_POOLS, MAX_STREAMS, Trace};
 
 const HEADER: &str = "op,id,bytes,stream\n";
 const CLEAN: &str =
     "op,id,bytes,stream\nalloc,7,1000,3\nalloc,8,24,0\nfree,7,1000,0\nalloc,7,500,3\n";
+
+/// Every kind of row, in two pools.
+const FULL: &str = "op,id,bytes,stream,pool\nalloc,1,1000,3,large\nalloc,2,999,0,small\n\
+    record,1,,3,\nwait,1,,0,\nuse,1,,0,\nuse,2,,3,\nalloc,3,8,none,large\nuse,3,,none,\n\
+    free,3,8,none,\nfree,2,999,0,\nfree,1,1000,idle,\nalloc,1,16,none,large\n";
 
 fn read(text: impl AsRef<[u8]>) -> Trace {
     Trace::read(text.as_ref()).unwrap()
@@ -42,32 +47,70 @@ fn ids_and_streams_become_dense_indices() {
 }
 
 #[test]
+fn every_kind_of_row_is_read_for_the_largest_pool() {
+    let trace = read(FULL);
+    let expected = [
+        Alloc { slot: 0, stream: 0, bytes: 1000 },
+        Record { event: 0, stream: 0 },
+        Wait { event: 0, stream: 1 },
+        Use { slot: 0, stream: Some(1) },
+        AllocSync { slot: 1, bytes: 8 },
+        Use { slot: 1, stream: None },
+        FreeSync { slot: 1 },
+        FreeIdle { slot: 0 },
+        AllocSync { slot: 0, bytes: 16 },
+    ];
+    assert_eq!((trace.operations(), trace.cleanup()), (&expected[..], &[FreeIdle { slot: 0 }][..]));
+    assert_eq!((trace.slots(), trace.events(), trace.peak_live_bytes()), (2, 1, 1008));
+}
+
+#[test]
+fn an_event_holds_its_slot_from_its_latest_record_to_its_last_wait() {
+    let rows = "alloc,1,8,0 record,1,,0 record,2,,0 record,3,,0 wait,1,,0 record,1,,0 wait,2,,0 \
+                wait,1,,0 record,4,,0 wait,4,,0";
+    let trace = read(HEADER.to_owned() + &rows.replace(' ', "\n"));
+    let (mut slots, mut awaited) = (vec![0; trace.events()], Vec::new());
+    for (row, operation) in trace.operations().iter().enumerate() {
+        match *operation {
+            Record { event, .. } => slots[event as usize] = row,
+            Wait { event, .. } => awaited.push(slots[event as usize]),
+            _ => {}
+        }
+    }
+    assert_eq!((awaited, slots.len()), (vec![1, 2, 5, 8], 3));
+}
+
+#[test]
 fn other_ways_of_saving_give_the_same_trace() {
-    let quoted = CLEAN.lines().map(|line| format!("\"{}\"\r\n", line.replace(',', "\",\"")));
-    let reversed = CLEAN.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n");
+    [CLEAN, FULL].into_iter().for_each(assert_robust);
+}
+
+fn assert_robust(clean: &str) {
+    let quoted = clean.lines().map(|line| format!("\"{}\"\r\n", line.replace(',', "\",\"")));
+    let reversed = clean.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n");
     let texts = [
-        format!("\u{feff}{CLEAN}"),
-        CLEAN.replace('\n', "\r\n"),
-        CLEAN.replace(',', ";"),
-        CLEAN.replace(',', "\t"),
-        CLEAN.to_uppercase(),
-        CLEAN.replace(',', " , "),
-        format!("\n,,,\n{}", CLEAN.replace('\n', "\n\n , ,,\r\n")),
-        CLEAN.replace('\n', ",note\n"),
-        CLEAN.replace("free,7,1000", "free,7,"),
-        CLEAN.trim_end().to_owned(),
+        format!("\u{feff}{clean}"),
+        clean.replace('\n', "\r\n"),
+        clean.replace(',', ";"),
+        clean.replace(',', "\t"),
+        clean.to_uppercase(),
+        clean.replace(',', " , "),
+        format!("\n,,,\n{}", clean.replace('\n', "\n\n , ,,\r\n")),
+        clean.replace('\n', ",note\n"),
+        clean.replace("free,7,1000", "free,7,"),
+        clean.trim_end().to_owned(),
         quoted.collect(),
         reversed.collect(),
     ];
     for text in texts {
-        assert_eq!(read(&text), read(CLEAN), "{text:?}");
+        assert_eq!(read(&text).operations(), read(clean).operations(), "{text:?}");
     }
     let utf16: Vec<u8> =
-        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(read(&utf16), read(CLEAN));
-    assert_eq!(read(gzip(&utf16)), read(CLEAN));
-    let (front, back) = CLEAN.as_bytes().split_at(30);
-    assert_eq!(read([gzip(front), gzip(back)].concat()), read(CLEAN));
+        format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read(&utf16), read(clean));
+    assert_eq!(read(gzip(&utf16)), read(clean));
+    let (front, back) = clean.as_bytes().split_at(30);
+    assert_eq!(read([gzip(front), gzip(back)].concat()), read(clean));
 }
 
 #[test]
@@ -80,7 +123,7 @@ fn an_rmm_log_is_read() {
         2,09:41:07.250322,free,(nil),0,0\n\
         1,09:41:07.250323,free,0x7f3a5c000000,1000,0x0\n\
         1,09:41:07.250324,allocate,0x7f3a5c000000,500,0x55d1c8a4e2f0\n";
-    assert_eq!(read(log), read(CLEAN));
+    assert_eq!(read(log).operations(), read(CLEAN).operations());
 }
 
 #[test]
@@ -96,6 +139,10 @@ fn a_bad_row_is_named_by_line_and_cause() {
         ("alloc,2,18446744073709551615,0", "18446744073709551615 more bytes would pass"),
         ("alloc,1,8,0", "block 1 (0x1) is allocated again"),
         ("free,2,8,0", "block 2 (0x2) is freed, but was never allocated"),
+        ("use,2,,0", "block 2 (0x2) is used, but was never allocated"),
+        ("wait,1,,0", "event 1 (0x1) is waited for, but was never recorded"),
+        ("record,1,,none", "`stream` is `none`, but events need a stream"),
+        ("alloc,2,8,idle", "`stream` is `idle`, which only a free can be"),
         ("free,1,9,0", "block 1 has 8 bytes, but is freed as 9"),
     ];
     for (row, cause) in cases {
@@ -109,8 +156,9 @@ fn a_bad_row_is_named_by_line_and_cause() {
 
 #[test]
 fn a_bad_file_is_named_by_cause() {
-    assert_refused(&b""[..], "no operations");
-    assert_refused(HEADER.as_bytes(), "no operations");
+    assert_refused(&b""[..], "no allocations");
+    assert_refused(HEADER.as_bytes(), "no allocations");
+    assert_refused(format!("{HEADER}record,1,,0").as_bytes(), "no allocations");
     assert_refused(&b"alloc,1,8,0\n"[..], "line 1: expected the header");
     assert_refused(&b"op,id,size,stream\n"[..], "no `bytes` column");
     assert_refused(&b"op,id,bytes,stream,id\n"[..], "two `id` columns");
@@ -132,6 +180,16 @@ fn the_stream_limit_is_exact() {
     let rows = |count| (0..count).map(|n| format!("alloc,{n},8,{n}\n")).collect::<String>();
     assert_eq!(read(HEADER.to_owned() + &rows(MAX_STREAMS)).streams(), MAX_STREAMS);
     assert_refused((HEADER.to_owned() + &rows(MAX_STREAMS + 1)).as_bytes(), "more streams");
+}
+
+#[test]
+fn the_limits_on_pools_are_exact() {
+    let rows = |count| (0..count).map(|n| format!("alloc,{n},{n},0,{n}\n")).collect::<String>();
+    let file = |rows: String| "op,id,bytes,stream,pool\n".to_owned() + &rows;
+    assert_eq!(read(file(rows(MAX_POOLS))).peak_live_bytes(), MAX_POOLS - 1);
+    assert_refused(file(rows(MAX_POOLS + 1)).as_bytes(), "more pools");
+    read(file(format!("alloc,1,8,0,{:p<256}", "")));
+    assert_refused(file(format!("alloc,1,8,0,{:p<257}", "")).as_bytes(), "`pool` is longer");
 }
 
 #[test]

@@ -113,6 +113,7 @@ fn progress(message: &'static str, length: u64) -> ProgressBar {
         .with_message(message)
         .with_finish(ProgressFinish::AndClear);
     if !bar.is_hidden() {
+        bar.tick();
         bar.enable_steady_tick(Duration::from_millis(250));
     }
     bar

@@ -1,16 +1,20 @@
 //! `streampool replay`.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use streampool::sim::Sim;
-use streampool::{DevicePtr, Pool, Queue};
 
 use super::setup::{Place, Setup, Target, parse_size};
 use super::{Failure, print, progress, size};
-use crate::replay::{Allocator, Counters, HOST_MEMORY, PASSES, Summary, relative_limit, replay};
-use crate::trace::Trace;
+use crate::replay::{HOST_MEMORY, PASSES, Player, Summary, relative_limit, replay};
+use crate::report::Picture;
+use crate::trace::{Trace, TraceError};
+
+/// The other pools of a trace that the text names.
+const SHOWN_POOLS: usize = 8;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -20,6 +24,12 @@ pub(super) struct Arguments {
     /// such as 1.02x
     #[arg(long, value_parser = parse_limit)]
     limit: Option<Limit>,
+    /// Which of the trace's pools to replay [default: the one with the most live bytes]
+    #[arg(long, value_name = "NAME")]
+    pool: Option<String>,
+    /// Write a page that shows where the memory went, even if it ran out
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -41,87 +51,109 @@ fn parse_limit(text: &str) -> Result<Limit, String> {
 }
 
 #[derive(Serialize)]
-struct Output {
+struct Output<'a> {
     trace: String,
+    pool: Option<&'a str>,
+    other_pools: Vec<OtherPool<'a>>,
     #[serde(flatten)]
     place: Place,
     streams: usize,
     #[serde(flatten)]
-    summary: Summary,
-    inserted_waits: u64,
-    host_waits: u64,
+    summary: Option<Summary>,
+    /// Why there is no summary. Only the report shows such an output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct OtherPool<'a> {
+    pool: &'a str,
+    peak_live_bytes: usize,
 }
 
 pub(super) fn run(arguments: &Arguments, json: bool) -> Result<(), Failure> {
     let name = arguments.trace.display().to_string();
-    let bar = progress("reading", PASSES as u64);
-    let trace = Trace::open(&arguments.trace)
-        .map_err(|error| Failure::Input(format!("{name}: {error}")))?;
+    let trace = read(arguments).map_err(|error| Failure::Input(format!("{name}: {error}")))?;
     let limit = arguments.limit.map(|limit| match limit {
         Limit::Bytes(bytes) => bytes,
         Limit::Multiple(factor) => relative_limit(&trace, factor),
     });
-    let Target { pool, sim, place } = arguments.setup.open(limit, Some(HOST_MEMORY))?;
+    let open = || arguments.setup.open(limit, Some(HOST_MEMORY));
+    let Target { pool, sim, place } = open()?;
+    if let Some(report) = &arguments.report {
+        check_writable(report, &arguments.trace)?;
+    }
 
-    bar.set_message("replaying");
-    let summary = match sim.as_ref().filter(|_| arguments.setup.lags()) {
-        Some(sim) => replay(&Ticking { pool: &pool, sim }, &trace, || bar.inc(1))?,
-        None => replay(&pool, &trace, || bar.inc(1))?,
-    };
+    let operations = trace.operations().len() as u64;
+    let bar = progress("replaying", PASSES as u64 * operations);
+    let player = Player::new(&pool, sim.as_ref().filter(|_| arguments.setup.lags()), &trace)?;
+    let replayed = replay(player, &trace, |count| bar.inc(count));
     drop(bar);
-
-    let stats = pool.stats();
+    let other = |(pool, peak_live_bytes)| OtherPool { pool, peak_live_bytes };
+    let (summary, failure) =
+        replayed.map_or_else(|error| (None, Some(error)), |it| (Some(it), None));
     let output = Output {
         trace: name,
+        pool: Some(trace.pool()).filter(|name| !name.is_empty()),
+        other_pools: trace.other_pools().iter().map(|it| other((&it.0, it.1))).collect(),
         place,
         streams: trace.streams(),
         summary,
-        inserted_waits: stats.inserted_waits,
-        host_waits: stats.host_waits,
+        error: failure.as_ref().map(ToString::to_string),
     };
-    print(&output, json)?;
+    if failure.is_none() {
+        print(&output, json)?;
+    }
+
+    if let Some(report) = &arguments.report {
+        // Reading figures would slow the timed passes, so the picture has a pass and a pool of its own.
+        pool.device().synchronize()?;
+        pool.trim(0)?;
+        let Target { pool, sim, .. } = open()?;
+        let bar = progress("drawing", operations);
+        let player = Player::new(&pool, sim.as_ref().filter(|_| arguments.setup.lags()), &trace)?;
+        let page = Picture::take(player, &pool, &trace, |count| bar.inc(count))?.page(&output);
+        fs::write(report, page).map_err(|error| Failure::Run(cannot_write(report, error)))?;
+    }
+    failure.map_or(Ok(()), Err)?;
     sim.map_or(Ok(()), |sim| sim.check()).map_err(|violation| Failure::Run(violation.to_string()))
 }
 
-/// A pool on a lagging simulator, whose clock needs a tick for each operation: a replay has no work
-/// that would move it.
-struct Ticking<'a> {
-    pool: &'a Pool,
-    sim: &'a Sim,
+fn read(arguments: &Arguments) -> Result<Trace, TraceError> {
+    let file = File::open(&arguments.trace)?;
+    let bar = progress("reading", file.metadata()?.len());
+    Trace::read_pool(bar.wrap_read(file), arguments.pool.as_deref())
 }
 
-impl Allocator for Ticking<'_> {
-    type Queue = Queue;
-
-    fn create_queue(&self) -> streampool::Result<Queue> {
-        self.pool.create_queue()
+/// Fails before a long replay rather than after it, and leaves an earlier report as it is.
+fn check_writable(report: &Path, trace: &Path) -> Result<(), Failure> {
+    let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+    if identity(report).is_some_and(|file| identity(trace) == Some(file)) {
+        return Err(Failure::Input(cannot_write(report, "it is the trace")));
     }
-
-    fn alloc(&self, queue: &Queue, bytes: usize) -> streampool::Result<DevicePtr> {
-        self.sim.tick();
-        Allocator::alloc(self.pool, queue, bytes)
-    }
-
-    unsafe fn free(&self, queue: &Queue, ptr: DevicePtr) -> streampool::Result<()> {
-        self.sim.tick();
-        // SAFETY: the caller's promises are the same.
-        unsafe { self.pool.free(queue, ptr) }
-    }
-
-    fn synchronize(&self) -> streampool::Result<()> {
-        self.pool.synchronize()
-    }
-
-    fn counters(&self) -> streampool::Result<Counters> {
-        self.pool.counters()
-    }
+    let opened = File::options().append(true).create(true).open(report);
+    opened.map(drop).map_err(|error| Failure::Input(cannot_write(report, error)))
 }
 
-impl fmt::Display for Output {
+fn cannot_write(report: &Path, reason: impl fmt::Display) -> String {
+    format!("cannot write the report {}: {reason}", report.display())
+}
+
+impl fmt::Display for Output<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let s = &self.summary;
         writeln!(f, "trace          {}", self.trace)?;
+        if let Some(pool) = self.pool {
+            writeln!(f, "pool           {}", pool.escape_debug())?;
+        }
+        for other in self.other_pools.iter().take(SHOWN_POOLS) {
+            let (name, peak) = (other.pool.escape_debug(), size(other.peak_live_bytes));
+            writeln!(f, "left out       {name}, with a peak of {peak}; choose it with --pool")?;
+        }
+        if let more @ 1.. = self.other_pools.len().saturating_sub(SHOWN_POOLS) {
+            writeln!(f, "left out       {more} smaller pools, which --json lists")?;
+        }
         write!(f, "{}", self.place)?;
+        let Some(s) = &self.summary else { return Ok(()) };
         writeln!(f, "operations     {}", s.operations)?;
         writeln!(f, "streams        {}", self.streams)?;
         writeln!(f, "peak live      {}", size(s.peak_live_bytes))?;
@@ -132,7 +164,7 @@ impl fmt::Display for Output {
         writeln!(f, "warm           {:.1} ns per operation", s.warm_ns_per_op)?;
         let (calls, page_calls) = (s.warm_driver_calls, s.warm_page_calls);
         writeln!(f, "last pass      {calls} driver calls, {page_calls} of them on pages")?;
-        let (inserted, host) = (self.inserted_waits, self.host_waits);
+        let (inserted, host) = (s.inserted_waits, s.host_waits);
         writeln!(f, "waits          {inserted} between queues, {host} on the host")
     }
 }

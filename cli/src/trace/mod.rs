@@ -1,7 +1,7 @@
 //! Allocation traces: our CSV and RMM's allocation log, plain or gzipped.
 //!
-//! Reading resolves ids and streams to dense indices and checks that every free has its
-//! allocation, so a replay looks nothing up.
+//! Reading resolves ids and streams to dense indices and checks that every row has its block or
+//! event, so a replay looks nothing up.
 
 mod builder;
 mod rows;
@@ -17,12 +17,17 @@ pub const MAX_ROW_BYTES: u64 = 64 << 10;
 pub const MAX_BLANK_ROWS: u64 = 2_000_000;
 /// The most streams in a trace.
 pub const MAX_STREAMS: usize = 4096;
+/// The most pools in a trace.
+pub const MAX_POOLS: usize = 1 << 16;
+/// The most bytes in a pool's name.
+pub const MAX_NAME_BYTES: usize = 256;
 /// The most operations in a trace.
 pub const MAX_OPERATIONS: usize = 50_000_000;
 /// The most bytes that a trace may have live at once.
 pub const MAX_LIVE_BYTES: usize = 1 << 50;
 
 /// One step of a trace. A block keeps its `slot` while it is live; a later block may reuse it.
+/// So does an event, up to its last wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -31,16 +36,31 @@ pub enum Operation {
     Alloc { slot: u32, stream: u16, bytes: usize },
     /// Frees a block on a stream, which need not be the one that allocated it.
     Free { slot: u32, stream: u16 },
+    /// Allocates with no queue, for any stream at once.
+    AllocSync { slot: u32, bytes: usize },
+    /// Frees a block after all work on the device.
+    FreeSync { slot: u32 },
+    /// Frees a block that no undeclared work can touch.
+    FreeIdle { slot: u32 },
+    /// Declares that a stream uses a block, or with none, that any may have.
+    Use { slot: u32, stream: Option<u16> },
+    /// Records an event on a stream.
+    Record { event: u32, stream: u16 },
+    /// Makes a stream wait for an event.
+    Wait { event: u32, stream: u16 },
 }
 
-/// A checked sequence of allocations and frees.
+/// The checked operations of one pool, with the events and waits among them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trace {
     operations: Vec<Operation>,
     cleanup: Vec<Operation>,
     slots: usize,
-    streams: usize,
+    events: usize,
+    stream_names: Vec<u64>,
     peak_live_bytes: usize,
+    pool: String,
+    other_pools: Vec<(String, usize)>,
 }
 
 /// Why a trace could not be read.
@@ -51,8 +71,16 @@ pub enum TraceError {
     #[error(transparent)]
     Io(#[from] io::Error),
     /// There is no allocation in the file.
-    #[error("the trace has no operations")]
+    #[error("the trace has no allocations")]
     Empty,
+    /// The file has no pool of the name that was asked for.
+    #[error("the trace has no pool {wanted}; its largest are {known}")]
+    NoSuchPool {
+        /// That name, quoted.
+        wanted: String,
+        /// The first few that it has, quoted.
+        known: String,
+    },
     /// A row is wrong, or passes a limit.
     #[error("line {line}: {reason}")]
     Row {
@@ -69,9 +97,14 @@ impl Trace {
         Self::read(File::open(path)?)
     }
 
-    /// Reads a trace. Its content, not its name, says which format it has.
+    /// Reads a trace. Its content, not its name, says which format it has. Of several pools, it
+    /// takes the one with the most live bytes.
     pub fn read(source: impl Read) -> Result<Self, TraceError> {
-        rows::parse(text::decode(source)?)
+        Self::read_pool(source, None)
+    }
+
+    pub(crate) fn read_pool(source: impl Read, pool: Option<&str>) -> Result<Self, TraceError> {
+        rows::parse(text::decode(source)?)?.finish(pool)
     }
 
     /// The operations, in order.
@@ -91,11 +124,36 @@ impl Trace {
 
     /// The number of streams, which are numbered in order of appearance.
     pub fn streams(&self) -> usize {
-        self.streams
+        self.stream_names.len()
+    }
+
+    /// Each stream's number in the file.
+    pub(crate) fn stream_names(&self) -> &[u64] {
+        &self.stream_names
+    }
+
+    /// One more than the highest event.
+    pub fn events(&self) -> usize {
+        self.events
+    }
+
+    /// The pool's name, which is empty if the file gives none.
+    pub(crate) fn pool(&self) -> &str {
+        &self.pool
+    }
+
+    /// The names and peak live bytes of the pools that were left out, largest first.
+    pub(crate) fn other_pools(&self) -> &[(String, usize)] {
+        &self.other_pools
     }
 
     /// The most bytes that are live at once, as asked for.
     pub fn peak_live_bytes(&self) -> usize {
         self.peak_live_bytes
     }
+}
+
+/// The start of a field, safe to print on a terminal.
+fn quote(field: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(&field[..field.len().min(40)]))
 }

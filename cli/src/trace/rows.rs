@@ -1,11 +1,11 @@
-//! From text to allocations and frees.
+//! From text to operations.
 
 use std::io::{self, BufRead, Read};
 
 use csv::{ByteRecord, ReaderBuilder, Terminator};
 
-use super::builder::Builder;
-use super::{MAX_BLANK_ROWS, MAX_ROW_BYTES, Trace, TraceError};
+use super::builder::{Builder, On};
+use super::{MAX_BLANK_ROWS, MAX_ROW_BYTES, TraceError, quote};
 
 const DELIMITERS: &[u8] = b",;\t";
 /// How far the CSV reader may read ahead of the row that it returns.
@@ -36,7 +36,7 @@ impl Format {
     }
 }
 
-pub(super) fn parse(mut text: impl BufRead) -> Result<Trace, TraceError> {
+pub(super) fn parse(mut text: impl BufRead) -> Result<Builder, TraceError> {
     // The header's own separator is the file's.
     let mut start = Vec::new();
     text.by_ref().take(MAX_ROW_BYTES).read_to_end(&mut start)?;
@@ -67,7 +67,7 @@ pub(super) fn parse(mut text: impl BufRead) -> Result<Trace, TraceError> {
             return Err(TraceError::Row { line: before.line(), reason });
         }
         if !more {
-            return builder.finish();
+            return Ok(builder);
         }
 
         let outcome = if record.iter().all(is_blank) {
@@ -93,6 +93,7 @@ struct Header {
     format: Format,
     /// Where each [`Column`] is.
     positions: [usize; 4],
+    pool: Option<usize>,
     width: usize,
 }
 
@@ -123,7 +124,7 @@ impl Header {
                 return Err(format!("the header has two `{name}` columns"));
             }
         }
-        Ok(Self { format, positions, width: record.len() })
+        Ok(Self { format, positions, pool: find("pool").next(), width: record.len() })
     }
 }
 
@@ -142,32 +143,47 @@ impl Row<'_> {
         let op = self.field(Column::Op);
         let is = |word: &str| op.eq_ignore_ascii_case(word.as_bytes());
         let number = |column| self.number(column);
+        let id = || number(Column::Id);
         match self.header.format {
             Format::Ours if is("alloc") => {
-                builder.alloc(number(Column::Id)?, number(Column::Bytes)?, number(Column::Stream)?)
+                let pool = self.header.pool.and_then(|at| self.record.get(at)).unwrap_or_default();
+                builder.alloc(id()?, number(Column::Bytes)?, self.on()?, pool.trim_ascii())
             }
             Format::Ours if is("free") => {
                 let stated = !self.field(Column::Bytes).is_empty();
                 let bytes = stated.then(|| number(Column::Bytes)).transpose()?;
-                let bytes = bytes.filter(|&bytes| bytes != 0);
-                builder.free(number(Column::Id)?, bytes, number(Column::Stream)?)
+                builder.free(id()?, bytes.filter(|&bytes| bytes != 0), self.on()?)
             }
-            Format::Ours => Err(format!("`op` is {}, not `alloc` or `free`", quote(op))),
+            Format::Ours if is("use") => builder.declare_use(id()?, self.on()?),
+            Format::Ours if is("record") => builder.record(id()?, self.on()?),
+            Format::Ours if is("wait") => builder.wait(id()?, self.on()?),
+            Format::Ours => Err(format!(
+                "`op` is {}, not `alloc`, `free`, `use`, `record` or `wait`",
+                quote(op)
+            )),
             Format::Rmm if is("allocate failure") => Ok(()),
             Format::Rmm if is("allocate") || is("free") => {
-                let (pointer, bytes) = (number(Column::Id)?, number(Column::Bytes)?);
-                let stream = number(Column::Stream)?;
+                let (pointer, bytes) = (id()?, number(Column::Bytes)?);
+                let stream = On::Stream(number(Column::Stream)?);
                 match pointer {
                     // All of RMM's empty blocks are null, so they cannot be paired.
                     0 => Ok(()),
                     _ if is("free") => builder.free(pointer, None, stream),
-                    _ => builder.alloc(pointer, bytes, stream),
+                    _ => builder.alloc(pointer, bytes, stream, b""),
                 }
             }
             Format::Rmm => Err(format!(
                 "`Action` is {}, not `allocate`, `free` or `allocate failure`",
                 quote(op)
             )),
+        }
+    }
+
+    fn on(&self) -> Result<On, String> {
+        match self.field(Column::Stream) {
+            word if word.eq_ignore_ascii_case(b"none") => Ok(On::NoQueue),
+            word if word.eq_ignore_ascii_case(b"idle") => Ok(On::Idle),
+            _ => self.number(Column::Stream).map(On::Stream),
         }
     }
 
@@ -197,9 +213,4 @@ impl Row<'_> {
 
 fn is_blank(field: &[u8]) -> bool {
     field.trim_ascii().is_empty()
-}
-
-/// The start of a field, safe to print on a terminal.
-fn quote(field: &[u8]) -> String {
-    format!("{:?}", String::from_utf8_lossy(&field[..field.len().min(40)]))
 }
