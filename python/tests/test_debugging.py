@@ -10,8 +10,9 @@ def test_a_recording_replays(python, tmp_path):
         device = streampool.Device("host")
         pool, first, second = device.default_pool(), device.create_queue(), device.create_queue()
         streampool.start_recording(pathlib.Path("trace.csv"))
-        with pool.alloc(first, 3000), pool.alloc(second, 500):
-            pass
+        with pool.alloc(first, 3000) as buffer, pool.alloc(second, 500):
+            second.wait(first.record())
+            buffer.record_use(second)
         streampool.stop_recording()
         pool.alloc(first, 1 << 20)
     """)
