@@ -47,7 +47,7 @@ class PyTorch : public Defaults {
   size_t peak_reserved() {
     // A row must not carry the name of a mode that did not run.
     for (const auto& segment : caching::snapshot().segments) {
-      if (segment.is_expandable != expandable_) throw std::runtime_error("PyTorch ignored its mode");
+      if (segment.is_expandable != expandable_) throw std::runtime_error("the mode was ignored");
     }
     return reserved().peak;
   }

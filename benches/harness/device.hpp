@@ -56,7 +56,9 @@ inline CUcontext enter() {
 // Streams last as long as the process, since allocators remember them.
 inline Stream stream(size_t index) {
   static std::vector<Stream> streams;
-  while (streams.size() <= index) CU(cuStreamCreate, &streams.emplace_back(), CU_STREAM_NON_BLOCKING);
+  while (streams.size() <= index) {
+    CU(cuStreamCreate, &streams.emplace_back(), CU_STREAM_NON_BLOCKING);
+  }
   return streams[index];
 }
 

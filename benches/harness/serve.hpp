@@ -74,7 +74,8 @@ int serve(int count, char** arguments) try {
     contender.synchronize();
   }
   std::string line, text = "ok 0";
-  while (fprintf(answers, "%s\n", text.c_str()) > 0 && !fflush(answers) && getline(std::cin, line)) {
+  const auto send = [&] { return fprintf(answers, "%s\n", text.c_str()) > 0 && !fflush(answers); };
+  while (send() && getline(std::cin, line)) {
     alarm(patience_s);
     text = answer<C>(arguments[1], line);
     alarm(0);

@@ -46,7 +46,7 @@ auto pinned(size_t index, Work work) {
     cpu_set_t set;
     CPU_ZERO(&set);
     CPU_SET(cpus.at(index), &set);
-    if (sched_setaffinity(0, sizeof set, &set) != 0) throw std::runtime_error("cannot pin a thread");
+    if (sched_setaffinity(0, sizeof set, &set)) throw std::runtime_error("cannot pin a thread");
     device::enter();
     return work();
   });
@@ -55,12 +55,14 @@ auto pinned(size_t index, Work work) {
 // A count that one thread writes, on cache lines of its own.
 struct alignas(128) Count : std::atomic<uint64_t> {
   Count() : atomic(0) {}
-  void add(uint64_t more) { store(load(std::memory_order_relaxed) + more, std::memory_order_release); }
+  void add(uint64_t more) {
+    store(load(std::memory_order_relaxed) + more, std::memory_order_release);
+  }
 };
 
-// Repeats `step(thread)` on that many threads, and samples the nanoseconds for each unit of
-// `done()`. No thread ever waits for another here, so one that the machine holds up spoils only a
-// few samples.
+// Repeats `step(thread)`, which says whether it found work, on that many threads. Samples are the
+// nanoseconds for each unit of `done()`. No thread sleeps between samples, so one that the machine
+// holds up spoils only a few.
 template <class Step, class Done>
 Samples sample_rate(size_t threads, Step step, Done done) {
   constexpr auto window = std::chrono::milliseconds(5);

@@ -7,7 +7,7 @@ use crate::results::{Results, Role};
 
 const COLUMNS: usize = 3;
 const MARGIN: usize = 20;
-const NAMES: usize = 140;
+const NAMES: usize = 152;
 const PANEL: usize = 230;
 /// The longest bar leaves room in its panel for its figure.
 const BAR: f64 = 165.0;
