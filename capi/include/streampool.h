@@ -575,7 +575,7 @@ typedef struct streampool_stats_t {
      */
     uint64_t own_range_hits;
     /**
-     * Allocations served by frees that were complete, or ordered before their queue.
+     * Allocations served by other frees: complete, ordered before their queue, or waited for.
      */
     uint64_t completed_hits;
     /**
@@ -583,7 +583,7 @@ typedef struct streampool_stats_t {
      */
     uint64_t moves;
     /**
-     * Allocations for which the pool grew.
+     * Allocations for which the pool grew, and no page moved.
      */
     uint64_t growths;
     /**

@@ -130,11 +130,11 @@ pub struct streampool_stats_t {
     pub bucket_hits: u64,
     /// Allocations served by their queue's own free ranges.
     pub own_range_hits: u64,
-    /// Allocations served by frees that were complete, or ordered before their queue.
+    /// Allocations served by other frees: complete, ordered before their queue, or waited for.
     pub completed_hits: u64,
     /// Allocations for which pages moved.
     pub moves: u64,
-    /// Allocations for which the pool grew.
+    /// Allocations for which the pool grew, and no page moved.
     pub growths: u64,
     /// Times that the pool made one queue wait for another.
     pub inserted_waits: u64,

@@ -118,8 +118,8 @@ impl Device {
     /// The legacy default queue. Since an event on it holds up other queues, the pool records one
     /// only when it is short of memory.
     pub fn default_queue(&self) -> Result<Queue> {
-        self.link().check_process()?;
-        Ok(Queue::legacy(self, self.default_handle(DefaultQueue::Legacy)?))
+        let legacy = || Ok(Queue::legacy(self, self.default_handle(DefaultQueue::Legacy)?));
+        self.link().delivering(legacy)
     }
 
     pub(crate) fn default_handle(&self, which: DefaultQueue) -> Result<RawQueue> {
@@ -131,10 +131,11 @@ impl Device {
     /// Blocks until all work on the device is done. Its pools then return what is above their
     /// release thresholds, and dropped pools what they have left. Closed imports are unmapped.
     pub fn synchronize(&self) -> Result<()> {
-        self.link().check_process()?;
-        self.timelines().synchronize(self.link())?;
-        self.platform.0.sharing.settle();
-        self.state().registry.after_synchronize(true)
+        self.link().delivering(|| {
+            self.timelines().synchronize(self.link())?;
+            self.platform.0.sharing.settle();
+            self.state().registry.after_synchronize(true)
+        })
     }
 
     /// The live block that holds `ptr`, in any of this device's pools. Where one pool divides a

@@ -58,12 +58,14 @@ impl GraphMemory {
     /// empty, and can serve new captures.
     pub fn release<'a>(&self, on: impl Into<On<'a>>) -> Result<()> {
         let device = &self.0.device;
-        let site = on.into().site(device.timelines(), device.link())?;
-        if site.is_capturing() || Arc::strong_count(&self.0) > 1 {
-            return Err(Misuse::Capturing("release a graph's memory").into());
-        }
-        self.0.release(site.stamp()?);
-        Ok(())
+        device.link().delivering(|| {
+            let site = on.into().site(device.timelines(), device.link())?;
+            if site.is_capturing() || Arc::strong_count(&self.0) > 1 {
+                return Err(Misuse::Capturing("release a graph's memory").into());
+            }
+            self.0.release(site.stamp()?);
+            Ok(())
+        })
     }
 }
 

@@ -98,6 +98,14 @@ impl Link {
         Err(Misuse::WrongDevice { expected: self.ordinal, found }.into())
     }
 
+    /// Runs a call of the user's, then reports its stray failures, whichever way it ended.
+    pub fn delivering<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_process()?;
+        let result = call();
+        self.reports.deliver();
+        result
+    }
+
     /// Keeps a failure that has no caller to return to.
     pub fn note<T>(&self, result: DriverResult<T>) -> Option<T> {
         result.map_err(|error| self.reports.keep(error.into())).ok()

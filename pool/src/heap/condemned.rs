@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::slabs::Leaving;
 use super::{Heap, NodeId, State, Supply};
 use crate::backend::DriverResult;
 use crate::order::{Fence, Fences};
@@ -30,6 +31,26 @@ impl Heap {
 
     /// Releases each page or slab that has condemned bytes, and nothing but idle ones beside them.
     pub fn release_condemned(&mut self) -> DriverResult<()> {
+        self.with_idle_condemned(|heap, extent, _| heap.release_extent(extent))
+    }
+
+    /// Takes out one such slab, for a free that may wait and so must not hold the lock.
+    pub fn detach_condemned(&mut self) -> DriverResult<Option<Leaving>> {
+        let mut leaving = None;
+        self.with_idle_condemned(|heap, slab, abandoned| {
+            if leaving.is_none() {
+                leaving = heap.detach_slab(slab.start).map(|it| it.condemned(abandoned));
+            }
+            Ok(())
+        })?;
+        Ok(leaving)
+    }
+
+    /// Offers `release` each of those pages or slabs, and whether an importer abandoned it.
+    fn with_idle_condemned(
+        &mut self,
+        mut release: impl FnMut(&mut Self, Range<usize>, bool) -> DriverResult<()>,
+    ) -> DriverResult<()> {
         let timelines = &self.timelines;
         let is_idle = |it: &mut Condemned| it.fences.iter().all(|f| timelines.poll(f, false));
         let idle: Vec<_> = self.condemned.extract_if(.., is_idle).collect();
@@ -46,9 +67,9 @@ impl Heap {
             self.ranges.put(node, State::Clean);
         }
         let mut outcome = Ok(());
-        for (_, extent, _) in &pieces {
+        for (_, extent, abandoned) in &pieces {
             if outcome.is_ok() && self.is_clean(extent) && !self.pins.contains_key(&extent.start) {
-                outcome = self.release_extent(extent.clone());
+                outcome = release(self, extent.clone(), *abandoned);
             }
         }
         for (piece, _, abandoned) in pieces {

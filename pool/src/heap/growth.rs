@@ -2,7 +2,7 @@
 
 use super::pages::{PageId, PageStore};
 use super::plan::{Fill, Plan, Planner, Terms};
-use super::{Heap, Reach, State, Supply, Taken, Wanted, Zone};
+use super::{Heap, Reach, Served, State, Supply, Taken, Wanted, Zone};
 use crate::backend::{DriverError, DriverErrorKind, DriverResult};
 use crate::link::Link;
 use crate::order::Fences;
@@ -43,7 +43,7 @@ impl Heap {
         reach: Reach,
         effort: Effort,
         pool: &Supplied,
-    ) -> Result<Option<Taken>> {
+    ) -> Result<Option<(Taken, Served)>> {
         let supplied = match &mut self.supply {
             Supply::Pages(_) => self.supply_pages(wanted, reach, effort, pool).map_err(Error::from),
             Supply::Slabs(_) if effort != Effort::MoveOnly => {
@@ -66,7 +66,7 @@ impl Heap {
         reach: Reach,
         effort: Effort,
         unit: usize,
-    ) -> Result<Option<Taken>> {
+    ) -> Result<Option<(Taken, Served)>> {
         let Supply::Slabs(slabs) = &mut self.supply else { unreachable!("the caller matched") };
         // Only a provider that turns out to align worse than it did needs another try.
         while slabs.grow(
@@ -77,8 +77,7 @@ impl Heap {
             effort != Effort::Normal,
         )? {
             if let Some(taken) = self.ranges.take_run(wanted, reach) {
-                self.counts.growths += 1;
-                return Ok(Some(taken));
+                return Ok(Some((taken, Served::Grown)));
             }
         }
         Ok(None)
@@ -114,8 +113,7 @@ impl Heap {
         // A slab cannot lend pages to small blocks, so they lie in it too.
         self.one_zone = effort == Effort::Frugal;
         let taken = self.supply(wanted, reach, effort, &Supplied { link, unit, allocs: 0 })?;
-        self.counts.growths = 0;
-        Ok(taken.map(|taken| self.ranges.put(taken.node, State::Clean)).is_some())
+        Ok(taken.map(|(taken, _)| self.ranges.put(taken.node, State::Clean)).is_some())
     }
 
     fn supply_pages(
@@ -124,7 +122,7 @@ impl Heap {
         reach: Reach,
         effort: Effort,
         pool: &Supplied,
-    ) -> DriverResult<Option<Taken>> {
+    ) -> DriverResult<Option<(Taken, Served)>> {
         let provider = self.store().provider.clone();
         let room = match effort {
             Effort::MoveOnly => 0,
@@ -180,7 +178,7 @@ impl Heap {
         self.commit(&plan, &pages, pool);
         let taken = self.ranges.carve_at(plan.start..plan.start + wanted.size);
         self.settle();
-        Ok(Some(taken))
+        Ok(Some((taken, plan.served())))
     }
 
     /// Plans a miss, reserving more addresses if no window is wide enough.
@@ -334,9 +332,6 @@ impl Heap {
         let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
         let all = self.store().pages.len();
         self.tuning.note_moves(moved, all, pool.allocs);
-        self.counts.moves += u64::from(plan.steps.iter().any(|step| step.fill != Fill::New));
-        self.counts.growths += u64::from(plan.growth > 0);
-        self.counts.completed_hits += u64::from(plan.steps.is_empty());
 
         let store = self.store();
         let most = store.pages.len() * (1 + ALIASES_PER_PAGE) + 64;

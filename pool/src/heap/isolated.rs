@@ -86,10 +86,7 @@ impl Heap {
             return Ok(None);
         }
         match make(self) {
-            Ok(range) => {
-                self.counts.growths += 1;
-                Ok(range.map(|range| self.ranges.carve_at(range).node))
-            }
+            Ok(range) => Ok(range.map(|range| self.ranges.carve_at(range).node)),
             Err(error) if error.kind == DriverErrorKind::OutOfMemory => {
                 self.budget.forget();
                 Ok(None)

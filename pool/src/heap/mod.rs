@@ -29,6 +29,7 @@ pub(crate) use loans::Loan;
 pub(crate) use nodes::{NodeId, State};
 pub(crate) use ranges::{Ranges, Taken};
 pub(crate) use search::{Reach, Wanted};
+pub(crate) use slabs::Leaving;
 pub(crate) use tuning::Tuning;
 
 use self::pages::PageStore;
@@ -93,6 +94,24 @@ pub(crate) struct Counts {
     pub inserted_waits: u64,
     pub host_waits: u64,
     pub driver_calls: u64,
+}
+
+/// The one source that a miss is counted under.
+#[derive(Clone, Copy)]
+pub(crate) enum Served {
+    InPlace,
+    Moved,
+    Grown,
+}
+
+impl Counts {
+    pub fn note(&mut self, served: Served) {
+        *match served {
+            Served::InPlace => &mut self.completed_hits,
+            Served::Moved => &mut self.moves,
+            Served::Grown => &mut self.growths,
+        } += 1;
+    }
 }
 
 impl Heap {

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::pages::{Mapping, PageId, PageStore};
 use super::search::{Piece, cheapest_window, span};
-use super::{Ranges, Reach, Wanted, Zone};
+use super::{Ranges, Reach, Served, Wanted, Zone};
 
 /// The price of a byte that needs a page mapped, far above that of any wait.
 const UNMAPPED: u64 = 1 << 32;
@@ -62,6 +62,16 @@ pub(super) struct Plan {
     pub growth: usize,
     /// Donors that were not needed, or did not fit.
     pub spare: Vec<Donor>,
+}
+
+impl Plan {
+    pub fn served(&self) -> Served {
+        match () {
+            () if self.steps.is_empty() => Served::InPlace,
+            () if self.steps.iter().all(|step| step.fill == Fill::New) => Served::Grown,
+            () => Served::Moved,
+        }
+    }
 }
 
 /// What bounds a plan.

@@ -32,9 +32,15 @@ pub(crate) struct Leaving {
     slab: Range<usize>,
     real_size: Option<usize>,
     zone: Zone,
+    /// Whether it must never be reused, and if so whether an importer abandoned it.
+    condemned: Option<bool>,
 }
 
 impl Leaving {
+    pub(super) fn condemned(self, abandoned: bool) -> Self {
+        Self { condemned: Some(abandoned), ..self }
+    }
+
     /// Frees the slab, which may wait for the device. [`Heap::see_off`] must follow.
     pub fn free(&self) -> DriverResult<()> {
         let size = self.real_size.unwrap_or(self.slab.len());
@@ -51,18 +57,23 @@ impl Heap {
         let Supply::Slabs(store) = &mut self.supply else { return None };
         let slab = store.forget(&mut self.ranges, start);
         let real_size = store.real_sizes.remove(&slab.start);
-        Some(Leaving { provider: store.provider.clone(), slab, real_size, zone })
+        Some(Leaving { provider: store.provider.clone(), slab, real_size, zone, condemned: None })
     }
 
     /// Accounts for a detached slab, which is taken back unless it was `freed`. Returns its size.
     pub fn see_off(&mut self, leaving: Leaving, freed: bool, unit: usize) -> DriverResult<usize> {
-        let Leaving { slab, real_size, zone, .. } = leaving;
+        let Leaving { slab, real_size, zone, condemned, .. } = leaving;
         self.budget.reserved -= slab.len();
         if let Supply::Slabs(store) = &mut self.supply
             && !freed
         {
             store.real_sizes.extend(real_size.map(|size| (slab.start, size)));
-            store.adopt(&mut self.ranges, &mut self.budget, slab.start, slab.len(), zone, unit)?;
+            let (ranges, budget) = (&mut self.ranges, &mut self.budget);
+            let region = store.adopt(ranges, budget, slab.start, slab.len(), zone, unit)?;
+            if let (Some(region), Some(abandoned)) = (region, condemned) {
+                let node = self.ranges.carve_at(region).node;
+                self.condemn(node, Default::default(), abandoned);
+            }
         }
         Ok(slab.len())
     }

@@ -51,6 +51,11 @@ impl Core {
         let addr = heap.ranges[node].addr;
         lane.admit(shape, addr, node);
         self.note_admission(&mut lane, &mut heap);
+        drop((heap, lane));
+        if shape.class == LARGE {
+            // Giving back the last large block may have recorded an event.
+            self.link.reports.deliver();
+        }
         Some(addr)
     }
 

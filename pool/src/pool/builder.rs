@@ -255,6 +255,11 @@ impl PoolBuilder {
             driver_calls: Default::default(),
         });
         let prefilled = core.prefill(settings.initial_size.unwrap_or(0));
+        if prefilled.is_err() && !core.heap.lock().is_empty() {
+            // What the driver would not take back is offered again, as a dropped pool's memory is.
+            core.close();
+            device.state().registry.add(core.clone());
+        }
         prefilled.or_else(|error| core.end_checks(false).and(Err(error)))?;
         list_at_exit(&core);
         device.state().registry.add(core.clone());

@@ -104,6 +104,10 @@ impl Core {
                 return Ok(());
             }
             heap.poll(None, false);
+            if heap.release_waits() {
+                drop(heap);
+                return self.trim_slabs(usize::MAX).map(drop);
+            }
             Ok(heap.release_condemned()?)
         })
     }

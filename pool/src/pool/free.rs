@@ -160,8 +160,10 @@ impl Core {
         if let Ok((mut lane, id, block)) = self.locate_start(ptr, None) {
             let mut fences = self.timelines.defer_all_devices();
             let stuck = self.link.is_capturing()
-                || self.undo_advice(&mut lane, &block, None).is_err()
-                || self.add_ties(&lane, block.addr, &mut fences).is_err();
+                || (self.undo_advice(&mut lane, &block, None))
+                    .and_then(|()| self.add_ties(&lane, block.addr, &mut fences))
+                    .map_err(|again| self.link.reports.keep(again))
+                    .is_err();
             // A graph that cannot be named could outlast any fence, and advice that cannot be undone
             // would reach the next owner, so such a block is never reused.
             if !stuck {

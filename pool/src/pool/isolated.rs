@@ -53,6 +53,7 @@ impl Core {
             heap.give_back_after(node, Fences::default());
             return Ok(None);
         }
+        heap.counts.growths += 1;
         heap.ranges.assign(node, site.timeline.slot);
         heap.loans.enter(addr..addr + size).isolated = true;
         lane.admit(Shape { requested: request.size, size, class: LARGE }, addr, node);

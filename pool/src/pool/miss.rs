@@ -8,11 +8,12 @@
 use super::core::Core;
 use super::lane::Keep;
 use super::request::Shape;
-use crate::heap::{Effort, Heap, Reach, Supplied, Taken, Wanted, Zone};
+use crate::heap::{Effort, Heap, Reach, Served, Supplied, Taken, Wanted, Zone};
 use crate::order::{Site, View};
 use crate::{DevicePtr, Error, Result};
 
-/// How often the last attempt is repeated while other threads take what it waited for.
+/// How often a request waits and trims while other threads take the room that this makes. Frees
+/// that have an event are taken before any wait for them, so they cannot be lost in this way.
 const LAST_ATTEMPTS: usize = 8;
 
 struct Miss<'a> {
@@ -55,6 +56,11 @@ impl Core {
 }
 
 type Found = Result<Option<crate::heap::NodeId>>;
+type Supply = Result<Option<(Taken, Served)>>;
+
+fn in_place(taken: Taken) -> (Taken, Served) {
+    (taken, Served::InPlace)
+}
 
 impl Miss<'_> {
     fn reach(&self, waits: bool, thorough: bool) -> Reach<'_> {
@@ -74,7 +80,7 @@ impl Miss<'_> {
         }
         let over_budget = self.is_over_budget(&heap);
         if over_budget && let Some(taken) = self.take_run(&mut heap, self.reach(true, false)) {
-            return self.claim(&mut heap, Some(taken));
+            return self.claim(&mut heap, Some(in_place(taken)));
         }
         if over_budget || heap.is_tight(self.demand, self.wanted.size) {
             drop(heap);
@@ -125,7 +131,15 @@ impl Miss<'_> {
             }
         }
         for _ in 0..LAST_ATTEMPTS {
-            if self.is_hopeless() || !core.reclaim(self.site, true)? {
+            if self.is_hopeless() {
+                break;
+            }
+            if self.site.raw.is_none()
+                && let Some(node) = self.wait_for_pending()?
+            {
+                return Ok(node);
+            }
+            if !core.reclaim(self.site, true)? {
                 break;
             }
             if let Some(node) = self.squeeze()? {
@@ -169,8 +183,7 @@ impl Miss<'_> {
             return Ok(None);
         }
         let taken = heap.ranges.take_one(self.wanted, self.pool.unit, &self.view);
-        heap.counts.completed_hits += u64::from(taken.is_some());
-        self.claim(heap, taken)
+        self.claim(heap, taken.map(in_place))
     }
 
     /// Frees that are complete, or that this queue is already ordered after.
@@ -181,16 +194,37 @@ impl Miss<'_> {
             return Ok(None);
         }
         let taken = self.take_run(heap, self.reach(false, thorough));
-        heap.counts.completed_hits += u64::from(taken.is_some());
-        self.claim(heap, taken)
+        self.claim(heap, taken.map(in_place))
     }
 
     /// Frees that are pending on other queues, behind a device-side wait.
     fn reuse_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Found {
+        let taken = self.take_pending(heap, effort, thorough)?;
+        self.claim(heap, taken)
+    }
+
+    /// The same behind a host wait, for a request with no queue. The range is taken first, or a
+    /// busy queue could reuse it during each wait.
+    fn wait_for_pending(&self) -> Found {
+        let Core { heap, timelines, .. } = self.core;
+        let taken = self.take_pending(&mut heap.lock(), Effort::Frugal, true)?;
+        let Some((Taken { node, fences }, served)) = taken else { return Ok(None) };
+        let done =
+            fences.iter().try_fold(true, |done, fence| Ok(timelines.block_on(fence)? && done));
+        let heap = &mut *heap.lock();
+        heap.counts.host_waits += 1;
+        if matches!(done, Ok(true)) {
+            return self.claim(heap, Some((Taken { node, fences }, served)));
+        }
+        heap.give_back_after(node, fences);
+        done.map(|_| None)
+    }
+
+    fn take_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Supply {
         let reach = self.reach(true, thorough);
         match self.take_run(heap, reach) {
-            None => self.move_or_grow(heap, reach, effort),
-            taken => self.claim(heap, taken),
+            None => self.supply(heap, reach, effort),
+            taken => Ok(taken.map(in_place)),
         }
     }
 
@@ -203,18 +237,23 @@ impl Miss<'_> {
     }
 
     fn move_or_grow(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Found {
+        let supplied = self.supply(heap, reach, effort)?;
+        self.claim(heap, supplied)
+    }
+
+    fn supply(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Supply {
         let peak = heap.tuning.peak_live;
         heap.tuning.peak_live = peak.max(self.demand);
         let supplied = heap.supply(self.wanted, reach, effort, &self.pool);
         if !matches!(supplied, Ok(Some(_))) {
             heap.tuning.peak_live = peak;
         }
-        self.claim(heap, supplied?)
+        supplied
     }
 
     /// Orders the queue after a range's fences, and makes the range its block.
-    fn claim(&self, heap: &mut Heap, taken: Option<Taken>) -> Found {
-        let Some(Taken { node, fences }) = taken else { return Ok(None) };
+    fn claim(&self, heap: &mut Heap, taken: Option<(Taken, Served)>) -> Found {
+        let Some((Taken { node, fences }, served)) = taken else { return Ok(None) };
         for fence in fences.as_slice().iter().filter(|&&fence| !self.view.is_after(fence)) {
             if let Err(error) = self.site.wait_for(*fence) {
                 heap.give_back_after(node, fences);
@@ -222,6 +261,7 @@ impl Miss<'_> {
             }
             heap.counts.inserted_waits += 1;
         }
+        heap.counts.note(served);
         heap.ranges.assign(node, self.site.timeline.slot);
         Ok(Some(node))
     }

@@ -2,6 +2,7 @@
 
 use super::core::Core;
 use super::lane::{Keep, Lane};
+use crate::heap::Leaving;
 use crate::order::Site;
 use crate::sync::{Arc, Ordering};
 use crate::{Error, Misuse, Result};
@@ -52,22 +53,25 @@ impl Core {
                 return Ok(0);
             }
             heap.poll(None, false);
-            let before = heap.budget.reserved;
             if heap.release_waits() {
-                heap.release_condemned()?;
-                let condemned = before - heap.budget.reserved;
                 drop(heap);
-                return Ok(condemned + self.trim_slabs(keep)?);
+                return self.trim_slabs(keep);
             }
+            let before = heap.budget.reserved;
             heap.trim(keep)?;
             Ok(before - heap.budget.reserved)
         })
     }
 
     /// Frees slabs with the heap unlocked, so that other threads do not wait for the device too.
-    fn trim_slabs(&self, keep: usize) -> Result<usize> {
-        let _turn = self.freeing_slabs.lock();
-        let (idle, mut released) = (self.heap.lock().idle_slabs(), 0);
+    /// Condemned ones go whatever `keep` is.
+    pub(super) fn trim_slabs(&self, keep: usize) -> Result<usize> {
+        let (_turn, mut released) = (self.freeing_slabs.lock(), 0);
+        let condemned = || self.heap.lock().detach_condemned();
+        while let Some(leaving) = condemned()? {
+            released += self.free_slab(leaving)?;
+        }
+        let idle = self.heap.lock().idle_slabs();
         for region in idle {
             let mut heap = self.heap.lock();
             if heap.budget.reserved <= keep {
@@ -75,11 +79,15 @@ impl Core {
             }
             let Some(leaving) = heap.detach_slab(region.start) else { continue };
             drop(heap);
-            let freed = leaving.free();
-            released += self.heap.lock().see_off(leaving, freed.is_ok(), self.unit())?;
-            freed?;
+            released += self.free_slab(leaving)?;
         }
         Ok(released)
+    }
+
+    fn free_slab(&self, leaving: Leaving) -> Result<usize> {
+        let freed = leaving.free();
+        let size = self.heap.lock().see_off(leaving, freed.is_ok(), self.unit())?;
+        Ok(freed.map(|()| size)?)
     }
 
     /// Frees idle memory here and in the device's other pools, for a request on `site`. With
@@ -162,7 +170,8 @@ impl Core {
 
     /// Gives back all but the live blocks, at the end of the platform.
     pub fn tear_down(&self) -> Result<()> {
-        self.wait_for_frees(true, &mut false)?;
+        // Memory that a lost peer used is stuck, and the rest is not.
+        self.link.reports.report(self.wait_for_frees(true, &mut false));
         self.end_checks(true)?;
         self.trim(0, true).map(drop)
     }

@@ -6,7 +6,7 @@ use crate::sync::Ordering;
 
 /// A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
 ///
-/// `reserved = used + pending + cached`.
+/// `reserved = used + pending + cached`, and the three hits, `moves` and `growths` add up to `allocs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -40,11 +40,11 @@ pub struct Stats {
     pub bucket_hits: u64,
     /// Allocations served by their queue's own free ranges.
     pub own_range_hits: u64,
-    /// Allocations served by frees that were complete, or ordered before their queue.
+    /// Allocations served by other frees: complete, ordered before their queue, or waited for.
     pub completed_hits: u64,
     /// Allocations for which pages moved.
     pub moves: u64,
-    /// Allocations for which the pool grew.
+    /// Allocations for which the pool grew, and no page moved.
     pub growths: u64,
     /// Times that the pool made one queue wait for another.
     pub inserted_waits: u64,

@@ -20,7 +20,19 @@ struct Recorded {
     captured: bool,
     /// What a recording calls it, or 0.
     number: u64,
-    device: Device,
+    /// Last, so that it is dropped after the driver's event.
+    device: Reporter,
+}
+
+/// Reports, when dropped, the failures of the drops before it.
+struct Reporter(Device);
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        if !self.0.link().is_forked() {
+            self.0.link().reports.deliver();
+        }
+    }
 }
 
 enum Origin {
@@ -33,7 +45,7 @@ impl Event {
     pub(crate) fn record(device: &Device, site: &Site, raw: RawQueue) -> Result<Self> {
         let (signal, fence, mut after) = site.record(raw)?;
         after.add(fence);
-        let (captured, device) = (site.is_capturing(), device.clone());
+        let (captured, device) = (site.is_capturing(), Reporter(device.clone()));
         let origin = Origin::Queue(signal, fence);
         let number = with_recording(|recording| recording.record(site)).unwrap_or(0);
         Ok(Self(Arc::new(Recorded { origin, after, captured, number, device })))
@@ -47,7 +59,7 @@ impl Event {
             after,
             captured: false,
             number: 0,
-            device: device.clone(),
+            device: Reporter(device.clone()),
         }))
     }
 
@@ -80,7 +92,7 @@ impl Event {
 
     /// The device of the queue that it was recorded on.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.0.device.0
     }
 
     /// Whether the work before it has finished. Does not wait.
@@ -107,12 +119,12 @@ impl Event {
         if self.0.captured {
             return Err(Misuse::Capturing("ask the host about an event recorded").into());
         }
-        self.0.device.link().check_process()
+        self.device().link().check_process()
     }
 
     fn note_complete(&self) {
         for fence in self.fences() {
-            self.0.device.timelines().get(fence.slot).complete(fence.epoch);
+            self.device().timelines().get(fence.slot).complete(fence.epoch);
         }
     }
 }
@@ -121,7 +133,8 @@ impl Drop for Recorded {
     fn drop(&mut self) {
         if let Origin::Imported(raw, ownership) = self.origin {
             let owned = ownership == Ownership::Owned;
-            self.device.link().reports.report(self.device.natives().and_then(|natives| {
+            let device = &self.device.0;
+            device.link().reports.report(device.natives().and_then(|natives| {
                 // SAFETY: the import is ours, and is not used again.
                 Ok(unsafe { natives.drop_imported_event(raw, owned) }?)
             }));

@@ -111,16 +111,18 @@ impl<'a> On<'a> {
     /// An event that finishes after all work now on the queue.
     pub fn record(self) -> Result<Event> {
         let (device, raw) = self.handle()?;
-        let event = Event::record(device, &self.site(device.timelines(), device.link())?, raw);
-        device.link().reports.deliver();
-        event
+        let link = device.link();
+        link.delivering(|| Event::record(device, &self.site(device.timelines(), link)?, raw))
     }
 
     /// Makes later work on the queue wait for `event`.
     pub fn wait(self, event: &Event) -> Result<()> {
         let (device, raw) = self.handle()?;
+        device.link().delivering(|| self.enqueue_wait(device, raw, event))
+    }
+
+    fn enqueue_wait(self, device: &Device, raw: RawQueue, event: &Event) -> Result<()> {
         let link = device.link();
-        link.check_process()?;
         link.check_platform(event.device().link())?;
         if let Target::Bare(..) = self.0 {
             // Refuse another device's stream before it is changed.
