@@ -288,8 +288,13 @@ pub struct Graph {
 
 impl Graph {
     /// Enqueues the work, after this graph's previous replay, and checks all that it touches.
+    ///
+    /// # Safety
+    ///
+    /// Until the replay has run, no reference covers host or shared memory that the graph fills or
+    /// copies. A graph of kernels and device memory alone needs nothing.
     #[track_caller]
-    pub fn replay(&self, stream: impl Into<Stream>) {
+    pub unsafe fn replay(&self, stream: impl Into<Stream>) {
         self.sim.act_on("replay", stream.into(), |world, queue| world.replay(self.id, queue));
     }
 }

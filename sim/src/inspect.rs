@@ -87,9 +87,14 @@ impl Sim {
         self.shared.lock().calls.iter().sum()
     }
 
-    /// How many calls were failed by an injected fault, a lost device or a shutdown.
+    /// How often a driver call was failed by an injected fault, a lost device or a shutdown.
+    pub fn failures(&self, call: Call) -> u64 {
+        self.shared.lock().failures[call as usize]
+    }
+
+    /// How many driver calls were so failed in all.
     pub fn failed_calls(&self) -> u64 {
-        self.shared.lock().failed_calls
+        self.shared.lock().failures.iter().sum()
     }
 
     /// How many blocking calls were made, whether or not their work had already finished.

@@ -49,7 +49,7 @@ pub(crate) struct World {
     pub calls: [u64; Call::ALL.len()],
     pub host_waits: u64,
     pub faults: Vec<Fault>,
-    pub failed_calls: u64,
+    pub failures: [u64; Call::ALL.len()],
     /// For each device, the error that every call now gives.
     pub broken: Vec<Option<DriverErrorKind>>,
     last_id: u64,
@@ -98,7 +98,7 @@ impl World {
             self.faults.iter_mut().fold(None, |first, fault| first.or(fault.strikes(call, rng)))
         });
         let Some(kind) = failure else { return Ok(()) };
-        self.failed_calls += 1;
+        self.failures[call as usize] += 1;
         let message = match kind {
             DriverErrorKind::DeviceLost => {
                 self.broken[device] = failure;
@@ -141,7 +141,7 @@ impl Shared {
             calls: [0; Call::ALL.len()],
             host_waits: 0,
             faults: Vec::new(),
-            failed_calls: 0,
+            failures: [0; Call::ALL.len()],
             broken: vec![None; config.devices],
             last_id: 0,
         };

@@ -276,7 +276,8 @@ fn a_graph_is_gone_after_its_last_replay_and_never_after_a_failure() {
         let (attached, told) = watch();
         let graph = sim().end_capture(queue).unwrap();
         let hold = sim().hold(queue);
-        graph.replay(queue);
+        // SAFETY: the graph touches only device memory.
+        unsafe { graph.replay(queue) };
         drop(graph);
         assert_eq!(told.try_recv(), Err(TryRecvError::Empty));
         drop(hold);
@@ -321,9 +322,11 @@ fn a_pool_serves_a_capture_on_a_stream_with_earlier_frees() -> streampool_pool::
         scratch().and_then(|()| scratch())?;
         let graph = sim().end_capture(queue.raw()).unwrap();
         drop(capture);
-        graph.replay(queue.raw());
+        // SAFETY: the graph touches only device memory.
+        unsafe { graph.replay(queue.raw()) };
         scratch()?;
-        graph.replay(queue.raw());
+        // SAFETY: the graph touches only device memory.
+        unsafe { graph.replay(queue.raw()) };
         assert!(pool.stats().graph_owned >= SIZE);
 
         drop(graph);

@@ -64,7 +64,7 @@ fn waits_are_transitive_and_a_stale_event_orders_nothing() {
     let stale = rig.record(rig.b);
     rig.use_once(rig.b, rig.slab);
     rig.clean();
-    unsafe { rig.driver.wait(rig.a, stale).unwrap() };
+    raw!(rig.driver.wait(rig.a, stale).unwrap());
     rig.use_once(rig.a, rig.slab);
     rig.caught(Race);
 }
@@ -88,7 +88,7 @@ fn what_the_host_has_seen_finish_is_ordered() {
 fn work_on_another_queue_must_follow_the_former_owner_too() {
     let rig = Rig::new();
     rig.use_once(rig.a, rig.slab);
-    unsafe { rig.driver.fill(rig.b, rig.slab, 0, 256).unwrap() };
+    raw!(rig.driver.fill(rig.b, rig.slab, 0, 256).unwrap());
     rig.caught(Race);
     rig.order(rig.b, rig.a);
     rig.sim.allocated(rig.a, rig.slab, 256);
@@ -113,7 +113,7 @@ fn an_out_of_order_queue_orders_only_by_events() {
 #[test]
 fn a_reused_handle_is_another_queue() {
     let rig = Rig::new();
-    let identify = || unsafe { rig.driver.identify(rig.a).unwrap() };
+    let identify = || raw!(rig.driver.identify(rig.a).unwrap());
     let old = identify();
     rig.use_once(rig.a, rig.slab);
     rig.sim.destroy_stream(rig.a);
@@ -158,14 +158,14 @@ fn access_needs_a_mapping_a_grant_and_a_live_block() {
         rig.caught(BadAccess);
     };
     refused(rig.a, base);
-    unsafe { pages.map(base, page, PAGE).unwrap() };
+    raw!(pages.map(base, page, PAGE).unwrap());
     refused(rig.a, base);
-    unsafe { pages.grant(base, PAGE, &[]).unwrap() };
+    raw!(pages.grant(base, PAGE, &[]).unwrap());
     for ptr in [base, rig.slab] {
         rig.sim.allocated(rig.a, ptr, 1);
         refused(peer, ptr);
     }
-    unsafe { pages.grant(base, PAGE, &[1]).unwrap() };
+    raw!(pages.grant(base, PAGE, &[1]).unwrap());
     rig.provider.allow_peer(1).unwrap();
     for ptr in [base, rig.slab] {
         rig.sim.kernel(peer, ptr, 1);
@@ -181,7 +181,7 @@ fn memory_may_not_go_early() {
     let (pages, (page, first, second)) = (rig.pages(), rig.aliased_page());
     rig.use_once(rig.a, first);
     rig.sim.allocated(rig.a, second, 256);
-    unsafe {
+    raw! {
         pages.release(page, PAGE).unwrap_err();
         rig.caught(EarlyRelease);
         pages.unreserve(first, 2 * PAGE).unwrap_err();
@@ -205,7 +205,7 @@ fn an_old_address_can_go_while_the_new_one_is_busy() {
     rig.sim.allocated(rig.a, second, 256);
     rig.sim.kernel(rig.a, second, 256);
     assert!(rig.is_complete(event));
-    unsafe { rig.pages().unmap(first, PAGE).unwrap() };
+    raw!(rig.pages().unmap(first, PAGE).unwrap());
     rig.clean();
 }
 
@@ -217,10 +217,10 @@ fn dead_handles_are_refused() {
         assert!(call() && !call());
         rig.caught(DeadHandle);
     };
-    twice(&|| unsafe { rig.driver.destroy_queue(rig.a).is_ok() });
-    twice(&|| unsafe { rig.driver.destroy_event(event).is_ok() });
-    twice(&|| unsafe { rig.pages().release(page, PAGE).is_ok() });
-    twice(&|| unsafe { rig.provider.free(rig.slab, PAGE).is_ok() });
+    twice(&|| raw!(rig.driver.destroy_queue(rig.a).is_ok()));
+    twice(&|| raw!(rig.driver.destroy_event(event).is_ok()));
+    twice(&|| raw!(rig.pages().release(page, PAGE).is_ok()));
+    twice(&|| raw!(rig.provider.free(rig.slab, PAGE).is_ok()));
     rig.sim.freed(rig.slab);
     rig.caught(DeadHandle);
 }
@@ -231,10 +231,10 @@ fn pages_map_whole_and_once_at_each_address() {
     let (pages, (page, first, _)) = (rig.pages(), rig.aliased_page());
     let (large, spare) = (pages.create(2 * PAGE).unwrap(), pages.reserve(PAGE).unwrap());
     for (at, page, size) in [(first, page, PAGE), (spare, large, PAGE), (spare, large, 2 * PAGE)] {
-        unsafe { pages.map(at, page, size).unwrap_err() };
+        raw!(pages.map(at, page, size).unwrap_err());
         rig.caught(BadCall);
     }
-    unsafe { pages.unmap(first, 2 * PAGE).unwrap_err() };
+    raw!(pages.unmap(first, 2 * PAGE).unwrap_err());
     rig.caught(DeadHandle);
 }
 
@@ -257,7 +257,7 @@ fn leaks_are_listed() {
         "slabs and mappings: 1, queues: 2, events: 1"
     );
     [rig.a, rig.b].into_iter().for_each(|stream| rig.sim.destroy_stream(stream));
-    unsafe {
+    raw! {
         rig.driver.destroy_event(event).unwrap();
         rig.provider.free(rig.slab, PAGE).unwrap();
     }

@@ -19,20 +19,22 @@ fn random_transfers_match_a_plain_array() {
         let (from, offset) = ((to + rng.usize(1..3)) % 3, rng.usize(..HALF));
         let (dst, mut bytes) = (bases[to].offset(at), vec![rng.u8(..); len]);
         match rng.u8(..3) {
-            0 => unsafe { rig.driver.fill(rig.a, dst, *bytes.first().unwrap_or(&0), len) },
+            0 => raw!(rig.driver.fill(rig.a, dst, *bytes.first().unwrap_or(&0), len)),
             1 => {
                 rng.fill(&mut bytes);
+                // SAFETY: the bytes outlive the copy, which runs at once.
                 unsafe { rig.driver.upload(rig.a, dst, bytes.as_ptr(), len) }
             }
             _ => {
                 bytes.copy_from_slice(&model[from][offset..][..len]);
-                unsafe { rig.driver.copy(rig.a, dst, bases[from].offset(offset), len) }
+                raw!(rig.driver.copy(rig.a, dst, bases[from].offset(offset), len))
             }
         }
         .unwrap();
         model[to][at..][..len].copy_from_slice(&bytes);
         assert_eq!(rig.read(bases[to], 2 * HALF), model[to]);
     }
+    // SAFETY: it is host memory, and no work is left on it.
     assert_eq!(unsafe { std::slice::from_raw_parts(bases[2].as_ptr::<u8>(), 2 * HALF) }, model[2]);
     rig.clean();
 }
@@ -41,7 +43,7 @@ fn random_transfers_match_a_plain_array() {
 fn contents_belong_to_the_page() {
     let rig = Rig::new();
     let (_, first, second) = rig.aliased_page();
-    unsafe { rig.driver.fill(rig.a, first, 7, 2).unwrap() };
+    raw!(rig.driver.fill(rig.a, first, 7, 2).unwrap());
     assert_eq!(rig.read(second, 3), [7, 7, 0xA5]);
 }
 
@@ -50,7 +52,7 @@ fn a_whole_device_can_be_filled_and_copied() {
     const HALF: usize = 39 << 30;
     let rig = Rig::new();
     let base = rig.provider.alloc(2 * HALF).unwrap();
-    unsafe {
+    raw! {
         rig.driver.fill(rig.a, base, 9, HALF).unwrap();
         rig.driver.copy(rig.a, base.offset(HALF), base, HALF).unwrap();
     }
@@ -62,8 +64,7 @@ fn a_whole_device_can_be_filled_and_copied() {
 fn advice_is_read_back_and_needs_shared_memory() {
     let rig = Rig::new();
     let ptr = rig.driver.provider(MemorySpec::new(MemoryKind::Shared)).unwrap().alloc(64).unwrap();
-    let advise =
-        |ptr, len, flag| unsafe { rig.driver.hints().unwrap().advise(rig.a, ptr, len, flag) };
+    let advise = |ptr, len, flag| raw!(rig.driver.hints().unwrap().advise(rig.a, ptr, len, flag));
     advise(ptr, 32, Advice::SET_READ_MOSTLY).unwrap();
     advise(ptr, 64, Advice::SET_PREFERRED_LOCATION).unwrap();
     advise(ptr, 16, Advice::CLEAR_READ_MOSTLY).unwrap();

@@ -1,7 +1,12 @@
 //! The simulator itself, driven through its raw drivers with no pool.
 
-// The simulator turns every misuse of a handle or device address into a violation.
-#![allow(clippy::undocumented_unsafe_blocks)]
+/// Makes driver calls that pass no host pointer, rightly or wrongly.
+macro_rules! raw {
+    ($($calls:tt)*) => {
+        // SAFETY: the simulator turns every misuse of a handle or device address into a violation.
+        unsafe { $($calls)* }
+    };
+}
 
 mod captures;
 mod checks;
@@ -48,7 +53,7 @@ impl Rig {
     fn aliased_page(&self) -> (RawPage, DevicePtr, DevicePtr) {
         let pages = self.pages();
         let (page, base) = (pages.create(PAGE).unwrap(), pages.reserve(2 * PAGE).unwrap());
-        unsafe {
+        raw! {
             pages.map(base, page, PAGE).unwrap();
             pages.map(base.offset(PAGE), page, PAGE).unwrap();
             pages.grant(base, 2 * PAGE, &[]).unwrap();
@@ -58,16 +63,16 @@ impl Rig {
 
     fn record(&self, queue: RawQueue) -> RawEvent {
         let event = self.driver.create_event().unwrap();
-        unsafe { self.driver.record(event, queue).unwrap() };
+        raw!(self.driver.record(event, queue).unwrap());
         event
     }
 
     fn order(&self, first: RawQueue, then: RawQueue) {
-        unsafe { self.driver.wait(then, self.record(first)).unwrap() };
+        raw!(self.driver.wait(then, self.record(first)).unwrap());
     }
 
     fn is_complete(&self, event: RawEvent) -> bool {
-        unsafe { self.driver.is_complete(event).unwrap() }
+        raw!(self.driver.is_complete(event).unwrap())
     }
 
     /// A block's whole life.
@@ -80,6 +85,7 @@ impl Rig {
 
     fn read(&self, ptr: DevicePtr, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
+        // SAFETY: `bytes` outlives the wait below.
         unsafe { self.driver.download(self.a, bytes.as_mut_ptr(), ptr, len).unwrap() };
         self.driver.synchronize().unwrap();
         bytes

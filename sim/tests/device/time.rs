@@ -16,7 +16,7 @@ fn a_manual_queue_advances_only_when_told_and_respects_waits() {
     let last = rig.record(rig.b);
     assert!(!rig.is_complete(first) && !rig.sim.step(rig.b));
     assert!(rig.sim.step(rig.a) && rig.is_complete(first) && !rig.is_complete(last));
-    unsafe { rig.driver.synchronize_event(last).unwrap() };
+    raw!(rig.driver.synchronize_event(last).unwrap());
     assert!(rig.is_complete(last));
     assert_eq!(rig.sim.host_waits(), 1);
 }
@@ -65,7 +65,7 @@ fn the_seed_decides_the_order_of_unordered_work() {
         let rig = Rig::with(Sim::builder().pace(Pace::Manual).seed(seed));
         let unordered = rig.driver.create_queue(Order::OutOfOrder).unwrap();
         for (queue, byte) in [(rig.a, 1), (unordered, 2), (unordered, 3)] {
-            unsafe { rig.driver.fill(queue, rig.slab, byte, 1).unwrap() };
+            raw!(rig.driver.fill(queue, rig.slab, byte, 1).unwrap());
         }
         assert_eq!(rig.sim.step_random(9), 3);
         rig.read(rig.slab, 1)[0]

@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use streampool_pool::backend::Driver;
-use streampool_pool::{Buffer, DevicePtr, Event, On, Pool, Request};
+use streampool_pool::{Buffer, DevicePtr, Event, MemoryKind, On, Pool, Request, Result};
 
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
-use crate::program::{End, Make, Sort, Tell, Without};
+use crate::program::{End, Extra, Make, Sort, Tell, Without};
+use crate::promises::Asked;
 
 /// What other queues must be ordered after to touch a block.
 pub enum Home {
@@ -28,17 +29,14 @@ impl Home {
     fn precede(&self, other: &Lane, machine: &Machine) {
         match self {
             Self::Lane(lane) if lane.id == other.id => {}
-            Self::Lane(lane) if machine.program.seed % 2 == 1 => lane.link(other, &machine.sim),
+            Self::Lane(lane) if machine.program.seed % 2 == 1 => lane.link(other),
             _ => other.wait(&self.event()),
         }
     }
 }
 
 pub struct Block {
-    /// The id of its pool's `Member`.
     pub pool: usize,
-    /// `None` if only the buffer keeps the pool alive.
-    pub handle: Option<Pool>,
     pub ptr: DevicePtr,
     pub len: usize,
     pub buffer: Option<Buffer>,
@@ -46,7 +44,9 @@ pub struct Block {
     /// The lanes whose `Queue` the buffer may hold.
     pub wrappers: Vec<usize>,
     /// What its first and last bytes hold.
-    tag: u8,
+    pub tag: u8,
+    pub advised: bool,
+    pub exported: bool,
     /// The devices of its other uses, for an idle free to wait for.
     used_on: Vec<usize>,
 }
@@ -69,115 +69,137 @@ fn ends(ptr: DevicePtr, len: usize) -> impl Iterator<Item = DevicePtr> {
     len.checked_sub(1).into_iter().flat_map(move |last| [ptr, ptr.offset(last)])
 }
 
-impl Machine<'_> {
-    fn probe(&mut self, lane: &Lane, ptr: DevicePtr, len: usize, expected: u8) {
-        let driver = self.sim.driver(lane.device.ordinal());
+impl Lane {
+    pub fn tag(&self, ptr: DevicePtr, len: usize, tag: u8) {
         for at in ends(ptr, len) {
-            let probe = Probe { found: Box::new((!expected).into()), expected, at };
-            unsafe { driver.download(lane.raw, probe.found.as_ptr(), at, 1).unwrap() };
-            self.probes.push(probe);
+            // SAFETY: the simulator checks the queue and the address.
+            unsafe { self.driver.fill(self.raw, at, tag, 1).unwrap() };
         }
     }
 
-    pub fn alloc(
-        &mut self,
-        pool: usize,
-        lane: usize,
-        (len, align, zeroed): (usize, usize, bool),
-        make: Make,
-    ) {
-        let handle = self.pool(pool);
-        let (pool, device) = (self.member(pool).id, handle.device().clone());
-        let mut lane = self.lane_on(lane, &device, matches!(make, Make::Safe | Make::SafeSync));
-        let request = Request::new(len).align(align);
-        let request = if zeroed { request.zeroed() } else { request };
-        let other = if let Make::After(other) = make {
-            Some(self.lane_on(other, &device, false))
-        } else {
-            None
+    pub fn probe(&self, ptr: DevicePtr, len: usize, expected: u8) -> impl Iterator<Item = Probe> {
+        ends(ptr, len).map(move |at| {
+            let probe = Probe { found: Box::new((!expected).into()), expected, at };
+            // SAFETY: the machine keeps its probes until all work has run.
+            unsafe { self.driver.download(self.raw, probe.found.as_ptr(), at, 1).unwrap() };
+            probe
+        })
+    }
+}
+
+impl Machine<'_> {
+    pub fn alloc(&mut self, pool: usize, lane: usize, len: usize, extra: Extra, make: Make) {
+        let (handle, pool) = (self.pool(pool), self.member(pool));
+        let safe = matches!(make, Make::Safe | Make::SafeAfter(_) | Make::SafeSync);
+        let sync = matches!(make, Make::Sync | Make::SafeSync);
+        let mut lane = self.lane_on(lane, handle.device(), safe);
+        // Host memory is real, and zeroing much of it would take most of a run's time.
+        let real = handle.kind() != MemoryKind::Device;
+        let (request, align, zeroed) = match extra {
+            Extra::Aligned(align) => (Request::new(len).align(align), align, false),
+            Extra::Zeroed if !real || len <= 1 << 16 => (Request::new(len).zeroed(), 1, true),
+            Extra::Isolated if !real => (Request::new(len).isolated(), 1, true),
+            _ => (Request::new(len), 1, false),
+        };
+        let other = match make {
+            Make::After(other) | Make::SafeAfter(other) => {
+                Some(self.lane_on(other, handle.device(), false))
+            }
+            _ => None,
         };
         let waits: Vec<_> = other.iter().map(Lane::record).collect();
         // Where a queue's order is loose or unknown, it waits for its own zeroing.
-        let anonymous = lane.queue.is_none() && self.program.without.contains(&Without::StreamIds);
-        let ordered = other.is_some() || zeroed && (anonymous || lane.sort == Sort::OutOfOrder);
-        let sync = matches!(make, Make::Sync | Make::SafeSync);
+        let anonymous = lane.queue.is_none() && self.lacks(Without::StreamIds);
+        let may_order = other.is_some() || zeroed && (anonymous || lane.sort == Sort::OutOfOrder);
+        let asked = Asked { len, align, may_order, may_block: sync && zeroed };
 
-        let safe = |buffer: Buffer| (buffer.ptr(), Some(buffer), None);
-        let made = self.allocating(pool, len + align - 1, ordered, sync && zeroed, || match make {
-            Make::Raw => handle.alloc_raw(lane.on(), request).map(|ptr| (ptr, None, None)),
-            Make::Safe => handle.alloc(lane.queue.as_ref().unwrap(), request).map(safe),
-            Make::After(_) => handle
-                .alloc_raw_after(lane.on(), request, &waits)
-                .map(|(ptr, done)| (ptr, None, Some(done))),
-            Make::Sync => handle.alloc_raw(On::no_queue(), request).map(|ptr| (ptr, None, None)),
-            Make::SafeSync => handle.alloc_sync(request).map(safe),
+        let raw = |ptr, done| (ptr, (None, done));
+        let owned = |buffer: Buffer, done| (buffer.ptr(), (Some(buffer), done));
+        let queue = || lane.queue.as_ref().unwrap();
+        let made = self.allocating(pool, asked, || match make {
+            Make::Raw => handle.alloc_raw(lane.on(), request).map(|it| raw(it, None)),
+            Make::Sync => handle.alloc_raw(On::no_queue(), request).map(|it| raw(it, None)),
+            Make::After(_) => {
+                handle.alloc_raw_after(lane.on(), request, &waits).map(|it| raw(it.0, Some(it.1)))
+            }
+            Make::Safe => handle.alloc(queue(), request).map(|it| owned(it, None)),
+            Make::SafeSync => handle.alloc_sync(request).map(|it| owned(it, None)),
+            Make::SafeAfter(_) => {
+                handle.alloc_after(queue(), request, &waits).map(|it| owned(it.0, Some(it.1)))
+            }
         });
-        let Some((ptr, mut buffer, done)) = made else { return };
-        assert!(ptr.addr().is_multiple_of(align.max(256)) && ptr.is_null() == (len == 0));
-        if len > 0 {
-            let info = handle.find(ptr.offset(len - 1)).unwrap();
-            assert_eq!((info.base, info.size, info.pool), (ptr, len, handle.id()));
-        }
-        if let (Some(other), Some(done)) = (other, done) {
+        let Some((ptr, (mut buffer, done))) = made else { return };
+        let lost = self.faults.is_lost();
+        if let (Some(other), Some(done), false) = (other, done, safe || lost) {
             other.wait(&done);
             lane = other;
         }
-        if sync {
-            self.sim.allocated_sync(ptr, len);
-            if let Some(buffer) = &mut buffer {
-                buffer.move_to(lane.queue.as_ref().unwrap()).unwrap();
-            }
-        } else {
-            self.sim.allocated(lane.stream(), ptr, len);
-        }
-
-        if zeroed {
-            self.probe(&lane, ptr, len, 0);
-            lane.barrier(&self.sim);
+        match sync {
+            true => self.sim.allocated_sync(ptr, len),
+            false => self.sim.allocated(lane.stream(), ptr, len),
         }
         let tag = (self.next_id() % 100 + 1) as u8;
-        for at in ends(ptr, len) {
-            unsafe { self.sim.driver(device.ordinal()).fill(lane.raw, at, tag, 1).unwrap() };
+        if !lost {
+            if let Some(buffer) = buffer.as_mut().filter(|_| sync) {
+                self.faults.insist(|| buffer.move_to(lane.queue.as_ref().unwrap()));
+            }
+            if zeroed {
+                self.probes.extend(lane.probe(ptr, len, 0));
+                lane.barrier();
+            }
+            if handle.kind() == MemoryKind::Shared {
+                assert!(ends(ptr, len).all(|at| self.sim.advice(at).is_empty()), "stale advice");
+            }
+            lane.tag(ptr, len, tag);
+            self.sim.kernel(lane.stream(), ptr, len);
         }
-        self.sim.kernel(lane.stream(), ptr, len);
-        let wrappers = buffer.iter().map(|_| lane.id).collect();
-        let (handle, home) = (buffer.is_none().then_some(handle), Home::Lane(lane));
-        let used_on = Vec::new();
-        self.blocks.push(Block { pool, handle, ptr, len, buffer, home, wrappers, tag, used_on });
+        self.blocks.push(Block {
+            pool,
+            ptr,
+            len,
+            wrappers: buffer.iter().map(|_| lane.id).collect(),
+            buffer,
+            home: Home::Lane(lane),
+            tag,
+            advised: false,
+            exported: false,
+            used_on: Vec::new(),
+        });
     }
 
     pub fn use_elsewhere(&mut self, index: usize, lane: usize, tell: Tell) {
         let Some(index) = wrap(&self.blocks, index) else { return };
+        let member = &self.pools[self.blocks[index].pool];
+        let Some(pool) = member.view().cloned() else { return };
+        let (device, anywhere) = (pool.device(), member.reachable && tell != Tell::Move);
         let mut block = self.blocks.remove(index);
-        let member = self.member_by_id(block.pool);
-        let (device, anywhere) = (member.device.clone(), member.reachable && tell != Tell::Move);
         let registered = block.buffer.is_some() || tell == Tell::Beforehand;
-        let lane = self.lane_where(lane, &device, Sort::Created, |lane| {
-            (anywhere || lane.device == device) && (lane.queue.is_some() || !registered)
+        let lane = self.lane_where(lane, device, Sort::Created, |lane| {
+            (anywhere || lane.device == *device) && (lane.queue.is_some() || !registered)
         });
-        let Block { ptr, len, .. } = block;
-        let declare = |block: &mut Block| match (&mut block.buffer, &block.handle) {
-            (Some(buffer), _) => buffer.record_use(lane.queue.as_ref().unwrap()),
-            (None, pool) => pool.as_ref().unwrap().record_use(lane.on(), ptr),
+        let (Block { ptr, len, .. }, faults) = (&block, &self.faults);
+        let (ptr, len) = (*ptr, *len);
+        let declare = |block: &Block| {
+            faults.insist(|| match &block.buffer {
+                Some(buffer) => buffer.record_use(lane.queue.as_ref().unwrap()),
+                None => pool.record_use(lane.on(), ptr),
+            })
         };
         match (tell, &mut block.buffer) {
-            (Tell::Move, Some(buffer)) => buffer.move_to(lane.queue.as_ref().unwrap()).unwrap(),
+            (Tell::Move, Some(it)) => faults.insist(|| it.move_to(lane.queue.as_ref().unwrap())),
             _ => block.home.precede(&lane, self),
         }
         if tell == Tell::Beforehand {
-            declare(&mut block).unwrap();
+            declare(&block);
         }
         self.sim.kernel(lane.stream(), ptr, len);
         match (tell, &block.home) {
             (Tell::Beforehand, _) => {}
             (Tell::Move, _) => block.home = Home::Lane(lane.clone()),
             (Tell::JoinBack, Home::Lane(home)) => Home::Lane(lane.clone()).precede(home, self),
-            _ => {
-                if self.call(|| declare(&mut block)).unwrap().is_none() {
-                    declare(&mut block).unwrap();
-                }
-            }
+            _ => declare(&block),
         }
+        self.crossed |= lane.device != *device;
         block.used_on.push(lane.device.ordinal());
         block.wrappers.extend(block.buffer.iter().map(|_| lane.id));
         self.blocks.insert(index, block);
@@ -185,18 +207,18 @@ impl Machine<'_> {
 
     pub fn free(&mut self, index: usize, end: End) {
         let Some(index) = wrap(&self.blocks, index) else { return };
-        let Block { pool, handle, ptr, len, buffer, home, tag, used_on, .. } =
+        let Block { pool: id, ptr, len, buffer, home, tag, advised, used_on, .. } =
             self.blocks.remove(index);
-        let device = self.member_by_id(pool).device.clone();
+        let Some(pool) = self.pools[id].view().cloned() else { return };
         if let Home::Lane(lane) = &home {
-            lane.barrier(&self.sim);
-            self.probe(lane, ptr, len, tag);
+            lane.barrier();
+            self.probes.extend(lane.probe(ptr, len, tag));
             self.sim.kernel(lane.stream(), ptr, len);
         }
         let lane = match (end, &home) {
-            (End::On(lane) | End::After(lane), _) => self.lane_on(lane, &device, buffer.is_some()),
+            (End::On(at) | End::After(at), _) => self.lane_on(at, pool.device(), buffer.is_some()),
             (_, Home::Lane(lane)) => lane.clone(),
-            _ => self.lane_on(0, &device, buffer.is_some()),
+            _ => self.lane_on(0, pool.device(), buffer.is_some()),
         };
         let mut waits = Vec::new();
         match end {
@@ -205,21 +227,28 @@ impl Machine<'_> {
             End::After(_) => waits.push(home.event()),
             End::NoQueue => {}
             End::Idle => {
-                used_on.iter().for_each(|&device| self.device(device).synchronize().unwrap());
-                home.event().synchronize().unwrap();
+                for device in used_on {
+                    self.faults.insist(|| self.device(device).synchronize());
+                }
+                let event = home.event();
+                self.faults.insist(|| event.synchronize());
             }
         }
-        self.sim.freed(ptr);
-
-        let free_raw = |pool: &Pool| unsafe {
-            match end {
-                End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
-                End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
-                End::NoQueue => pool.free_raw(On::no_queue(), ptr),
-                End::Idle => pool.free_idle(ptr),
-            }
+        self.let_go(ptr);
+        let may_order = advised || !waits.is_empty();
+        let Some(buffer) = buffer else {
+            // SAFETY: the block's work is declared, or ordered before each of these frees as it asks.
+            return self.give_by(id, ptr, may_order, |pool| unsafe {
+                match end {
+                    End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
+                    End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
+                    End::NoQueue => pool.free_raw(On::no_queue(), ptr),
+                    End::Idle => pool.free_idle(ptr),
+                }
+            });
         };
-        let free_buffer = |buffer: Buffer| match end {
+        let failed = self.sim.failed_calls();
+        self.freeing(may_order, || match end {
             End::On(_) => buffer.free_on(lane.queue.as_ref().unwrap()),
             End::After(_) => buffer.free_after(lane.queue.as_ref().unwrap(), &[]).map(drop),
             End::Home => buffer.free(),
@@ -227,41 +256,60 @@ impl Machine<'_> {
                 drop(buffer);
                 Ok(())
             }
-        };
-        let freed =
-            self.freeing(|| buffer.map_or_else(|| free_raw(handle.as_ref().unwrap()), free_buffer));
-        // A raw free that fails must either take effect or leave the block live.
-        if let Some(pool) = handle.filter(|pool| !freed && pool.find(ptr).is_some()) {
-            free_raw(&pool).unwrap();
+        });
+        // One failure is survived. After a second the block may stay live, to be freed by pointer.
+        if self.sim.failed_calls() > failed + 1 && pool.find(ptr).is_some() {
+            // SAFETY: its buffer is gone, and its work is on this device or declared.
+            self.give_by(id, ptr, true, |pool| unsafe { pool.free_raw(On::no_queue(), ptr) });
         }
-        self.member_by_id(pool).last_freed = Some(ptr).filter(|ptr| !ptr.is_null());
+        self.pools[id].dismiss(ptr);
     }
 
     /// Allocates and uses a block for the caller to keep, if the lane is on the pool's device.
-    pub fn take(&mut self, pool: usize, lane: &Lane, len: usize) -> Option<DevicePtr> {
-        let (handle, id) = (self.pool(pool), self.member(pool).id);
-        if handle.device().ordinal() != lane.device.ordinal() {
+    pub fn take(&mut self, pool: usize, lane: &Lane, len: usize) -> Option<Taken> {
+        let (handle, pool) = (self.pool(pool), self.member(pool));
+        if *handle.device() != lane.device || len == 0 {
             return None;
         }
-        let ptr = self.allocating(id, len, false, false, || handle.alloc_raw(lane.on(), len))?;
+        let alloc = || Ok((handle.alloc_raw(lane.on(), len)?, ()));
+        let (ptr, ()) = self.allocating(pool, Asked { len, ..Asked::default() }, alloc)?;
         self.sim.allocated(lane.stream(), ptr, len);
         self.sim.kernel(lane.stream(), ptr, len);
-        Some(ptr)
+        Some(Taken { pool, ptr })
     }
 
-    pub fn give(&mut self, pool: &Pool, lane: &Lane, ptr: DevicePtr) {
+    pub fn give(&mut self, Taken { pool, ptr }: Taken, lane: &Lane) {
         self.sim.freed(ptr);
-        let free = || unsafe { pool.free_raw(lane.on(), ptr) };
-        if !self.freeing(free) && pool.find(ptr).is_some() {
-            free().unwrap();
+        // SAFETY: callers have ordered the lane after the block's work, or a graph holds it.
+        self.give_by(pool, ptr, false, |pool| unsafe { pool.free_raw(lane.on(), ptr) });
+    }
+
+    /// A raw free that fails must leave the block live, so it can be tried again.
+    fn give_by(
+        &mut self,
+        id: usize,
+        ptr: DevicePtr,
+        may_order: bool,
+        free: impl Fn(&Pool) -> Result<()>,
+    ) {
+        let pool = self.pools[id].view().unwrap();
+        if !self.freeing(may_order, || free(pool)) && !self.faults.is_lost() {
+            self.faults.insist(|| free(pool));
         }
+        self.pools[id].dismiss(ptr);
     }
 
     /// A block's whole life.
     pub fn use_once(&mut self, pool: usize, lane: &Lane, len: usize) {
-        let handle = self.pool(pool);
-        if let Some(ptr) = self.take(pool, lane, len) {
-            self.give(&handle, lane, ptr);
+        if let Some(block) = self.take(pool, lane, len) {
+            self.give(block, lane);
         }
     }
+}
+
+/// A raw block that its taker looks after.
+#[derive(Clone, Copy)]
+pub struct Taken {
+    pub pool: usize,
+    pub ptr: DevicePtr,
 }

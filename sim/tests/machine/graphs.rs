@@ -1,9 +1,10 @@
 //! Captures, replays and releases.
 
 use streampool_pool::backend::RawQueue;
-use streampool_pool::{Device, DevicePtr, Event, GraphMemory, Pool};
+use streampool_pool::{Device, Event, GraphMemory, On};
 use streampool_sim::{CaptureMode, Graph};
 
+use crate::blocks::Taken;
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
 use crate::program::{Sort, Step, Without};
@@ -15,7 +16,7 @@ pub struct Family {
     memory: Option<GraphMemory>,
     graphs: Vec<Graph>,
     /// Blocks that outlived their capture.
-    outputs: Vec<(Pool, DevicePtr)>,
+    outputs: Vec<Taken>,
     last_replay: Option<Event>,
 }
 
@@ -30,7 +31,7 @@ impl Machine<'_> {
     ) {
         let device = self.pool(lane).device().clone();
         // With no device-wide events the pool synchronises on a thread, which must be told to stop.
-        let announce = announce || self.program.without.contains(&Without::DeviceEvents);
+        let announce = announce || self.lacks(Without::DeviceEvents);
         // Under pressure it fences the legacy stream, which ends a blocking stream's capture, and a
         // request on another queue may synchronise the device, which ends any.
         let protected = announce || self.is_plentiful();
@@ -68,26 +69,26 @@ impl Machine<'_> {
             family.last_replay = Some(origin.record());
         }
 
-        let announcement =
-            family.memory.as_ref().map(|it| it.announce(origin.queue.as_ref().unwrap()).unwrap());
+        let announcement = (family.memory.as_ref())
+            .map(|it| self.faults.insist(|| it.announce(origin.queue.as_ref().unwrap())));
         self.sim.begin_capture(origin.stream(), mode);
         let (mut live, mut joined) = (Vec::new(), vec![origin.raw]);
         for &step in body {
             match step {
                 Step::Take { pool, size } => {
-                    live.extend(self.take(pool, &origin, size).map(|ptr| (self.pool(pool), ptr)));
+                    live.extend(self.take(pool, &origin, size));
                 }
                 Step::Give(index) => {
-                    if let Some((pool, ptr)) = wrap(&live, index).map(|index| live.remove(index)) {
-                        self.give(&pool, &origin, ptr);
+                    if let Some(block) = wrap(&live, index).map(|index| live.remove(index)) {
+                        self.give(block, &origin);
                     }
                 }
                 Step::Fork { lane, pool, size } => {
                     let other = self.lane_where(lane, &device, Sort::Bare, capturable);
                     joined.push(other.raw);
-                    origin.link(&other, &self.sim);
+                    origin.link(&other);
                     self.use_once(pool, &other, size);
-                    other.link(&origin, &self.sim);
+                    other.link(&origin);
                 }
                 Step::Beside { .. } if !protected => {}
                 Step::Beside { lane, pool, size } => {
@@ -95,15 +96,15 @@ impl Machine<'_> {
                     self.use_once(pool, &other, size);
                 }
                 Step::Input { pool, size, freed_on } => {
-                    let Some(ptr) = inputs.pop().flatten() else { continue };
+                    let Some(block) = inputs.pop().flatten() else { continue };
                     let (pool, mut lane) = (self.pool(pool), origin.clone());
-                    self.sim.kernel(origin.stream(), ptr, size);
+                    self.sim.kernel(origin.stream(), block.ptr, size);
                     if let Some(other) = freed_on {
-                        pool.record_use(origin.on(), ptr).unwrap();
+                        self.faults.insist(|| pool.record_use(origin.on(), block.ptr));
                         lane = self.lane_outside(other, &device, &joined);
                         lane.wait(family.last_replay.as_ref().unwrap());
                     }
-                    self.give(&pool, &lane, ptr);
+                    self.give(block, &lane);
                 }
                 // A trim may free a slab or fence the device, unless an announcement stops it.
                 Step::Shrink(pool) if announce => self.trim(pool, 0),
@@ -114,7 +115,7 @@ impl Machine<'_> {
         }
         family.graphs.extend(self.sim.end_capture(origin.stream()));
         self.capturing = false;
-        drop(announcement);
+        self.faults.dispose(announcement);
         family.outputs.extend(live);
         self.families.push(family);
     }
@@ -132,11 +133,12 @@ impl Machine<'_> {
         let lane = self.lane_on(lane, &self.families[family].device.clone(), false);
         let family = &mut self.families[family];
         family.last_replay.as_ref().inspect(|event| lane.wait(event));
-        family.graphs[index % family.graphs.len()].replay(lane.stream());
+        // SAFETY: its graphs have only kernels.
+        unsafe { family.graphs[index % family.graphs.len()].replay(lane.stream()) };
         family.last_replay = Some(lane.record());
         // Later replays still touch an output that is freed now.
-        if let Some((pool, ptr)) = family.outputs.pop_if(|_| index.is_multiple_of(2)) {
-            self.give(&pool, &lane, ptr);
+        if let Some(block) = family.outputs.pop_if(|_| index.is_multiple_of(2)) {
+            self.give(block, &lane);
         }
     }
 
@@ -145,14 +147,27 @@ impl Machine<'_> {
         let Family { device, memory, graphs, outputs, last_replay } = self.families.remove(index);
         // Not ordered after the replays: the graph still owns what is freed here.
         let anywhere = self.lane_on(0, &device, false);
-        for (pool, ptr) in outputs {
-            self.give(&pool, &anywhere, ptr);
+        for block in outputs {
+            self.give(block, &anywhere);
         }
         drop(graphs);
-        if let (Some(memory), Some(lane)) = (memory, lane) {
+        if let (Some(memory), Some(lane)) = (&memory, lane) {
             let lane = self.lane_on(lane, &device, false);
             last_replay.inspect(|event| lane.wait(event));
-            memory.release(lane.on()).unwrap();
+            self.faults.insist(|| memory.release(lane.on()));
         }
+        self.faults.dispose(memory);
+    }
+
+    /// As [`Self::release`], where any call may fail for good.
+    pub fn abandon_family(&mut self, Family { memory, graphs, outputs, .. }: Family) {
+        for Taken { pool, ptr } in outputs {
+            self.sim.freed(ptr);
+            let pool = self.pools[pool].view().unwrap();
+            // SAFETY: only the graph uses the block.
+            self.freeing(false, || unsafe { pool.free_raw(On::no_queue(), ptr) });
+        }
+        drop(graphs);
+        self.faults.dispose(memory);
     }
 }

@@ -1,10 +1,13 @@
 //! Queues of every sort, behind one face.
 
+use std::sync::Arc;
+
 use streampool_pool::backend::{DefaultQueue, Driver, RawQueue};
 use streampool_pool::{Device, Event, On, Order, Ownership, Queue, QueueOptions};
-use streampool_sim::{Sim, Stream};
+use streampool_sim::{SimDriver, Stream};
 
 use crate::blocks::Home;
+use crate::faults::Faults;
 use crate::machine::{Machine, wrap};
 use crate::program::Sort;
 
@@ -16,6 +19,8 @@ pub struct Lane {
     pub raw: RawQueue,
     /// `None` for a bare handle.
     pub queue: Option<Queue>,
+    pub driver: Arc<SimDriver>,
+    faults: Arc<Faults>,
 }
 
 impl Lane {
@@ -23,6 +28,7 @@ impl Lane {
         match &self.queue {
             Some(queue) => On::queue(queue),
             None if self.sort == Sort::PerThread => On::per_thread(&self.device).unwrap(),
+            // SAFETY: a lane is not used after it is destroyed.
             None => unsafe { On::bare(&self.device, self.raw) },
         }
     }
@@ -40,42 +46,41 @@ impl Lane {
     }
 
     pub fn record(&self) -> Event {
-        self.on().record().unwrap()
+        self.faults.insist(|| self.on().record())
     }
 
     pub fn wait(&self, event: &Event) {
-        self.on().wait(event).unwrap();
+        self.faults.insist(|| self.on().wait(event));
     }
 
     pub fn synchronize(&self) {
-        self.queue
-            .as_ref()
-            .map_or_else(|| self.record().synchronize(), Queue::synchronize)
-            .unwrap();
+        let bare = || self.on().record()?.synchronize();
+        self.faults.attempt(|| self.queue.as_ref().map_or_else(bare, Queue::synchronize)).unwrap();
     }
 
     /// Makes `then` wait for this lane behind the pool's back, so that it cannot lean on that.
-    pub fn link(&self, then: &Self, sim: &Sim) {
-        let driver = sim.driver(self.device.ordinal());
+    pub fn link(&self, then: &Self) {
+        let driver = &self.driver;
         let event = driver.create_event().unwrap();
+        // SAFETY: the event was just made, and both lanes are alive.
         unsafe {
             driver.record(event, self.raw).unwrap();
-            sim.driver(then.device.ordinal()).wait(then.raw, event).unwrap();
+            then.driver.wait(then.raw, event).unwrap();
             driver.destroy_event(event).unwrap();
         }
     }
 
     /// Orders later work after earlier work.
-    pub fn barrier(&self, sim: &Sim) {
+    pub fn barrier(&self) {
         if self.sort == Sort::OutOfOrder {
-            self.link(self, sim);
+            self.link(self);
         }
     }
 
-    pub fn destroy(self, sim: &Sim) {
-        drop(self.queue);
+    pub fn destroy(self) {
+        self.faults.dispose(self.queue);
         if matches!(self.sort, Sort::Borrowed | Sort::Bare | Sort::BareBlocking) {
-            sim.destroy_stream(self.raw);
+            self.faults.sim.destroy_stream(self.raw);
         }
     }
 }
@@ -84,30 +89,36 @@ impl Machine<'_> {
     pub fn make_lane(&mut self, sort: Sort, device: usize) -> Lane {
         let (id, device, options) = (self.next_id(), self.device(device), QueueOptions::new());
         let (sim, ordinal) = (&self.sim, device.ordinal());
-        let registered = |queue: streampool_pool::Result<Queue>| {
-            let queue = queue.unwrap();
+        let registered = |make: &dyn Fn() -> streampool_pool::Result<Queue>| {
+            let queue = self.faults.insist(make);
             (queue.raw(), Some(queue))
         };
+        let created = |options| registered(&|| device.create_queue_with(options));
+        // SAFETY: the stream is new, outlives its wrappers, and is captured only when announced.
         let wrapped =
-            |raw, ownership| unsafe { device.wrap_queue(raw, ownership, QueueOptions::new()) };
+            |raw, owner| registered(&|| unsafe { device.wrap_queue(raw, owner, options) });
         let default = |which| (sim.driver(ordinal).default_queue(which).unwrap(), None);
         let (raw, queue) = match sort {
-            Sort::Created => registered(device.create_queue()),
-            Sort::OutOfOrder => {
-                registered(device.create_queue_with(options.order(Order::OutOfOrder)))
-            }
-            Sort::NoLateFences => registered(device.create_queue_with(options.late_fences(false))),
-            Sort::Borrowed => registered(wrapped(sim.create_stream(ordinal), Ownership::Borrowed)),
-            Sort::OwnedBlocking => {
-                registered(wrapped(sim.create_blocking_stream(ordinal), Ownership::Owned))
-            }
-            Sort::Legacy => registered(device.default_queue()),
+            Sort::Created => created(options),
+            Sort::OutOfOrder => created(options.order(Order::OutOfOrder)),
+            Sort::NoLateFences => created(options.late_fences(false)),
+            Sort::Borrowed => wrapped(sim.create_stream(ordinal), Ownership::Borrowed),
+            Sort::OwnedBlocking => wrapped(sim.create_blocking_stream(ordinal), Ownership::Owned),
+            Sort::Legacy => registered(&|| device.default_queue()),
             Sort::Bare => (sim.create_stream(ordinal), None),
             Sort::BareBlocking => (sim.create_blocking_stream(ordinal), None),
             Sort::BareLegacy => default(DefaultQueue::Legacy),
             Sort::PerThread => default(DefaultQueue::PerThread),
         };
-        Lane { id, sort, device, raw, queue }
+        Lane {
+            id,
+            sort,
+            device,
+            raw,
+            queue,
+            driver: sim.driver(ordinal),
+            faults: self.faults.clone(),
+        }
     }
 
     pub fn new_lane(&mut self, sort: Sort, device: usize) -> Lane {
@@ -124,8 +135,9 @@ impl Machine<'_> {
         or: Sort,
         suits: impl Fn(&Lane) -> bool,
     ) -> Lane {
-        let suitable: Vec<_> = self.lanes.iter().filter(|lane| suits(lane)).collect();
-        let found = wrap(&suitable, index).map(|index| suitable[index].clone());
+        let suitable = || self.lanes.iter().filter(|lane| suits(lane));
+        let found =
+            index.checked_rem(suitable().count()).and_then(|it| suitable().nth(it).cloned());
         found.unwrap_or_else(|| self.new_lane(or, device.ordinal()))
     }
 
@@ -141,6 +153,9 @@ impl Machine<'_> {
     pub fn drop_lane(&mut self, index: usize) {
         let Some(index) = wrap(&self.lanes, index) else { return };
         let lane = self.lanes.remove(index);
+        while let Some(opening) = self.openings.iter().position(|it| it.lane.id == lane.id) {
+            self.close(opening);
+        }
         for block in &mut self.blocks {
             if matches!(&block.home, Home::Lane(home) if home.id == lane.id) {
                 block.home = Home::After(lane.record());
@@ -150,7 +165,7 @@ impl Machine<'_> {
         if lane.sort == Sort::Borrowed && self.blocks.iter().any(wrapper_lives) {
             self.lingering.push(lane);
         } else {
-            lane.destroy(&self.sim);
+            lane.destroy();
         }
     }
 }

@@ -1,45 +1,41 @@
-//! The machine's state, its main loop, and what must hold after every operation.
+//! The machine's state and its main loop.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use streampool_pool::{Device, DevicePtr, Error, Pin, Platform, Result};
-use streampool_sim::{Call, Fault, Sim};
+use streampool_pool::{Device, Event, Platform};
+use streampool_sim::{Call, Sim};
 
 use crate::blocks::{Block, Probe};
+use crate::diversion::{diverted, undisturbed};
+use crate::faults::{Faults, Plan};
 use crate::graphs::Family;
 use crate::lanes::Lane;
-use crate::pools::Member;
+use crate::pools::{Member, Pinned};
 use crate::program::{End, MIB, Op, Program, Sort, Without};
+use crate::sharing::Opening;
 
 pub struct Machine<'a> {
     pub program: &'a Program,
     pub sim: Sim,
-    pub platform: Platform,
+    pub faults: Arc<Faults>,
     pub lanes: Vec<Lane>,
     /// Dropped lanes whose borrowed stream must still outlive a buffer.
     pub lingering: Vec<Lane>,
+    pub events: Vec<Event>,
+    /// Dropped pools stay, so a position here names a pool for good.
     pub pools: Vec<Member>,
     pub blocks: Vec<Block>,
     pub pins: Vec<Pinned>,
+    pub openings: Vec<Opening>,
     pub families: Vec<Family>,
     pub probes: Vec<Probe>,
-    /// Failures that had no caller.
-    pub reported: Arc<Mutex<Vec<String>>>,
-    /// The fault for the next call into the pool.
-    pub armed: Option<u64>,
     pub capturing: bool,
-    /// A dropped pool keeps memory that no statistics show.
-    pub dropped_a_pool: bool,
+    /// Some pool is out of sight: dropped before it had a block, never built, or the library's own.
+    pub unseen: bool,
+    /// Some block has been used on another device than its own.
+    pub crossed: bool,
     last_id: usize,
-}
-
-pub struct Pinned {
-    pub _guard: Pin,
-    pub pool: usize,
-    pub ptr: DevicePtr,
-    pub len: usize,
-    pub physical: [Option<usize>; 2],
+    pub platform: Platform,
 }
 
 /// Wraps an index around a list, if the list has anything.
@@ -47,13 +43,45 @@ pub fn wrap<T>(list: &[T], index: usize) -> Option<usize> {
     index.checked_rem(list.len())
 }
 
-pub fn run(program: &Program) {
-    let mut machine = Machine::new(program);
+/// What a run came to.
+#[derive(Clone, Copy, Debug)]
+pub struct Ran {
+    /// Fewer than the program has, if a device was lost.
+    pub operations: usize,
+    pub driver_calls: u64,
+    pub failed_calls: u64,
+}
+
+/// Runs a program, and panics if the library breaks a promise.
+pub fn run(program: &Program) -> Ran {
+    run_auditing(program, 1)
+}
+
+/// The checker and the promises judge every operation, and the books every `interval`th.
+pub fn run_auditing(program: &Program, interval: usize) -> Ran {
+    let run = || execute(program, interval);
+    if program.diverted { diverted(run) } else { undisturbed(run) }
+}
+
+fn execute(program: &Program, interval: usize) -> Ran {
+    let (mut machine, mut operations) = (Machine::new(program), 0);
     for op in &program.ops {
         machine.apply(op);
-        machine.check();
+        operations += 1;
+        if machine.faults.is_lost() {
+            break;
+        }
+        if operations % interval == 0 {
+            machine.audit();
+        }
     }
-    machine.finish();
+    let sim = machine.sim.clone();
+    if machine.faults.is_lost() {
+        machine.outlive_loss()
+    } else {
+        machine.finish()
+    }
+    Ran { operations, driver_calls: sim.total_calls(), failed_calls: sim.failed_calls() }
 }
 
 impl<'a> Machine<'a> {
@@ -71,24 +99,24 @@ impl<'a> Machine<'a> {
             .free_waits(has(Without::WaitingFrees))
             .overcommit(!has(Without::Honesty))
             .build();
-        let (platform, reported) = (sim.platform(), Arc::<Mutex<Vec<_>>>::default());
-        let sink = reported.clone();
-        platform.on_error(move |error| sink.lock().unwrap().push(error.to_string()));
+        let platform = sim.platform();
         let mut machine = Self {
             program,
+            faults: Arc::new(Faults::new(&sim, &platform, !has(Without::DeviceEvents))),
             sim,
             platform,
             lanes: Vec::new(),
             lingering: Vec::new(),
+            events: Vec::new(),
             pools: Vec::new(),
             blocks: Vec::new(),
             pins: Vec::new(),
+            openings: Vec::new(),
             families: Vec::new(),
             probes: Vec::new(),
-            reported,
-            armed: None,
             capturing: false,
-            dropped_a_pool: false,
+            unseen: program.diverted,
+            crossed: false,
             last_id: 0,
         };
         machine.new_pool(program.pool);
@@ -104,14 +132,23 @@ impl<'a> Machine<'a> {
         self.platform.device(index % self.program.devices).unwrap()
     }
 
+    pub fn lacks(&self, capability: Without) -> bool {
+        self.program.without.contains(&capability)
+    }
+
     fn apply(&mut self, op: &Op) {
+        // Inside the others, the machine could not keep its own promises after a loss.
+        self.faults.plan().may_lose = !matches!(
+            op,
+            Op::Capture { .. } | Op::Replay { .. } | Op::Release { .. } | Op::DropLane(_)
+        );
         match *op {
             Op::NewLane(sort, device) => drop(self.new_lane(sort, device)),
             Op::DropLane(lane) => self.drop_lane(lane),
             Op::NewPool(spec) => self.new_pool(spec),
             Op::DropPool(pool) => self.drop_pool(pool),
-            Op::Alloc { pool, lane, size, align, zeroed, make } => {
-                self.alloc(pool, lane, (size, align, zeroed), make);
+            Op::Alloc { pool, lane, size, extra, make } => {
+                self.alloc(pool, lane, size, extra, make)
             }
             Op::Free(block, end) => self.free(block, end),
             Op::Use { block, lane, tell } => self.use_elsewhere(block, lane, tell),
@@ -122,24 +159,62 @@ impl<'a> Machine<'a> {
                     self.use_once(pool, &lane, size);
                 });
             }),
+            Op::OnRecycledHandle { pool, size } => (0..2).for_each(|_| {
+                let device = self.pool(pool).device().ordinal();
+                let lane = self.make_lane(Sort::Bare, device);
+                self.use_once(pool, &lane, size);
+                lane.destroy();
+            }),
             Op::Wait { first, then } => {
                 let (first, then) = (self.lane(first), self.lane(then));
                 then.wait(&first.record());
             }
+            Op::Record(lane) => {
+                let event = self.lane(lane).record();
+                self.events.push(event);
+            }
+            Op::Await { event, lane } => {
+                let lane = self.lane(lane);
+                wrap(&self.events, event).inspect(|&event| lane.wait(&self.events[event]));
+            }
+            Op::Query(event) => {
+                if let Some(event) = wrap(&self.events, event).map(|it| self.events.remove(it)) {
+                    self.faults.insist(|| event.is_complete());
+                    self.faults.dispose(event);
+                }
+            }
+            Op::SetPace(pace) => self.sim.set_pace(pace),
             Op::Steps(steps) => drop(self.sim.step_random(steps)),
             Op::Run(lane) => {
                 let lane = self.lane(lane);
                 assert!(self.sim.run(lane.stream()));
             }
             Op::SyncLane(lane) => self.lane(lane).synchronize(),
-            Op::SyncDevice(device) => self.device(device).synchronize().unwrap(),
+            Op::SyncDevice(device) => {
+                self.faults.attempt(|| self.device(device).synchronize()).unwrap();
+            }
+            Op::Quiesce => self.quiesce(),
+            Op::ResetPeaks(pool) => self.reset_peaks(pool),
             Op::Trim { pool, keep_mib } => self.trim(pool, keep_mib * MIB),
             Op::Limit { pool, mib } => self.set_limit(pool, mib.map(|mib| mib * MIB)),
             Op::Pin(block) => self.pin(block),
-            Op::Unpin(pin) => drop(wrap(&self.pins, pin).map(|pin| self.pins.remove(pin))),
+            Op::Unpin(pin) => {
+                self.faults.dispose(wrap(&self.pins, pin).map(|it| self.pins.remove(it)))
+            }
             Op::AllowPeer(pool) => self.allow_peer(pool),
             Op::Misuse(mistake, at) => self.misuse(mistake, at),
-            Op::Fail(nth) => self.armed = Some(nth),
+            Op::Fail(nth, blow) => self.faults.plan().armed = Some((nth, blow)),
+            Op::Flaky(percent) => self.faults.plan().percent = percent,
+            Op::Lose(device) => {
+                self.sim.lose_device(device % self.program.devices);
+                self.faults.plan().lost = true;
+            }
+            Op::Hint { block, lane, which } => self.hint(block, lane, which),
+            Op::Read(block) => self.read(block),
+            Op::CopyBuffer { to, from } => self.copy(to, from),
+            Op::Rewrap(block) => self.rewrap(block),
+            Op::Share { block, lane, withdraw } => self.share(block, lane, withdraw),
+            Op::Close(opening) => self.close(opening),
             Op::Capture { lane, announce, share, mode, ref body } => {
                 self.capture(lane, announce, share, mode, body);
             }
@@ -148,48 +223,10 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Calls into the pool under the armed fault. A failure that the fault explains is `Ok(None)`.
-    pub fn call<T>(&mut self, call: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        let failed = self.sim.failed_calls();
-        if let Some(nth) = self.armed.take() {
-            // A handle that the driver will not destroy can only be reported, and is then a leak.
-            let spared = |call: &Call| matches!(call, Call::DestroyQueue | Call::DestroyEvent);
-            self.sim
-                .inject(Fault::nth(nth).of(Call::ALL.iter().copied().filter(|call| !spared(call))));
-        }
-        let result = call();
-        self.sim.clear_faults();
-        match result {
-            Err(Error::Driver(_) | Error::OutOfMemory(_)) if self.sim.failed_calls() > failed => {
-                Ok(None)
-            }
-            Err(error) => {
-                // The violation, if there is one, says more.
-                self.sim.check().unwrap();
-                Err(error)
-            }
-            Ok(value) => Ok(Some(value)),
-        }
-    }
-
-    pub fn check(&self) {
-        self.sim.check().unwrap();
-        self.check_pools();
-        for pin in &self.pins {
-            assert_eq!(self.physical_ends(pin.ptr, pin.len), pin.physical, "a pinned page moved");
-        }
-        if self.sim.failed_calls() == 0 {
-            assert_eq!(*self.reported.lock().unwrap(), [""; 0], "a failure with no cause");
-        }
-    }
-
-    pub fn physical_ends(&self, ptr: DevicePtr, len: usize) -> [Option<usize>; 2] {
-        [0, len - 1].map(|offset| self.sim.physical(ptr.offset(offset)))
-    }
-
+    /// Gives everything back, after which nothing may be left but what the driver would not take.
     fn finish(mut self) {
-        self.armed = None;
-        self.pins.clear();
+        self.faults.plan().may_lose = false;
+        self.faults.dispose(std::mem::take(&mut self.pins));
         while !self.families.is_empty() {
             self.release(0, None);
         }
@@ -199,26 +236,31 @@ impl<'a> Machine<'a> {
         while !self.lanes.is_empty() {
             self.drop_lane(0);
         }
-        self.lingering.drain(..).for_each(|lane| lane.destroy(&self.sim));
-        self.sim.run_all();
-        self.platform.devices().iter().for_each(|device| device.synchronize().unwrap());
-        self.check();
+        self.lingering.drain(..).for_each(Lane::destroy);
+        *self.faults.plan() = Plan::default();
+        self.quiesce();
+        self.audit();
         self.probes.iter().for_each(Probe::verify);
-        self.check_emptied();
         let sim = self.sim.clone();
         drop(self);
-        // The pool may finish on a thread of its own.
-        let deadline = Instant::now() + Duration::from_secs(2);
-        while sim.finish().is_err() && sim.check().is_ok() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
+        let (left, refused) = (sim.usage(), [Call::DestroyQueue, Call::DestroyEvent]);
+        match refused.map(|call| sim.failures(call) as usize) {
+            [0, 0] => sim.finish().unwrap(),
+            handles => {
+                sim.check().unwrap();
+                assert_eq!(
+                    ([left.queues, left.events], left.held, left.addresses),
+                    (handles, 0, 0)
+                );
+            }
         }
-        sim.finish().unwrap();
     }
 }
 
 /// A failed run must not leave downloads queued into memory that is about to be freed.
 impl Drop for Machine<'_> {
     fn drop(&mut self) {
+        self.sim.clear_faults();
         self.sim.run_all();
     }
 }

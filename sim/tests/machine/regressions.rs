@@ -5,17 +5,18 @@ use streampool_sim::Pace::*;
 
 use crate::machine::run;
 use crate::program::End::Home;
+use crate::program::Extra::Plain;
 use crate::program::Make::Raw;
 use crate::program::Op::*;
-use crate::program::{Op, PoolSpec, Program};
+use crate::program::{Blow, End, Make, Op, PoolSpec, Program};
 
 fn program(ops: Vec<Op>) -> Program {
-    let pool = PoolSpec::default();
-    Program { seed: 0, pace: Manual, devices: 1, memory_mib: None, without: Vec::new(), pool, ops }
+    let (without, diverted, pool) = Default::default();
+    Program { seed: 0, pace: Manual, devices: 1, memory_mib: None, without, diverted, pool, ops }
 }
 
 fn alloc(lane: usize, size: usize) -> Op {
-    Alloc { pool: 0, lane, size, align: 1, zeroed: false, make: Raw }
+    Alloc { pool: 0, lane, size, extra: Plain, make: Raw }
 }
 
 #[test]
@@ -23,14 +24,37 @@ fn a_host_wait_is_counted_though_the_reclaim_then_fails() {
     let pool = PoolSpec { kind: Host, limit_mib: Some(41), ..PoolSpec::default() };
     for nth in 0..8 {
         let mut ops = vec![alloc(0, 7 << 20), alloc(0, 8 << 20), alloc(0, 7 << 20)];
-        ops.extend([Free(0, Home), Free(0, Home), Fail(nth), alloc(0, 34 << 20)]);
+        ops.extend([Free(0, Home), Free(0, Home), Fail(nth, Blow::Error), alloc(0, 34 << 20)]);
         run(&Program { pace: AtOnce, pool, ..program(ops) });
     }
 }
 
 #[test]
+fn a_failure_during_a_wait_on_a_bare_stream_is_reported_at_once() {
+    use crate::program::Sort::*;
+    for nth in 0..16 {
+        // The new stream asks whether it can have the slot of the queue that is gone.
+        let ops = vec![NewLane(Created, 0), Record(0), NewLane(Bare, 0), DropLane(0)];
+        run(&program([ops, vec![Fail(nth, Blow::Error), Await { event: 0, lane: 0 }]].concat()));
+    }
+}
+
+#[test]
+fn a_failure_while_the_default_queue_is_registered_is_reported_at_once() {
+    use crate::program::Sort::*;
+    run(&program(vec![NewLane(Created, 0), DropLane(0), Fail(0, Blow::Error), NewLane(Legacy, 0)]));
+}
+
+#[test]
+fn a_second_failure_in_a_buffers_drop_is_reported_too() {
+    let buffer = Alloc { pool: 0, lane: 0, size: 4096, extra: Plain, make: Make::Safe };
+    let ops = vec![buffer, Hint { block: 0, lane: 0, which: 0 }, Flaky(100), Free(0, End::Idle)];
+    run(&Program { pool: PoolSpec { kind: Shared, ..PoolSpec::default() }, ..program(ops) });
+}
+
+#[test]
 fn a_small_request_sees_the_room_that_another_pool_made() {
-    let other = Alloc { pool: 1, lane: 0, size: 256, align: 1, zeroed: false, make: Raw };
+    let other = Alloc { pool: 1, lane: 0, size: 256, extra: Plain, make: Raw };
     let ops = vec![NewPool(PoolSpec::default()), alloc(0, 84 << 20), Free(0, Home), other];
     run(&Program { memory_mib: Some(85), ..program(ops) });
 }
@@ -38,9 +62,9 @@ fn a_small_request_sees_the_room_that_another_pool_made() {
 #[test]
 fn a_moved_page_does_not_take_on_its_neighbours_later_fence() {
     use crate::program::{Make::Safe, Sort::*, Tell::Afterwards};
-    let from = |pool, lane, size| Alloc { pool, lane, size, align: 1, zeroed: false, make: Raw };
+    let from = |pool, lane, size| Alloc { pool, lane, size, extra: Plain, make: Raw };
     let small = |pool| from(pool, 0, 256);
-    let safe = Alloc { pool: 0, lane: 0, size: 256, align: 1, zeroed: false, make: Safe };
+    let safe = Alloc { pool: 0, lane: 0, size: 256, extra: Plain, make: Safe };
     let mut ops = vec![DropPool(0), small(0), Free(0, Home), NewPool(PoolSpec::default())];
     ops.extend([from(1, 0, 41 << 20), from(1, 0, 25 << 20), small(0), small(1), small(1)]);
     ops.extend([small(0), Free(5, Home), small(0), DropLane(0), safe]);

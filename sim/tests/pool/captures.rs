@@ -3,7 +3,7 @@
 use streampool_pool::{Backing, GraphMemory, Queue};
 use streampool_sim::{CaptureMode, Graph, Sim};
 
-use crate::{MIB, Rig, stalled};
+use crate::{MIB, Rig, replay, stalled};
 
 const MODES: [CaptureMode; 3] =
     [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
@@ -35,13 +35,13 @@ fn graph_addresses_outlast_canaries_and_trims_until_the_release() {
         let canaries: Vec<_> =
             (0..8).map(|index| (index, rig.alloc_filled(&queue, 8 * MIB, index as u8))).collect();
         rig.drain_and_trim();
-        (0..1000).for_each(|_| graph.replay(&queue));
+        (0..1000).for_each(|_| replay(&graph, &queue));
         rig.assert_intact(&queue, &canaries);
         canaries.into_iter().for_each(|(_, block)| rig.free(&queue, block));
         rig.drain_and_trim();
         assert!(rig.pool.stats().graph_owned >= 8 * MIB);
 
-        graph.replay(&queue);
+        replay(&graph, &queue);
         memory.release(&queue).unwrap();
         assert_eq!(rig.pool.trim(0).unwrap(), 0, "the last replay has not run");
         rig.drain_and_trim();
@@ -55,7 +55,7 @@ fn blocks_are_reused_within_a_capture_and_between_graphs_that_share_memory() {
     let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
     for mode in MODES {
         let body = || (0..10).for_each(|_| _ = rig.cycle(&queue, 64 * MIB));
-        rig.capture(&memory, &queue, mode, body).replay(&queue);
+        replay(&rig.capture(&memory, &queue, mode, body), &queue);
     }
 }
 
@@ -70,7 +70,7 @@ fn no_late_fence_lands_in_a_capture_while_other_threads_use_the_pool() {
             // Only the memory freed before the capture can make up this request.
             std::thread::scope(|scope| drop(scope.spawn(|| rig.cycle(&other, 96 * MIB))));
         });
-        graph.replay(&captured);
+        replay(&graph, &captured);
     }
 }
 
@@ -97,7 +97,7 @@ fn a_block_used_in_a_capture_is_not_reused_while_the_graph_may_touch_it() {
         drop(announcement);
         rig.device.synchronize().unwrap();
         assert!(!rig.alloc(&a, MIB).overlaps(block));
-        graph.replay(stream);
+        replay(&graph, stream);
     }
 }
 
@@ -110,7 +110,7 @@ fn an_unannounced_capture_returns_its_memory_when_the_graph_is_gone() {
     rig.cycle(stream, 8 * MIB);
     let graph = rig.sim.end_capture(stream).unwrap();
     rig.drain_and_trim();
-    graph.replay(stream);
+    replay(&graph, stream);
     drop(graph);
     rig.pool.trim(0).unwrap();
     assert!(rig.sim.usage().held >= 8 * MIB);

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use streampool_pool::backend::DriverErrorKind;
-use streampool_pool::{Backing, Error};
+use streampool_pool::{Backing, Error, Pool};
 use streampool_sim::{Call, Fault, Sim};
 
 use crate::{MIB, Rig, stalled};
@@ -90,6 +90,40 @@ fn a_failure_inside_a_drop_is_reported() {
     rig.sim.inject(Fault::always().of([Call::DestroyQueue]));
     drop(queues);
     assert!(errors.try_recv().unwrap().contains("destroy_queue"));
+
+    // The event outlives the pool's own interest in it.
+    let [queue] = rig.queues();
+    let event = queue.record().unwrap();
+    queue.synchronize().unwrap();
+    queue.synchronize().unwrap();
+    rig.sim.inject(Fault::always().of([Call::DestroyEvent]));
+    drop(event);
+    assert!(errors.try_recv().unwrap().contains("destroy_event"));
+}
+
+#[test]
+fn a_pool_that_can_be_neither_filled_nor_emptied_leaks_nothing() {
+    let sim = Sim::new();
+    let device = sim.platform().device(0).unwrap();
+    sim.inject(Fault::always().of([Call::Map, Call::Release]));
+    assert!(Pool::builder(&device).initial_size(MIB).build().is_err());
+    sim.clear_faults();
+    device.synchronize().unwrap();
+    sim.finish().unwrap();
+}
+
+#[test]
+fn a_lost_peer_keeps_only_the_memory_that_it_used() {
+    let rig = Rig::new(stalled().devices(2), |pool| pool.backing(Backing::Slabs));
+    let ([queue], peer) = (rig.queues(), rig.device.platform().device(1).unwrap());
+    let remote = peer.create_queue().unwrap();
+    let [shared, own] = [(); 2].map(|()| rig.alloc(&queue, 64 * MIB));
+    rig.pool.record_use(&remote, shared.ptr).unwrap();
+    [shared, own].into_iter().for_each(|block| rig.free(&queue, block));
+    rig.sim.lose_device(1);
+    let sim = rig.sim.clone();
+    drop((queue, remote, peer, rig));
+    assert_eq!(sim.usage().held, 64 * MIB);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use streampool_pool::{Arena, Backing, DevicePtr, GraphMemory, On, Queue};
 use streampool_sim::CaptureMode;
 
-use crate::{MIB, Rig, log_uniform, stalled};
+use crate::{MIB, Rig, log_uniform, replay, stalled};
 
 /// An arena on slabs of the rig's pool, whose blocks are told to the checker.
 struct Private<'a> {
@@ -115,7 +115,7 @@ fn captured_and_plain_work_share_an_arena_and_a_captured_use_ends_with_the_relea
     drop(announced);
     memory.release(&a).unwrap();
 
-    graph.replay(&a);
+    replay(&graph, &a);
     rig.device.synchronize().unwrap();
     assert_eq!(private.alloc(&a, 16 * MIB), warm_up);
 }

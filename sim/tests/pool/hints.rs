@@ -54,16 +54,20 @@ fn no_way_of_freeing_leaves_advice_for_the_next_owner() {
         let ([owner, other], bare) = (rig.queues(), rig.sim.create_stream(0));
         let second = rig.device.platform().device(1).unwrap();
         let remote = second.create_queue().unwrap();
+        // SAFETY: the stream outlives the test.
         let bare = unsafe { On::bare(&rig.device, bare) };
         let places = [On::queue(&owner), On::queue(&other), bare, On::no_queue()];
         let advisers = places.map(|on| (&rig.device, on)).into_iter();
         for (device, adviser) in advisers.chain([(&second, On::queue(&remote))]) {
             for freer in places.map(Some).into_iter().chain([None]) {
                 let ptr = rig.pool.alloc_raw(On::no_queue(), SIZE).unwrap();
+                // SAFETY: the block is live, and a pool's.
                 unsafe { device.advise(adviser, ptr, SIZE, FLAGS, &[]) }.unwrap();
                 assert_eq!(rig.advice(ptr, SIZE), FLAGS);
                 match freer {
+                    // SAFETY: the block has no work but the advice.
                     Some(on) => unsafe { rig.pool.free_raw(on, ptr) }.unwrap(),
+                    // SAFETY: as above.
                     None => unsafe { rig.pool.free_idle(ptr) }.unwrap(),
                 }
                 assert_eq!(rig.advice(ptr, SIZE), Advice::empty(), "{adviser:?}, {freer:?}");
@@ -78,6 +82,7 @@ fn undoing_another_queues_advice_holds_up_the_block_but_not_the_freeing_queue() 
     let [owner, other] = rig.queues();
     let buffer = rig.pool.alloc(&owner, SIZE).unwrap();
     let (ptr, hold) = (buffer.ptr(), rig.sim.hold(&other));
+    // SAFETY: the block is live, and a pool's.
     unsafe { rig.device.advise(&other, ptr, SIZE, FLAGS, &[]) }.unwrap();
     drop(buffer);
     owner.synchronize().unwrap();
@@ -154,6 +159,7 @@ fn a_failure_at_any_call_leaks_neither_advice_nor_memory() {
         let buffer = rig.pool.alloc(&owner, SIZE).unwrap();
         let ptr = buffer.ptr();
         rig.sim.inject(Fault::nth(nth));
+        // SAFETY: the block is live, and a pool's.
         _ = unsafe { rig.device.advise(&other, ptr, SIZE, FLAGS, &[]) };
         drop(buffer);
         rig.sim.clear_faults();

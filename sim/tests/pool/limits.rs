@@ -1,5 +1,7 @@
 //! Limits, headroom and drivers that cannot be trusted to refuse.
 
+use std::thread;
+
 use streampool_pool::{Backing, Error};
 use streampool_sim::{Pace, Sim};
 
@@ -99,4 +101,29 @@ fn a_pending_slab_survives_pressure_from_another_queue() {
     // Only a new slab can serve this, so the host must first see the old one finish.
     rig.alloc(&b, 900 * MIB);
     assert!(rig.pool.stats().host_waits > 0);
+}
+
+#[test]
+fn a_busy_queue_cannot_starve_a_request_that_waits_for_its_frees() {
+    let rig = Rig::new(Sim::builder(), |pool| pool.limit(64 * MIB));
+    let [busy] = rig.queues();
+    let mut hold = rig.sim.hold(&busy);
+    rig.cycle(&busy, 64 * MIB);
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| rig.pool.alloc_sync(64 * MIB));
+        // During each of its waits, the queue gets more work, and the memory again if it can.
+        for waits in 0..20 {
+            while rig.sim.host_waits() <= waits && !waiter.is_finished() {
+                thread::yield_now();
+            }
+            let next = rig.sim.hold(&busy);
+            if let Ok(block) = rig.try_alloc(&busy, 64 * MIB) {
+                rig.free(&busy, block);
+            }
+            hold = next;
+        }
+        drop(hold);
+        let buffer = waiter.join().unwrap().unwrap();
+        rig.sim.allocated_sync(buffer.ptr(), buffer.len());
+    });
 }

@@ -1,8 +1,5 @@
 //! The pool's promises and users' reported failures, a named case each, on the simulator.
 
-// Each raw call's promise is what the checker verifies.
-#![allow(clippy::undocumented_unsafe_blocks)]
-
 mod busy;
 mod captures;
 mod faults;
@@ -19,7 +16,7 @@ use streampool_pool::backend::RawQueue;
 use streampool_pool::{
     Device, DevicePtr, Error, On, OutOfMemory, Pool, PoolBuilder, Queue, Result,
 };
-use streampool_sim::{Pace, Sim, SimBuilder, Stream};
+use streampool_sim::{Graph, Pace, Sim, SimBuilder, Stream};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -57,6 +54,7 @@ impl Target for RawQueue {
     where
         Self: 'a,
     {
+        // SAFETY: the simulator checks the handle.
         unsafe { On::bare(device, self) }
     }
 }
@@ -112,6 +110,7 @@ impl Rig {
     fn free(&self, queue: impl Target, block: Block) {
         self.sim.kernel(queue, block.ptr, block.len);
         self.sim.freed(block.ptr);
+        // SAFETY: the checker verifies that the free is ordered after all uses.
         unsafe { self.pool.free_raw(queue.on(&self.device), block.ptr).unwrap() };
     }
 
@@ -124,6 +123,7 @@ impl Rig {
 
     fn alloc_filled(&self, queue: &Queue, len: usize, byte: u8) -> Block {
         let block = self.alloc(queue, len);
+        // SAFETY: the block was just allocated on this queue.
         unsafe { queue.fill(block.ptr, byte, len).unwrap() };
         block
     }
@@ -133,6 +133,7 @@ impl Rig {
     fn assert_filled(&self, queue: &Queue, block: Block, byte: u8) {
         for offset in (0..block.len).step_by(MIB).chain([block.len - 1]) {
             let mut found = [!byte];
+            // SAFETY: callers have ordered the queue after the block's writes.
             unsafe { queue.read(block.ptr.offset(offset), &mut found).unwrap() };
             assert_eq!(found, [byte], "at offset {offset} of {block:?}");
         }
@@ -167,6 +168,12 @@ impl Drop for Rig {
             self.pool.validate().unwrap();
         }
     }
+}
+
+#[track_caller]
+fn replay(graph: &Graph, queue: impl Into<Stream>) {
+    // SAFETY: these tests' graphs fill and copy only device memory.
+    unsafe { graph.replay(queue) }
 }
 
 /// A size whose logarithm is uniform.

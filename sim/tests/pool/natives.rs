@@ -8,7 +8,7 @@ use streampool_pool::{
 };
 use streampool_sim::CaptureMode;
 
-use crate::{MIB, Rig, stalled};
+use crate::{MIB, Rig, replay, stalled};
 
 #[test]
 fn only_an_owned_handle_is_destroyed() {
@@ -17,13 +17,17 @@ fn only_an_owned_handle_is_destroyed() {
     assert_eq!(rig.device.platform().wrap_device(Native::new(name, 0)).unwrap(), rig.device);
     let (queue, event) = (driver.create_queue(Order::InOrder), driver.create_event());
     let (queue, event) = (queue.unwrap(), event.unwrap());
+    // SAFETY: both handles are live.
     unsafe { driver.record(event, queue) }.unwrap();
     let slab = driver.provider(MemorySpec::default()).unwrap().alloc(MIB).unwrap();
     for (ownership, left) in [(Ownership::Borrowed, 1), (Ownership::Owned, 0)] {
         let events = rig.sim.usage().events;
+        // SAFETY: the event is recorded, and is given away only the last time.
         drop(unsafe { rig.device.wrap_event(Native::new(name, event.0), ownership) }.unwrap());
         assert_eq!(rig.sim.usage().events + 1 - events, left);
+        // SAFETY: likewise for the queue.
         let queue = unsafe { rig.device.wrap_queue(queue, ownership, QueueOptions::new()) };
+        // SAFETY: likewise for the slab, which is idle.
         let buffer = unsafe { rig.device.wrap_buffer(slab, ownership, Some(&queue.unwrap())) };
         buffer.unwrap().fill(1).unwrap();
         assert_eq!((rig.sim.usage().queues, rig.sim.usage().slabs), (left, left));
@@ -33,12 +37,14 @@ fn only_an_owned_handle_is_destroyed() {
 /// Shared memory as on a device without concurrent access.
 struct Exclusive(Arc<dyn Provider>);
 
+// SAFETY: it passes on the simulator's memory, and claims less for it.
 unsafe impl Provider for Exclusive {
     fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
         self.0.alloc(size)
     }
 
     unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        // SAFETY: the caller's promises are the same.
         unsafe { self.0.free(ptr, size) }
     }
 
@@ -72,7 +78,7 @@ fn the_host_is_refused_a_graphs_block_until_the_release() {
     let graph = rig.sim.end_capture(&queue).unwrap();
     drop(announced);
     let [elsewhere] = rig.queues();
-    graph.replay(&elsewhere);
+    replay(&graph, &elsewhere);
     assert!(matches!(buffer.bytes(), Err(Error::Misuse(Misuse::HeldByGraph(_)))));
     memory.release(&elsewhere).unwrap();
     assert_eq!(buffer.bytes().unwrap(), [7; 100]);

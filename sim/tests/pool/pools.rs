@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use streampool_pool::{Backing, Pool};
+use streampool_pool::{Backing, Pool, Request};
 use streampool_sim::{Call, Fault};
 
 use crate::{MIB, Rig, stalled};
@@ -13,6 +13,7 @@ use crate::{MIB, Rig, stalled};
 fn a_pointer_query_finds_the_inner_of_two_nested_blocks() {
     let rig = Rig::new(stalled(), |pool| pool);
     let outer = rig.pool.alloc_sync(8 * MIB).unwrap();
+    // SAFETY: the outer block is idle, and outlives the inner pool.
     let inner = unsafe { Pool::builder(&rig.device).over(outer.ptr(), outer.len()) };
     let inner = inner.build().unwrap();
     let block = inner.alloc_sync(1000).unwrap();
@@ -43,11 +44,17 @@ fn a_request_that_can_never_fit_empties_no_pool() {
 
 #[test]
 fn a_trim_that_waits_for_the_device_holds_up_no_other_thread() {
+    trim_beside_another_thread(Request::new(64 * MIB));
+    trim_beside_another_thread(Request::new(64 * MIB).isolated());
+}
+
+fn trim_beside_another_thread(trimmed: Request) {
     let rig = Rig::new(stalled(), |pool| pool.backing(Backing::Slabs));
     let [held, other] = rig.queues();
     let blocks = [(); 2].map(|()| rig.alloc(&other, 64 * MIB));
-    rig.cycle(&held, 64 * MIB);
-    rig.device.synchronize().unwrap();
+    drop(rig.pool.alloc(&held, trimmed).unwrap());
+    // Synchronising the queue or the device would release an isolated block here.
+    held.record().unwrap().synchronize().unwrap();
     thread::scope(|scope| {
         let (hold, (_done, ended)) = (rig.sim.hold(&held), mpsc::channel::<()>());
         // Lets go in the end, so that a failure is not a hang.
@@ -72,4 +79,19 @@ fn a_slab_that_the_driver_will_not_free_stays_in_use() {
     assert!(rig.pool.trim(0).is_err());
     rig.sim.clear_faults();
     assert_eq!(rig.alloc(&queue, 64 * MIB).ptr, block.ptr);
+}
+
+#[test]
+fn an_isolated_slab_that_the_driver_will_not_free_is_not_reused() {
+    let rig = Rig::new(stalled(), |pool| pool.backing(Backing::Slabs));
+    let [queue] = rig.queues();
+    let block = rig.pool.alloc(&queue, Request::new(64 * MIB).isolated()).unwrap();
+    let ptr = block.ptr();
+    drop(block);
+    rig.sim.inject(Fault::always().of([Call::Free]));
+    assert!(rig.device.synchronize().is_err());
+    rig.sim.clear_faults();
+    assert_ne!(rig.alloc(&queue, 64 * MIB).ptr, ptr);
+    rig.drain_and_trim();
+    assert_eq!(rig.sim.usage().held, 64 * MIB);
 }

@@ -16,6 +16,7 @@ fn a_declared_use_on_a_busy_queue_reads_the_old_contents() {
         let block = rig.alloc_filled(&a, 2 * MIB, 1);
         b.wait(&a.record().unwrap()).unwrap();
         let mut seen = 0;
+        // SAFETY: `seen` outlives the copy, which is run below.
         unsafe { rig.sim.driver(0).download(b.raw(), &raw mut seen, block.ptr, 1).unwrap() };
         rig.pool.record_use(&b, block.ptr).unwrap();
         rig.free(&a, block);
@@ -88,6 +89,7 @@ fn a_wait_that_another_thread_adds_during_a_free_does_not_stand_for_a_use() {
         let ready = home.record().unwrap();
         [&shared, &user].iter().for_each(|queue| queue.wait(&ready).unwrap());
         rig.sim.kernel(&user, block.ptr, block.len);
+        // SAFETY: the queue outlives the handle.
         let used = unsafe { On::bare(&rig.device, user.raw()) };
         rig.pool.record_use(used, block.ptr).unwrap();
         let after_use = used.record().unwrap();
@@ -99,6 +101,7 @@ fn a_wait_that_another_thread_adds_during_a_free_does_not_stand_for_a_use() {
         let records = rig.sim.calls(Call::Record);
         rig.sim.freed(block.ptr);
         thread::scope(|scope| {
+            // SAFETY: the queue follows the allocation, and the other use is declared.
             scope.spawn(|| unsafe { rig.pool.free_raw(&shared, block.ptr).unwrap() });
             while rig.sim.calls(Call::Record) == records {
                 thread::yield_now();

@@ -14,11 +14,13 @@ struct Asked(Arc<dyn Driver>, Mutex<Vec<(MemoryKind, bool)>>);
 macro_rules! forward {
     ($($([$unsafe:tt])? $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
         $($unsafe)? fn $name(&self, $($argument: $type),*) -> $output {
+            // SAFETY: the caller's promises are the same.
             $($unsafe)? { self.0.$name($($argument),*) }
         }
     )*};
 }
 
+// SAFETY: every call goes to the simulator.
 unsafe impl Driver for Asked {
     fn provider(&self, spec: MemorySpec) -> DriverResult<Arc<dyn Provider>> {
         self.1.lock().unwrap().push((spec.kind, spec.read_only));
