@@ -10,6 +10,7 @@ mod natives;
 mod order;
 mod pages;
 mod pools;
+mod reports;
 mod threads;
 
 use crate::fixture::Case;
@@ -27,6 +28,7 @@ pub fn all() -> Vec<Case> {
         kinds::all,
         hints::all,
         natives::all,
+        reports::all,
     ];
     modules.into_iter().flat_map(|cases| cases()).collect()
 }

@@ -3,13 +3,19 @@
 mod graphs;
 mod hints;
 mod process;
+mod registration;
 mod sys;
 
 pub use self::sys::Gpu;
 use crate::fixture::Case;
 
 pub fn cases() -> Vec<Case> {
-    process::all().into_iter().chain(graphs::all()).chain(hints::all()).collect()
+    process::all()
+        .into_iter()
+        .chain(graphs::all())
+        .chain(hints::all())
+        .chain(registration::all())
+        .collect()
 }
 
 /// Must be the first thing that `main` does.
@@ -18,4 +24,5 @@ pub fn prepare_process() {
     // SAFETY: there is no other thread yet.
     unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     process::run_if_child();
+    registration::run_if_child();
 }
