@@ -30,6 +30,8 @@ pub(super) struct Shelf {
     /// Ranges up to this epoch stay apart from later ones, so that they can finish sooner.
     pub sealed: u64,
     pub unsealed_bytes: usize,
+    /// Epochs closed early since another queue last asked how far this one has got.
+    pub unasked: u32,
 }
 
 impl Shelf {

@@ -53,7 +53,8 @@ impl Heap {
         self.ranges.shelve(node, fence, false);
         let shelf = self.ranges.shelves[fence.slot.index()].as_mut().expect("it was just shelved");
         shelf.unsealed_bytes += size;
-        if shelf.unsealed_bytes >= bytes {
+        if shelf.unsealed_bytes >= Tuning::eased(bytes, shelf.unasked) {
+            shelf.unasked = shelf.unasked.saturating_add(1);
             (shelf.unsealed_bytes, shelf.sealed) = (0, shelf.newest);
             // Counted here, so that the far more common frees need not be metered.
             self.counts.driver_calls += counting_calls(|| timeline.fence_early(shelf.newest)).1;
@@ -101,7 +102,11 @@ impl Heap {
     pub fn poll_lightly(&mut self, view: &View, size: usize) {
         for fence in self.awaited().iter().filter(|&fence| !view.is_after(fence)) {
             let timeline = self.timelines.get(fence.slot);
-            let held = self.ranges.shelf(fence.slot).map_or(0, |shelf| shelf.bytes);
+            let shelf = self.ranges.shelves.get_mut(fence.slot.index()).and_then(Option::as_mut);
+            let held = shelf.map_or(0, |shelf| {
+                shelf.unasked = 0;
+                shelf.bytes
+            });
             let trifling = timeline.is_contended()
                 && self.ranges.waiting.is_empty()
                 && held < Tuning::worth_asking(size);

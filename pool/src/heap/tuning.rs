@@ -133,6 +133,11 @@ impl Tuning {
         self.epoch_bytes().max(Self::worth_asking(size) / 2).max(held * 2 / 5)
     }
 
+    /// Either of those, after `unasked` events that nobody has looked at: misses have become rare.
+    pub fn eased(bytes: usize, unasked: u32) -> usize {
+        bytes.saturating_mul(1 << (unasked / 4).min(6))
+    }
+
     /// How many free bytes a busy queue must have before a request of `size` asks how far it is.
     pub fn worth_asking(size: usize) -> usize {
         size.saturating_mul(32).min(8 * MIB)

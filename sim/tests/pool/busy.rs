@@ -137,3 +137,15 @@ fn a_lavish_slack_keeps_large_blocks_in_buckets_and_gives_way_under_pressure() {
     assert_eq!(rig.pool.stats().bucket_hits, 27);
     rig.alloc(&b, GIB);
 }
+
+#[test]
+fn a_queue_that_was_once_found_busy_does_not_record_at_every_free_for_ever() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [a, b] = rig.queues();
+    rig.cycle(&a, 64 * MIB);
+    rig.alloc(&b, 64 * MIB);
+    let before = rig.sim.calls(Call::Record);
+    (0..1000).for_each(|_| _ = rig.cycle(&a, 2 * MIB));
+    let events = rig.sim.calls(Call::Record) - before;
+    assert!((1..200).contains(&events), "{events} events");
+}
