@@ -8,8 +8,10 @@ use super::{Change, Groups};
 use crate::replay::Player;
 use crate::trace::Trace;
 
-/// The trace is cut into at most this many stretches. Reading the figures takes time.
-const STRETCHES: usize = 1500;
+/// Reading the figures walks the pool's cached blocks, so the more blocks, the fewer stretches.
+fn stretches(trace: &Trace) -> usize {
+    (30_000_000 / trace.slots()).clamp(200, 1500)
+}
 
 /// The pool after an operation. Calls are totals up to then.
 #[derive(Serialize)]
@@ -90,7 +92,7 @@ pub(super) fn play(
 /// last. So no peak falls between two samples.
 fn turning_points(trace: &Trace) -> Vec<usize> {
     let count = trace.operations().len();
-    let stretch = count.div_ceil(STRETCHES);
+    let stretch = count.div_ceil(stretches(trace));
     let (mut sizes, mut live, mut points) = (vec![0; trace.slots()], 0, vec![count]);
     for (first, operations) in (1..).step_by(stretch).zip(trace.operations().chunks(stretch)) {
         let (mut lowest, mut highest) = ((usize::MAX, first), (0, first));

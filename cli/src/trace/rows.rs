@@ -197,7 +197,8 @@ impl Row<'_> {
         let (digits, radix) = match field {
             b"(nil)" if self.header.format == Format::Rmm => return Ok(0),
             [b'0', b'x' | b'X', digits @ ..] => (digits, 16),
-            digits => (digits, 10),
+            // pandas writes whole numbers so, in a column that has empty cells.
+            [digits @ .., b'.', b'0'] | digits => (digits, 10),
         };
         let parsed = str::from_utf8(digits).ok().and_then(|s| u64::from_str_radix(s, radix).ok());
         parsed.ok_or_else(|| {
