@@ -1,0 +1,178 @@
+"""Captured graphs, and `MemPool`."""
+
+import ctypes
+
+import pytest
+from torch_cases import GIB, MIB, block, filled, holds, like_native, network, on_streampool, torch
+
+
+def captured(body, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        return graph, body()
+
+
+def pool_bytes(pool):
+    return sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(pool))
+
+
+@like_native
+def test_a_graph_keeps_its_memory_until_it_is_gone():
+    x = filled(1)
+    graph, y = captured(lambda: (x + 1) * 2 + block(256 * MIB).zero_()[0])
+    torch.cuda.empty_cache()
+    canaries = [filled(9, 16 * MIB) for _ in range(8)]
+    x.fill_(2)
+    for _ in range(100):
+        graph.replay()
+    assert holds(y, 6)
+    assert all(holds(canary, 9) for canary in canaries)
+    del graph, canaries
+    torch.cuda.empty_cache()
+    assert holds(y, 6)
+    assert torch.cuda.memory_reserved() < 256 * MIB
+
+
+@like_native
+def test_graphs_that_share_a_pool_reuse_its_memory():
+    x = filled(1, 16 * MIB)
+    first, y = captured(lambda: ((x + 1) * 2).sum())
+    before = pool_bytes(first.pool())
+    second, z = captured(lambda: ((x + 2) * 3).sum() - y, pool=first.pool())
+    assert pool_bytes(first.pool()) == before
+    x.fill_(2)
+    first.replay()
+    second.replay()
+    return y.item(), z.item()
+
+
+@like_native
+def test_a_capture_forks_to_other_streams():
+    x, side = filled(1), torch.cuda.Stream()
+
+    def body():
+        shared = x + 1
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10_000_000)
+            result = shared * 3
+        shared.record_stream(side)
+        del shared
+        other = x + 5
+        torch.cuda.current_stream().wait_stream(side)
+        return result + other
+
+    graph, y = captured(body)
+    graph.replay()
+    assert holds(y, 12)
+
+
+@on_streampool
+def test_a_capture_frees_outside_tensors_and_runs_out_unharmed():
+    stream, other = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        outside = [filled(1), filled(2)]
+    outside[0].record_stream(other)
+
+    def body():
+        outside.clear()
+        with pytest.raises(torch.OutOfMemoryError):
+            block(1024 * GIB)
+        with torch.cuda.stream(other):
+            block(512 * MIB)
+        return filled(4)
+
+    graph, y = captured(body, stream=stream)
+    graph.replay()
+    assert holds(y, 4)
+
+
+@like_native
+def test_graphed_callables_train():
+    model, x = network(), torch.randn(64, 256, device="cuda")
+    graphed, losses = torch.cuda.make_graphed_callables(model, (x,)), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = graphed(torch.randn_like(x)).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@like_native
+def test_a_mem_pool_keeps_its_tensors_apart():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        counts = [pool.use_count()]
+        inside, freed = block(1000), block(32 * MIB).data_ptr()
+    torch.cuda.empty_cache()
+    outside = block(32 * MIB)
+    assert outside.data_ptr() != freed
+    with torch.cuda.use_mem_pool(pool):
+        assert block(32 * MIB).data_ptr() == freed
+    counts.append(pool.use_count())
+    segments = sorted((it["total_size"], it["allocated_size"]) for it in pool.snapshot())
+    del inside, outside, pool
+    torch.cuda.empty_cache()
+    return counts, segments, torch.cuda.memory_reserved()
+
+
+@like_native
+def test_mem_pool_options():
+    whole = torch.cuda.MemPool(no_split=True)
+    with torch.cuda.use_mem_pool(whole):
+        kept = [block(4 * MIB), block(4 * MIB)]
+    assert [len(segment["blocks"]) for segment in whole.snapshot()] == [1] * len(kept)
+
+    torch.cuda.set_per_process_memory_fraction(GIB / torch.cuda.mem_get_info()[1])
+    spare = torch.cuda.MemPool(use_on_oom=True)
+    with torch.cuda.use_mem_pool(spare):
+        freed = block(768 * MIB).data_ptr()
+    assert block(512 * MIB).data_ptr() == freed
+
+
+@like_native
+def test_a_mem_pool_draws_on_its_own_allocator():
+    driver, live = ctypes.CDLL("libcuda.so.1"), {}
+    word, pointer = ctypes.c_size_t, ctypes.c_void_p
+
+    @ctypes.CFUNCTYPE(pointer, word, ctypes.c_int, pointer)
+    def alloc(size, device, stream):
+        ptr = pointer()
+        assert driver.cuMemAlloc_v2(ctypes.byref(ptr), word(size)) == 0
+        live[ptr.value] = size
+        return ptr.value
+
+    @ctypes.CFUNCTYPE(None, pointer, word, ctypes.c_int, pointer)
+    def free(ptr, size, device, stream):
+        assert driver.cuMemFree_v2(pointer(ptr)) == 0
+        del live[ptr]
+
+    torch.zeros(1, device="cuda")
+    before = torch.cuda.memory_reserved()
+    allocator = torch._C._cuda_customAllocator(
+        *(ctypes.cast(f, pointer).value for f in (alloc, free))
+    )
+    pool = torch.cuda.MemPool(allocator)
+    with torch.cuda.use_mem_pool(pool):
+        tensor = filled(5, 8 * MIB)
+    assert live == {tensor.data_ptr(): tensor.nbytes}
+    assert torch.cuda.memory_reserved() == before + tensor.nbytes
+    assert holds(tensor, 5)
+    del tensor, pool
+    assert not live
+
+
+@on_streampool
+def test_a_checkpoint_brings_blocks_back_at_their_addresses():
+    graph, outputs = captured(lambda: [filled(1), filled(2, 100)])
+    state = torch._C._cuda_getCheckpointState(0, graph.pool())
+    addresses = {output.data_ptr() for output in outputs}
+    del outputs
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), set())
+    torch._C._cuda_setCheckpointPoolState(0, state, [], [])
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), addresses)
+    _, later = captured(lambda: filled(3), pool=graph.pool())
+    assert later.data_ptr() not in addresses

@@ -1,0 +1,62 @@
+"""Installing: the first build, too late, and the fallback."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import streampool
+import streampool._torch
+from test_torch_streams import survives_a_free_during_its_use
+from torch_cases import GIB, after, block, install, on_streampool, torch
+
+
+def test_processes_that_start_together_build_once(tmp_path):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\necho >> "{tmp_path}/builds"\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    code = """if True:
+        import streampool, torch
+        streampool.install()
+        assert torch.cuda.get_allocator_backend() == "streampool"
+        kept = torch.ones(5, device="cuda")
+        assert kept.sum() == 5"""
+    env = {**os.environ, "CXX": str(compiler), "XDG_CACHE_HOME": str(tmp_path)}
+    runs = [subprocess.Popen([sys.executable, "-c", code], env=env) for _ in range(3)]
+    assert [run.wait(300) for run in runs] == [0, 0, 0]
+    assert (tmp_path / "builds").read_text() == "\n"
+
+
+@on_streampool
+def test_installing_makes_no_driver_call_and_can_be_repeated():
+    not_initialized = 3
+    assert (
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+        == not_initialized
+    )
+    block(1)
+    install()
+
+
+@after(None)
+def test_installing_too_late_is_an_error_that_changes_nothing():
+    block(1)
+    for call in (streampool._torch.check, streampool._torch.install):
+        with pytest.raises(streampool.TooLateError, match="before the first CUDA tensor"):
+            call()
+    assert torch.cuda.get_allocator_backend() == "native"
+
+
+@after(None)
+def test_without_a_compiler_the_hook_serves_with_one_warning():
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(CXX="no-such-compiler", XDG_CACHE_HOME=cache)
+        with pytest.warns(RuntimeWarning, match="statistics.*no-such-compiler") as warned:
+            [streampool._torch.install() for _ in range(2)]
+    assert len(warned) == 1
+    assert torch.cuda.get_allocator_backend() == "pluggable"
+    assert survives_a_free_during_its_use(torch.cuda.Stream(), declare=True)
+    with pytest.raises(RuntimeError, match=r"CUDA out of memory\. streampool"):
+        block(1024 * GIB)

@@ -1,0 +1,28 @@
+"""The PyTorch layer compiles, links and installs on each release that `.ci/full` has fetched."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from streampool import _library
+from streampool._torch import _build
+
+RIGS = Path(__file__).parents[2] / ".rigs"
+LOAD = """
+import ctypes, sys, streampool
+*_, layer = map(ctypes.CDLL, sys.argv[1:])
+layer.streampool_torch_layer_install.restype = ctypes.c_bool
+assert layer.streampool_torch_layer_install()
+"""
+
+
+@pytest.mark.parametrize("rig", ["torch-headers", "torch-headers-newest"])
+def test_the_layer_fits(rig, tmp_path, monkeypatch):
+    torch, layer = RIGS / rig / "torch", tmp_path / "layer.so"
+    libraries = [RIGS / "cuda/lib/libcudart.so", torch / "lib/libc10_cuda.so", _library.path()]
+    if not all(library.exists() for library in libraries):
+        pytest.skip("needs .ci/rigs/cuda and .ci/rigs/torch-headers, with and without `newest`")
+    monkeypatch.setenv("CUDA_HOME", str(RIGS / "cuda"))
+    subprocess.run([*_build.command(torch, layer), "-Wall", "-Wextra", "-Werror"], check=True)
+    subprocess.run([sys.executable, "-c", LOAD, *libraries, layer], check=True)
