@@ -38,7 +38,7 @@ def _cuda_headers(torch_dir: Path) -> Path:
     packages = [Path(folder) / "nvidia" for folder in (torch_dir.parent, *sys.path)]
     toolkits = [os.environ.get("CUDA_HOME"), sys.prefix, "/usr/local/cuda", "/usr"]
     roots = [root for folder in packages for root in sorted(folder.glob("cu*"))]
-    for toolkit in map(Path, filter(None, toolkits)):
+    for toolkit in (Path(folder) for folder in toolkits if folder):
         roots += [toolkit, *toolkit.glob("targets/*")]
     for root in roots:
         if (root / "include/cuda_runtime_api.h").exists():
