@@ -35,8 +35,8 @@ def command(torch_dir: Path, output: Path) -> list[str]:
 
 def _cuda_headers(torch_dir: Path) -> Path:
     """Those of the runtime that pip installed for PyTorch, or else of a toolkit."""
-    packages = [Path(folder) / "nvidia" for folder in (torch_dir.parent, *sys.path)]
-    toolkits = [os.environ.get("CUDA_HOME"), sys.prefix, "/usr/local/cuda", "/usr"]
+    packages = [Path(folder) / "nvidia" for folder in (str(torch_dir.parent), *sys.path)]
+    toolkits = [os.environ.get("CUDA_HOME", ""), sys.prefix, "/usr/local/cuda", "/usr"]
     roots = [root for folder in packages for root in sorted(folder.glob("cu*"))]
     for toolkit in (Path(folder) for folder in toolkits if folder):
         roots += [toolkit, *toolkit.glob("targets/*")]
