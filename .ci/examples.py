@@ -38,7 +38,7 @@ NOT_RUN = {
     r"your-program|train\.py|run\.csv": "names a file of the reader's",
     r"^capi/install |^pip install ": "installs; CI does so in a scratch folder",
     r"fuzz run ": "never ends; CI runs it with a time limit",
-    r"^\.ci/(run|full)\b": "is CI",
+    r"^\.ci/(run|full|python|wheels)\b": "is CI",
 }
 
 
