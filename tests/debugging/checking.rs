@@ -148,7 +148,7 @@ fn a_capture_survives_and_its_graph_poisons_nothing() {
         let graph = sim.end_capture(stream).unwrap_or_else(|| panic!("{:?}", sim.check()));
         drop(capture);
 
-        graph.replay(stream);
+        unsafe { graph.replay(stream) };
         rig.device.synchronize().unwrap();
         assert_eq!(read(&beside, weights, 64), [7; 64]);
         unsafe { pool.free_raw(on, output) }.unwrap();

@@ -90,7 +90,7 @@ fn a_capture_survives_and_keeps_its_blocks() {
     drop(capture);
     drop(rig.pool.alloc(&beside, 8).unwrap());
     assert_eq!(sim.held(0, MemoryKind::Device), 1000);
-    graph.replay(&queue);
+    unsafe { graph.replay(&queue) };
     memory.release(&queue).unwrap();
     drop((graph, memory, queue, beside));
     rig.finish();
