@@ -67,9 +67,15 @@ fn a_bucket_is_taken_back_from_a_running_thread() {
 
 #[test]
 fn another_thread_frees_while_the_owner_allocates() {
-    for (pace, freed_on) in [(Pace::Stalled, 0), (Pace::Stalled, 1), (Pace::Prompt, 1)] {
+    for (freed_on, is_habit) in [(0, false), (1, false), (1, true)] {
         explore(3, move || {
-            let rig = Rig::new(pace, 2);
+            let rig = Rig::new(Pace::Stalled, 2);
+            // A queue that has freed another's block before takes a shorter path.
+            if is_habit {
+                let ptr = rig.take(&rig.queues[0]).unwrap();
+                rig.queues[1].wait(&rig.queues[0].record().unwrap()).unwrap();
+                rig.free(&rig.queues[1], ptr);
+            }
             let [cached, ptr] = [(); 2].map(|()| rig.take(&rig.queues[0]).unwrap());
             rig.free(&rig.queues[0], cached);
             rig.queues[1].wait(&rig.queues[0].record().unwrap()).unwrap();

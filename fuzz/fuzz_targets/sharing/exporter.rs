@@ -1,19 +1,18 @@
 //! Any conversation with an exporter that this process makes, among frees and withdrawals. When
 //! it is over, all the memory must come back.
 
-#![no_main]
-
 use std::time::{Duration, Instant};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
-use libfuzzer_sys::fuzz_target;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 use streampool_pool::{Backing, Pool};
+
+use crate::{address, words};
 
 const SIZES: [usize; 3] = [100, 4096, 5 << 20];
 
 #[derive(Arbitrary, Debug)]
-enum Step {
+pub enum Step {
     Open {
         hold: u8,
         block: u8,
@@ -39,12 +38,7 @@ enum Step {
     },
 }
 
-fn words(words: &[usize]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-fuzz_target!(|input: (bool, Vec<Step>)| {
-    let (paged, steps) = input;
+pub fn talk_to(paged: bool, steps: Vec<Step>) {
     let platform = streampool_host::Options::new().memory(64 << 20).platform().unwrap();
     platform.on_error(|_| {});
     let device = platform.device(0).unwrap();
@@ -58,10 +52,8 @@ fuzz_target!(|input: (bool, Vec<Step>)| {
     });
 
     let exporter = u64::from_le_bytes(blocks[0].1.as_bytes()[40..48].try_into().unwrap());
-    let address =
-        SocketAddrUnix::new_abstract_name(format!("streampool-{exporter:016x}").as_bytes());
     let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-    net::connect(&socket, &address.unwrap()).unwrap();
+    net::connect(&socket, &address(exporter)).unwrap();
     // The exporter may have hung up, or stopped reading.
     let send = |bytes: &[u8]| net::send(&socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     // Reads up to the answer for a hold, or to the end.
@@ -103,4 +95,4 @@ fuzz_target!(|input: (bool, Vec<Step>)| {
         pool.trim(0).unwrap();
     }
     pool.validate().unwrap();
-});
+}

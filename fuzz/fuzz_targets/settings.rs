@@ -1,0 +1,88 @@
+//! Any text as a pool's settings. It is refused by name, or the pool then keeps to it.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use libfuzzer_sys::fuzz_target;
+use streampool_pool::{Backing, Device, Error, Pool, PoolBuilder, Result};
+use streampool_sim::Sim;
+
+const MIB: usize = 1 << 20;
+const MEMORY: usize = 64 * MIB;
+
+fuzz_target!(|text: &str| {
+    static UNUSED: LazyLock<Device> = LazyLock::new(|| Sim::new().platform().device(0).unwrap());
+    let parse = |text: &str| Pool::builder(&UNUSED).settings(text);
+    let meaning = |parsed: &Result<PoolBuilder>| format!("{parsed:?}");
+
+    let parsed = parse(text);
+    let spaced = format!(", {} ,", text.replace(',', " ,, "));
+    assert_eq!(meaning(&parse(&spaced)), meaning(&parsed), "spaces and empty items matter");
+    match &parsed {
+        Ok(_) => {}
+        Err(Error::Setting { name, reason }) => {
+            return assert!(text.contains(name) && !reason.is_empty(), "{name}: {reason}");
+        }
+        Err(other) => panic!("{other}"),
+    }
+    assert_eq!(meaning(&parse(&format!("{text},{text}"))), meaning(&parsed));
+
+    let sim = Sim::builder().memory(MEMORY).build();
+    let device = sim.platform().device(0).unwrap();
+    match Pool::builder(&device).settings(text).unwrap().build() {
+        Ok(pool) => exercise(&pool, text),
+        Err(Error::Setting { .. } | Error::OutOfMemory(_)) => {}
+        Err(other) => panic!("{other}"),
+    }
+    device.synchronize().unwrap();
+    drop(device);
+    sim.finish().unwrap();
+});
+
+/// The last value that a name is given.
+fn value<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let mut items = text.rsplit(',').filter_map(|item| item.split_once('='));
+    items.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+}
+
+/// That value, if it is a size in one of the plainest forms.
+fn size(text: &str, name: &str) -> Option<usize> {
+    let value = value(text, name)?;
+    let units = [("KiB", 1 << 10), ("MiB", MIB), ("MB", 1_000_000), ("", 1)];
+    let (digits, unit) =
+        units.iter().find_map(|(end, unit)| Some((value.strip_suffix(end)?, unit)))?;
+    Some(digits.parse::<u32>().ok()? as usize * unit)
+}
+
+fn exercise(pool: &Pool, text: &str) {
+    let is = |name, word: &str| value(text, name).is_some_and(|it| it.eq_ignore_ascii_case(word));
+    let passes_through = is("passthrough", "true");
+    assert_eq!(pool.backing() == Backing::Slabs, is("backing", "slabs") || passes_through);
+    assert_eq!(pool.is_shareable(), is("shareable", "true"));
+    assert!(passes_through || pool.stats().reserved >= size(text, "initial_size").unwrap_or(0));
+
+    let queue = pool.device().create_queue().unwrap();
+    let mut buffers = Vec::new();
+    for (round, len) in
+        [100, 3 * MIB + 1, 5000, 20 * MIB, 9 * MIB, 30 * MIB].into_iter().enumerate()
+    {
+        match pool.alloc(&queue, len) {
+            Ok(mut buffer) => {
+                assert!(buffer.ptr().addr().is_multiple_of(size(text, "alignment").unwrap_or(16)));
+                buffer.fill(1).unwrap();
+                buffers.extend(Some(buffer).filter(|_| round % 2 == 0));
+            }
+            Err(Error::OutOfMemory(_)) => {
+                assert!(["limit", "headroom"].iter().any(|name| value(text, name).is_some()));
+            }
+            Err(other) => panic!("{other}"),
+        }
+    }
+    drop(buffers);
+    pool.device().synchronize().unwrap();
+    pool.validate().unwrap();
+    let stats = pool.stats();
+    assert!(stats.peak_reserved <= size(text, "limit").unwrap_or(MEMORY));
+    assert!(stats.reserved <= size(text, "release_threshold").unwrap_or(MEMORY));
+}
