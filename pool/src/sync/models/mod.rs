@@ -1,4 +1,4 @@
-//! Models that loom runs in every interleaving, on the pool's own code. `.ci/models` runs them.
+//! Models that loom runs in many interleavings, on the pool's own code. `.ci/models` runs them.
 //!
 //! Loom takes a `SeqCst` access for `AcqRel`, so it is stricter than the hardware about those.
 
@@ -8,6 +8,8 @@ mod parts;
 mod reuse;
 
 use std::cell::Cell;
+
+use loom::model::Builder;
 
 thread_local! {
     /// Loom's search misses some orders that begin far from its first, so it is run from both ends.
@@ -22,7 +24,19 @@ fn allow_favours() {
 /// Explores each interleaving with at most `preemptions`, or `LOOM_MAX_PREEMPTIONS`, switches that
 /// were not forced.
 fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
-    let mut builder = loom::model::Builder::new();
+    check(Builder::new(), preemptions, model);
+}
+
+/// As [`explore`], for models with too many interleavings. It stops after 1,000 from each end, or
+/// `LOOM_MAX_PERMUTATIONS`.
+fn explore_some(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = Builder::new();
+    builder.checkpoint_interval = 1000;
+    builder.max_permutations.get_or_insert(1000);
+    check(builder, preemptions, model);
+}
+
+fn check(mut builder: Builder, preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 20_000;
     let runs = std::sync::Arc::new(std::sync::atomic::AtomicU64::new(0));

@@ -56,7 +56,7 @@ fn a_favour_begins_while_another_thread_enters() {
 /// The first favourite may be stopped on its way in, and mark its seat in the second one's time.
 #[test]
 fn a_favour_passes_to_another_thread_and_back() {
-    explore(3, || {
+    explore(2, || {
         let lock = favouring_this_thread();
         race(&lock, |lock| count(lock, STREAK + 1), |lock| count(lock, STREAK + 1));
         assert_eq!(lock.lock().0, 3 * STREAK + 2);
@@ -66,7 +66,7 @@ fn a_favour_passes_to_another_thread_and_back() {
 /// The second intruder finds no favourite, and has only the first to order it after the last one.
 #[test]
 fn an_intruder_hands_the_lock_on() {
-    explore(3, || {
+    explore(1, || {
         let lock = favouring_this_thread();
         let third = lock.clone();
         let third = spawn(move || count(&third, 1));

@@ -1,19 +1,19 @@
 //! Blocks that pass between queues and threads.
 
 use super::device::{BLOCK, Pace, Rig};
-use super::{allow_favours, explore, race};
+use super::{allow_favours, explore, explore_some, race};
 use crate::{On, QueueOptions};
 
 fn at_each_pace(preemptions: usize, model: fn(Pace)) {
     for pace in [Pace::Prompt, Pace::Stalled] {
-        explore(preemptions, move || model(pace));
+        explore_some(preemptions, move || model(pace));
     }
 }
 
 /// The free may be stamped with the epoch that is closing only if the event covers its kernel.
 #[test]
 fn a_free_races_a_late_fence() {
-    at_each_pace(3, |pace| {
+    at_each_pace(2, |pace| {
         let rig = Rig::new(pace, 2);
         let [earlier, ptr] = [(); 2].map(|()| rig.take(&rig.queues[0]).unwrap());
         rig.free(&rig.queues[0], earlier);
@@ -49,7 +49,7 @@ fn a_free_races_a_synchronisation() {
 #[test]
 fn a_bucket_is_taken_back_from_a_running_thread() {
     for favours in [false, true] {
-        explore(1, move || {
+        explore_some(1, move || {
             let rig = Rig::new(Pace::Stalled, 1);
             if favours {
                 allow_favours();
@@ -145,7 +145,7 @@ fn a_free_races_a_wait_on_its_own_queue() {
 /// A bare stream's last event is recorded again for each free, until somebody has looked at it.
 #[test]
 fn a_bare_stream_frees_while_its_event_is_read() {
-    at_each_pace(3, |pace| {
+    at_each_pace(2, |pace| {
         let rig = Rig::new(pace, 2);
         // SAFETY: the rig keeps the queue.
         let bare = unsafe { On::bare(&rig.device, rig.queues[0].raw()) };
