@@ -195,27 +195,23 @@ impl Queue {
         Ok(if len == 0 { Ok(()) } else { work(link.call()) }?)
     }
 
-    fn check_transfer(&self) -> Result<()> {
-        let link = self.0.device.link();
-        link.check_process()?;
-        match link.capture_of(self.raw())? {
-            Some(_) => Err(Misuse::Capturing("copy to or from the host's own memory").into()),
-            None => Ok(()),
-        }
-    }
-
-    /// Runs a copy that borrows host memory, and waits for it.
+    /// Runs a copy that borrows host memory, and waits for it. Sets `stray` if it may still run.
     fn transfer(
         &self,
         len: usize,
+        stray: &mut bool,
         work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
     ) -> Result<()> {
         let link = self.0.device.link();
-        self.check_transfer()?;
+        link.check_process()?;
+        if link.capture_of(self.raw())?.is_some() {
+            return Err(Misuse::Capturing("copy to or from the host's own memory").into());
+        }
         self.enqueue(len, work)?;
         // The borrow must not end while the copy may run, so a failed event is not the last word.
         self.record().and_then(|event| event.synchronize()).inspect_err(|_| {
-            link.reports.report(link.call().synchronize().map_err(Into::into));
+            *stray = link.note(link.call().synchronize()).is_none();
+            link.reports.deliver();
         })
     }
 
@@ -248,7 +244,7 @@ impl Queue {
     pub unsafe fn write(&self, dst: DevicePtr, bytes: &[u8]) -> Result<()> {
         let (src, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the caller vouches for `dst`, and `bytes` is borrowed until the copy is done.
-        self.transfer(len, |driver| unsafe { driver.upload(self.raw(), dst, src, len) })
+        self.transfer(len, &mut false, |driver| unsafe { driver.upload(self.raw(), dst, src, len) })
     }
 
     /// Copies from `src` to `bytes` in queue order, and waits for that.
@@ -259,7 +255,9 @@ impl Queue {
     pub unsafe fn read(&self, src: DevicePtr, bytes: &mut [u8]) -> Result<()> {
         let (dst, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the caller vouches for `src`, and `bytes` is borrowed until the copy is done.
-        self.transfer(len, |driver| unsafe { driver.download(self.raw(), dst, src, len) })
+        self.transfer(len, &mut false, |driver| unsafe {
+            driver.download(self.raw(), dst, src, len)
+        })
     }
 }
 

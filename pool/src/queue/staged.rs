@@ -1,18 +1,29 @@
 //! Copies to and from the host's own memory for safe callers.
 //!
 //! When a wait fails, its copy may still run. So the driver sees only a buffer of ours, which is
-//! then leaked, and never memory whose borrow is about to end.
+//! then kept for good, and never memory whose borrow is about to end.
 
-use std::mem::ManuallyDrop;
+use std::sync::Mutex;
 
 use crate::{DevicePtr, Queue, Result};
 
 /// Small enough to stay in the cache, and large enough to hide the wait for each piece.
 const PIECE: usize = 1 << 20;
 
-fn with_stage(len: usize, copy: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-    let mut stage = ManuallyDrop::new(vec![0; len.min(PIECE)]);
-    copy(&mut stage).map(|()| drop(ManuallyDrop::into_inner(stage)))
+/// Calls `copy` with the offset and the stage of each piece, and a flag to set if it strays.
+fn in_pieces(
+    len: usize,
+    mut copy: impl FnMut(usize, &mut [u8], &mut bool) -> Result<()>,
+) -> Result<()> {
+    static STRAYS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+    let (mut stage, mut stray) = (vec![0; len.min(PIECE)], false);
+    let copied = (0..len.max(1))
+        .step_by(PIECE)
+        .try_for_each(|offset| copy(offset, &mut stage[..PIECE.min(len - offset)], &mut stray));
+    if stray {
+        STRAYS.lock().expect("a push does not panic").push(stage);
+    }
+    copied
 }
 
 impl Queue {
@@ -22,13 +33,12 @@ impl Queue {
     ///
     /// As for [`fill`](Self::fill).
     pub(crate) unsafe fn write_staged(&self, dst: DevicePtr, bytes: &[u8]) -> Result<()> {
-        self.check_transfer()?;
-        with_stage(bytes.len(), |stage| {
-            bytes.chunks(PIECE).zip((0..).step_by(PIECE)).try_for_each(|(piece, offset)| {
-                let stage = &mut stage[..piece.len()];
-                stage.copy_from_slice(piece);
-                // SAFETY: the caller vouches for the range, and an error leaks the stage.
-                unsafe { self.write(dst.offset(offset), stage) }
+        in_pieces(bytes.len(), |offset, stage, stray| {
+            let (dst, len) = (dst.offset(offset), stage.len());
+            stage.copy_from_slice(&bytes[offset..][..len]);
+            // SAFETY: the caller vouches for the range, and the stage outlasts the copy.
+            self.transfer(len, stray, |driver| unsafe {
+                driver.upload(self.raw(), dst, stage.as_ptr(), len)
             })
         })
     }
@@ -39,15 +49,14 @@ impl Queue {
     ///
     /// As for [`fill`](Self::fill).
     pub(crate) unsafe fn read_staged(&self, src: DevicePtr, bytes: &mut [u8]) -> Result<()> {
-        self.check_transfer()?;
-        with_stage(bytes.len(), |stage| {
-            bytes.chunks_mut(PIECE).zip((0..).step_by(PIECE)).try_for_each(|(piece, offset)| {
-                let stage = &mut stage[..piece.len()];
-                // SAFETY: the caller vouches for the range, and an error leaks the stage.
-                unsafe { self.read(src.offset(offset), stage) }?;
-                piece.copy_from_slice(stage);
-                Ok(())
-            })
+        in_pieces(bytes.len(), |offset, stage, stray| {
+            let (src, len) = (src.offset(offset), stage.len());
+            // SAFETY: the caller vouches for the range, and the stage outlasts the copy.
+            self.transfer(len, stray, |driver| unsafe {
+                driver.download(self.raw(), stage.as_mut_ptr(), src, len)
+            })?;
+            bytes[offset..][..len].copy_from_slice(stage);
+            Ok(())
         })
     }
 }
