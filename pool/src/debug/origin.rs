@@ -101,7 +101,9 @@ fn callers(backtrace: &str) -> Vec<String> {
     });
     let is_ours = |frame: &String| {
         let is_c_function = frame.starts_with("streampool_") && !frame.contains("::");
-        is_c_function || is_of(frame, &["streampool_pool::", "streampool_capi::"])
+        // An inlined function has only its short name, and its file in a checkout or a package.
+        let is_inlined = frame.contains("/pool/src/pool/") || frame.contains("/streampool-pool-");
+        is_c_function || is_inlined || is_of(frame, &["streampool_pool::", "streampool_capi::"])
     };
     frames.drain(..frames.iter().rposition(is_ours).map_or(0, |last| last + 1));
     // A stripped library has no names for its own frames.
