@@ -37,7 +37,7 @@ NOT_RUN = {
     r"^STREAMPOOL_REQUIRE=level-zero cargo test|python/benchmarks": "needs a GPU",
     r"your-program|train\.py|run\.csv": "names a file of the reader's",
     r"^capi/install |^pip install ": "installs; CI does so in a scratch folder",
-    r"fuzz run ": "never ends; CI runs it with a time limit",
+    r"^fuzz/run ": "CI runs every target",
     r"^\.ci/(run|full|python|wheels)\b": "is CI",
 }
 
