@@ -88,7 +88,7 @@ pub struct streampool_request_t {
 pub(crate) unsafe fn request_from_c(request: *const streampool_request_t) -> Outcome<Request> {
     // SAFETY: the caller passes such a struct.
     let theirs = unsafe { read_struct(request, "request") }?;
-    let ours = Request::new(theirs.size).align(theirs.alignment.max(1));
+    let ours = Request::new(theirs.size).alignment(theirs.alignment.max(1));
     let ours = if theirs.isolated { ours.isolated() } else { ours };
     Ok(if theirs.zeroed { ours.zeroed() } else { ours })
 }
@@ -125,7 +125,7 @@ pub unsafe extern "C" fn streampool_alloc_bare(
         need!(pool, ptr);
         // SAFETY: the caller's stream is alive for this call.
         let queue = unsafe { streampool_queue_t::bare(pool.device, stream) };
-        let request = Request::new(size).align(alignment.max(1));
+        let request = Request::new(size).alignment(alignment.max(1));
         *ptr = pool.pool.alloc_raw(queue.on(), request)?.as_ptr();
         Ok(())
     })

@@ -122,7 +122,7 @@ pub(crate) unsafe fn builder(
     if let Some(handler) = options.on_out_of_memory {
         let user = DevicePtr::from_ptr(options.user);
         // SAFETY: the caller's function takes its own pointer, on any thread.
-        builder = builder.on_out_of_memory(move |o| unsafe { handler(user.as_ptr(), o.requested) });
+        builder = builder.on_out_of_memory(move |o| unsafe { handler(user.as_ptr(), o.size) });
     }
     Ok(builder)
 }

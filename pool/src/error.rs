@@ -183,9 +183,9 @@ impl Misuse {
 #[non_exhaustive]
 pub struct OutOfMemory {
     /// What was asked for.
-    pub requested: usize,
+    pub size: usize,
     /// In blocks that are not freed.
-    pub live: usize,
+    pub used: usize,
     /// Freed, but work or a graph may still touch it.
     pub pending: usize,
     /// Free, but in pieces that share a page or slab with other memory, or too little.
@@ -206,8 +206,8 @@ pub struct OutOfMemory {
 
 impl OutOfMemory {
     fn remedies(&self) -> Vec<&'static str> {
-        let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.requested) > l);
-        let stranded = self.cached >= self.requested;
+        let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.size) > l);
+        let stranded = self.cached >= self.size;
         let remedies = [
             (true, "free blocks or ask for less"),
             (at_limit, "raise the pool's limit"),
@@ -228,9 +228,9 @@ impl fmt::Display for OutOfMemory {
             f,
             "out of memory: asked for {}; the pool holds {} ({} live, {} pending, {} cached; \
              {} pinned, {} held for graphs, {} exported); limit {}; free on the device {}. Try: {}",
-            size(self.requested),
+            size(self.size),
             size(self.reserved),
-            size(self.live),
+            size(self.used),
             size(self.pending),
             size(self.cached),
             size(self.pinned),

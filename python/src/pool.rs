@@ -65,7 +65,7 @@ fn setting(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<String
 }
 
 fn request(size: usize, alignment: usize, zeroed: bool, isolated: bool) -> Request {
-    let request = Request::new(size).align(alignment);
+    let request = Request::new(size).alignment(alignment);
     match (zeroed, isolated) {
         (_, true) => request.isolated(),
         (true, false) => request.zeroed(),

@@ -108,7 +108,7 @@ impl PooledStream {
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<PooledSlice<T>> {
         // cudarc would panic below on an error that it kept from an earlier drop.
         self.context().bind_to_thread().map_err(failed("CudaContext::bind_to_thread"))?;
-        let request = Request::new(len.saturating_mul(size_of::<T>())).align(align_of::<T>());
+        let request = Request::new(len.saturating_mul(size_of::<T>())).alignment(align_of::<T>());
         // SAFETY: the block has room for `len` elements, and the caller writes them.
         Ok(unsafe { PooledSlice::new(Block::alloc(self, request)?, len) })
     }

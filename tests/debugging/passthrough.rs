@@ -66,7 +66,7 @@ fn a_free_waits_for_declared_uses() {
 fn alignments_limits_and_frees_with_no_queue_work_as_usual() {
     for rig in Rig::both("passthrough=true,limit=8MiB") {
         for align in [1, 512, 4096, 1 << 20] {
-            let request = Request::new(100).align(align);
+            let request = Request::new(100).alignment(align);
             let buffers = [(); 3].map(|()| rig.pool.alloc_sync(request).unwrap());
             assert!(buffers.iter().all(|it| it.ptr().addr().is_multiple_of(align.max(256))));
         }

@@ -99,7 +99,7 @@ impl Actor {
     fn read(&self, name: usize) -> Result<Vec<u8>> {
         let mut bytes;
         if let Some(import) = self.imports.get(&name) {
-            bytes = vec![0; import.size()];
+            bytes = vec![0; import.len()];
             import.read(0, &mut bytes)?;
         } else {
             bytes = vec![0; self.buffers[&name].len()];

@@ -187,7 +187,8 @@ fn isolated_blocks_are_aligned_and_keep_to_the_limit() {
         let queue = device.create_queue().unwrap();
         drop(pool.alloc(&queue, 16 * MIB).unwrap());
         for align in [1, 4096, 8 * MIB].repeat(4) {
-            let buffer = pool.alloc(&queue, Request::new(3 * MIB).align(align).isolated()).unwrap();
+            let buffer =
+                pool.alloc(&queue, Request::new(3 * MIB).alignment(align).isolated()).unwrap();
             assert!(buffer.ptr().addr().is_multiple_of(align));
             let other = pool.alloc(&queue, 256).unwrap();
             let alone = [&buffer, &other].map(|it| sim.footprint([(it.ptr(), it.len())]));

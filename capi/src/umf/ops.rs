@@ -122,7 +122,7 @@ extern "C" fn streampool_umf_aligned_malloc(
     size: usize,
     alignment: usize,
 ) -> *mut c_void {
-    allocating(pool, |pool| pool.alloc(Request::new(size).align(alignment.max(1))))
+    allocating(pool, |pool| pool.alloc(Request::new(size).alignment(alignment.max(1))))
 }
 
 #[unsafe(no_mangle)]

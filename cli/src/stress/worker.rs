@@ -92,7 +92,8 @@ impl<'a> Worker<'a> {
         let len = ((max_size as f64).powf(self.rng.f64()) as usize).clamp(1, max_size);
         let zeroed = self.rng.u8(..10) == 0;
         let alignment = if self.rng.u8(..10) == 0 { 1 << self.rng.u32(..=22) } else { 1 };
-        let request = if alignment > 1 { Request::new(len).align(alignment) } else { len.into() };
+        let request =
+            if alignment > 1 { Request::new(len).alignment(alignment) } else { len.into() };
         let request = if zeroed { request.zeroed() } else { request };
 
         let pool = self.shared.pool;

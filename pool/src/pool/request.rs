@@ -40,7 +40,7 @@ impl Request {
     /// Aligns the block to at least `align`, a power of two.
     #[inline]
     #[must_use]
-    pub const fn align(self, align: usize) -> Self {
+    pub const fn alignment(self, align: usize) -> Self {
         Self { align, ..self }
     }
 

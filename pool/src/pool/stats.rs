@@ -117,17 +117,16 @@ impl Core {
         (budget.peak_used, budget.peak_reserved) = (self.used(), budget.reserved);
     }
 
-    pub(super) fn out_of_memory(&self, requested: usize) -> OutOfMemory {
+    pub(super) fn out_of_memory(&self, size: usize) -> OutOfMemory {
         let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
             self.stats();
         let mut heap = self.heap.lock();
         let provider = heap.provider().cloned();
         let info = provider.and_then(|provider| self.link.note(heap.budget.look(&*provider)));
         let (limit, device_free) = (heap.budget.limit, info.map(|info| info.free));
-        let live = used;
         OutOfMemory {
-            requested,
-            live,
+            size,
+            used,
             pending,
             cached,
             pinned,

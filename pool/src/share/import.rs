@@ -78,7 +78,8 @@ impl Import {
     }
 
     /// The size that the block was asked for with, which is never 0.
-    pub fn size(&self) -> usize {
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
         self.len
     }
 

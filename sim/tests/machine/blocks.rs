@@ -96,7 +96,7 @@ impl Machine<'_> {
         // Host memory is real, and zeroing much of it would take most of a run's time.
         let real = handle.kind() != MemoryKind::Device;
         let (request, align, zeroed) = match extra {
-            Extra::Aligned(align) => (Request::new(len).align(align), align, false),
+            Extra::Aligned(align) => (Request::new(len).alignment(align), align, false),
             Extra::Zeroed if !real || len <= 1 << 16 => (Request::new(len).zeroed(), 1, true),
             Extra::Isolated if !real => (Request::new(len).isolated(), 1, true),
             _ => (Request::new(len), 1, false),

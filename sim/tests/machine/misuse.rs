@@ -22,7 +22,7 @@ impl Machine<'_> {
             (Mistake::DoubleFree, _, Some(ptr)) => free(ptr),
             (Mistake::Overflow, ..) => pool.alloc_raw(lane.on(), usize::MAX).unwrap_err(),
             (Mistake::Alignment, ..) => {
-                pool.alloc_raw(lane.on(), Request::new(1).align(48)).unwrap_err()
+                pool.alloc_raw(lane.on(), Request::new(1).alignment(48)).unwrap_err()
             }
             (Mistake::WrongDevice, ..) if other.device != lane.device => {
                 pool.alloc_raw(other.on(), 1).unwrap_err()

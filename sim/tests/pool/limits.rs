@@ -48,8 +48,8 @@ fn running_out_says_where_the_memory_is() {
     let queues = rig.queues::<4>();
     rig.checkerboard(&queues, 16, 64 * MIB);
     let figures = rig.refusal(&queues[0], 600 * MIB);
-    assert_eq!((figures.requested, figures.live, figures.limit), (600 * MIB, 512 * MIB, Some(GIB)));
-    assert_eq!(figures.live + figures.pending + figures.cached, figures.reserved);
+    assert_eq!((figures.size, figures.used, figures.limit), (600 * MIB, 512 * MIB, Some(GIB)));
+    assert_eq!(figures.used + figures.pending + figures.cached, figures.reserved);
     assert_eq!(figures.device_free, Some(2 * GIB - rig.sim.usage().held));
 }
 

@@ -124,7 +124,7 @@ fn aligned_requests_and_frees_already_waited_for_need_no_search() {
     b.wait(&a.record().unwrap()).unwrap();
     blocks.iter().step_by(2).for_each(|&block| rig.free(&b, block));
     a.wait(&b.record().unwrap()).unwrap();
-    let aligned = || rig.pool.alloc_raw(&a, Request::new(256).align(1024)).unwrap();
+    let aligned = || rig.pool.alloc_raw(&a, Request::new(256).alignment(1024)).unwrap();
     aligned();
 
     let calls = rig.sim.total_calls();

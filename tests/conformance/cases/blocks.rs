@@ -68,7 +68,7 @@ fn any_power_of_two_aligns(t: &Fixture) -> Outcome {
         for size in [100, MIB + 100] {
             // A cached block of the same size must not be handed out as it is.
             lane.free(&pool, lane.alloc(&pool, size));
-            let ptr = lane.alloc(&pool, Request::new(size).align(align));
+            let ptr = lane.alloc(&pool, Request::new(size).alignment(align));
             assert_eq!(ptr.addr() % align, 0, "{size} bytes aligned to {align}");
             lane.fill(ptr, size, byte);
             blocks.push((ptr, size, byte));

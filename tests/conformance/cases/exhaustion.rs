@@ -32,7 +32,7 @@ fn a_limit_is_never_exceeded(t: &Fixture) -> Outcome {
     for size in [2 * MIB, 64 * KIB, 8 * MIB, LIMIT] {
         let blocks: Result<Vec<_>> = (0..LIMIT / size).map(|_| pool.alloc(&queue, size)).collect();
         let _blocks = blocks?;
-        assert_eq!(refused(pool.alloc(&queue, size)).live, LIMIT);
+        assert_eq!(refused(pool.alloc(&queue, size)).used, LIMIT);
     }
     assert_eq!(pool.stats().peak_reserved, LIMIT);
     Ok(())
@@ -54,8 +54,8 @@ fn the_error_explains_itself(t: &Fixture) -> Outcome {
     let (pool, queue) = (t.pool_with(|builder| builder.limit(16 * MIB))?, t.device.create_queue()?);
     let _live = pool.alloc(&queue, 6 * MIB)?;
     let report = refused(pool.alloc(&queue, 12 * MIB));
-    assert_eq!((report.requested, report.live, report.limit), (12 * MIB, 6 * MIB, Some(16 * MIB)));
-    assert_eq!(report.reserved, report.live + report.pending + report.cached);
+    assert_eq!((report.size, report.used, report.limit), (12 * MIB, 6 * MIB, Some(16 * MIB)));
+    assert_eq!(report.reserved, report.used + report.pending + report.cached);
     assert!(report.device_free.is_some_and(|free| free > 0));
     let text = report.to_string().to_lowercase();
     for part in

@@ -72,7 +72,7 @@ fn an_impossible_request(t: &Fixture) -> Outcome {
     let refuse = |request: Request| refusal(&pool, || pool.alloc(&queue, request));
     assert!(matches!(refuse(Request::new(usize::MAX)), Misuse::SizeOverflow(_)));
     for align in [0, 3, 768] {
-        let misuse = refuse(Request::new(KIB).align(align));
+        let misuse = refuse(Request::new(KIB).alignment(align));
         assert!(matches!(misuse, Misuse::BadAlignment(given) if given == align));
     }
     Ok(())
