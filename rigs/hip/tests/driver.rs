@@ -276,8 +276,7 @@ fn a_graph_is_gone_after_its_last_replay_and_never_after_a_failure() {
         let (attached, told) = watch();
         let graph = sim().end_capture(queue).unwrap();
         let hold = sim().hold(queue);
-        // SAFETY: the graph touches only device memory.
-        unsafe { graph.replay(queue) };
+        graph.replay(queue);
         drop(graph);
         assert_eq!(told.try_recv(), Err(TryRecvError::Empty));
         drop(hold);
