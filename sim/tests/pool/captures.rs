@@ -1,7 +1,7 @@
 //! Allocating and freeing around graph capture.
 
-use streampool_pool::{Backing, GraphMemory, Queue};
-use streampool_sim::{CaptureMode, Graph, Sim};
+use streampool_pool::{Backing, GraphMemory, Ownership, Queue, QueueOptions};
+use streampool_sim::{Call, CaptureMode, Graph, Sim};
 
 use crate::{MIB, Rig, replay, stalled};
 
@@ -127,4 +127,47 @@ fn running_out_during_a_capture_leaves_it_valid() {
         rig.cycle(&queue, 200 * MIB);
         rig.capture(&memory, &queue, CaptureMode::Global, || drop(rig.refusal(&queue, 300 * MIB)));
     }
+}
+
+#[test]
+fn running_out_beside_an_unannounced_capture_leaves_it_valid() {
+    let rig = Rig::new(stalled(), |pool| pool.limit(64 * MIB));
+    let [captured, other] = [(); 2].map(|()| rig.sim.create_stream(0));
+    let block = rig.alloc(captured, 64 * MIB);
+    rig.sim.begin_capture(captured, CaptureMode::Global);
+    // This free wants an event on the whole device, which would end the capture.
+    rig.free(captured, block);
+    rig.refusal(other, 64 * MIB);
+    assert!(rig.sim.end_capture(captured).is_some());
+}
+
+#[test]
+fn a_wrapper_that_is_dropped_in_a_capture_records_nothing_there() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let ([origin], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+    let (stream, options) = (rig.sim.create_stream(0), QueueOptions::new());
+    // SAFETY: the stream outlives the wrapper, and its capture is announced.
+    let wrapper = unsafe { rig.device.wrap_queue(stream, Ownership::Borrowed, options) }.unwrap();
+    rig.cycle(&wrapper, 8 * MIB);
+    let announced = memory.announce(&origin).unwrap();
+    rig.sim.begin_capture(stream, CaptureMode::Global);
+    let records = rig.sim.calls(Call::Record);
+    drop(wrapper);
+    assert_eq!(rig.sim.calls(Call::Record), records);
+    assert!(rig.sim.end_capture(stream).is_some());
+    drop(announced);
+    rig.alloc(&origin, 8 * MIB);
+}
+
+#[test]
+fn a_free_in_a_capture_also_waits_for_the_work_before_it() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [captured, other] = [(); 2].map(|()| rig.sim.create_stream(0));
+    let block = rig.alloc(captured, 8 * MIB);
+    rig.sim.begin_capture(captured, CaptureMode::Global);
+    rig.free(captured, block);
+    // The graph goes with no replay, so nothing else shows that the first kernel has run.
+    drop(rig.sim.end_capture(captured));
+    rig.sim.tick();
+    assert!(!rig.alloc(other, 8 * MIB).overlaps(block));
 }

@@ -134,3 +134,26 @@ fn aligned_requests_and_frees_already_waited_for_need_no_search() {
     }
     assert_eq!(rig.sim.total_calls(), calls);
 }
+
+#[test]
+fn a_use_with_no_late_fences_gets_its_event_at_the_free() {
+    let rig = Rig::new(stalled(), |pool| pool.limit(2 * MIB));
+    let [home] = rig.queues();
+    let user = rig.device.create_queue_with(QueueOptions::new().late_fences(false)).unwrap();
+    let block = rig.alloc(&home, 2 * MIB);
+    rig.pool.record_use(&user, block.ptr).unwrap();
+    rig.free(&home, block);
+    // A collective that waits for `home`, and that a late event would sit behind.
+    let _collective = rig.sim.hold(&user);
+    rig.alloc(&home, 2 * MIB);
+    assert!(rig.sim.run(&home), "deadlock");
+}
+
+#[test]
+fn a_stalled_queues_events_stay_few_and_are_seldom_polled() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [queue] = rig.queues();
+    (0..2000).for_each(|_| drop(queue.record().unwrap()));
+    assert!(rig.sim.usage().events <= 300, "{:?}", rig.sim.usage());
+    assert!(rig.sim.calls(Call::IsComplete) <= 100);
+}
