@@ -282,7 +282,7 @@ extern "C" C10_EXPORT bool streampool_torch_layer_install() {
     if (get()->initialized()) return false;
     static CUDAAllocator *ours = new Allocator;
     allocator.store(ours);
-    // `torch.accelerator` and storages look here instead.
-    c10::SetAllocator(c10::kCUDA, ours);
+    // `torch.accelerator` and storages look here instead, where the highest priority wins.
+    c10::SetAllocator(c10::kCUDA, ours, UINT8_MAX);
     return true;
 }
