@@ -1,7 +1,5 @@
 //! What is particular to the OpenCL back end. The conformance suite has the rest.
 
-#![allow(clippy::undocumented_unsafe_blocks, reason = "every handle is the test's own, and live")]
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,6 +27,7 @@ impl Own {
         let found = streampool_opencl::platform()?.device(0)?;
         let id = found.dyn_driver().natives().unwrap().device();
         let context = Context::from_device(&opencl3::device::Device::new(id as _))?;
+        // SAFETY: the context is live, and `Own` drops the device first.
         let device = unsafe { streampool_opencl::platform_over(context.get()) }?.device(0)?;
         Ok(Self { device, context })
     }
@@ -50,6 +49,7 @@ impl Own {
     fn hold(&self, queue: RawQueue) -> Event {
         let gate = self.gate();
         Event::new(
+            // SAFETY: callers pass a live queue, and the list is the one gate.
             unsafe { enqueue_barrier_with_wait_list(queue.0 as _, 1, &gate.get()) }.unwrap(),
         );
         gate
@@ -57,6 +57,7 @@ impl Own {
 
     fn mark(&self, queue: RawQueue) -> Outcome<RawEvent> {
         let event = self.driver().create_event()?;
+        // SAFETY: the event is new, and callers pass a live queue.
         unsafe { self.driver().record(event, queue) }?;
         Ok(event)
     }
@@ -64,6 +65,7 @@ impl Own {
     /// Reads a slab through a queue of its own.
     fn read(&self, slab: DevicePtr) -> Outcome<Vec<u8>> {
         let ((queue, raw), mut bytes) = (self.queue()?, vec![0; SIZE]);
+        // SAFETY: callers pass a whole slab, and `bytes` outlasts the copy.
         unsafe { self.driver().download(raw, bytes.as_mut_ptr(), slab, SIZE) }?;
         queue.finish()?;
         Ok(bytes)
@@ -86,6 +88,7 @@ impl Own {
     /// Whether the event is still pending after a time in which free work would have run.
     fn is_stuck(&self, event: RawEvent) -> bool {
         std::thread::sleep(Duration::from_millis(50));
+        // SAFETY: callers pass an event that they have not destroyed.
         !unsafe { self.driver().is_complete(event) }.unwrap()
     }
 }
@@ -101,6 +104,7 @@ macro_rules! tests {
         fn $name() -> Outcome {
             let $own = Own::new()?;
             let $driver = $own.driver();
+            // SAFETY: each test passes only its own live handles and slabs.
             unsafe { $body };
             Ok(())
         }

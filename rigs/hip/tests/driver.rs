@@ -1,7 +1,5 @@
 //! What is particular to the HIP back end. The conformance suite has the rest.
 
-#![allow(clippy::undocumented_unsafe_blocks, reason = "every handle is the test's own, and live")]
-
 use std::sync::mpsc::{self, TryRecvError};
 use std::sync::{Mutex, PoisonError};
 
@@ -33,6 +31,7 @@ fn on(
     let driver = device.dyn_driver();
     let queue = driver.create_queue(Order::InOrder).unwrap();
     let result = test(driver, queue);
+    // SAFETY: it was made above, and no test destroys it.
     unsafe { driver.destroy_queue(queue) }.and_then(|()| driver.synchronize()).unwrap();
     verdict().unwrap();
     result.unwrap();
@@ -49,6 +48,7 @@ fn with_slab(
     let ptr = provider.alloc(SIZE)?;
     test(ptr)?;
     driver.synchronize()?;
+    // SAFETY: it is the whole slab, and the device is idle.
     unsafe { provider.free(ptr, SIZE) }
 }
 
@@ -68,11 +68,13 @@ fn devices_are_described() {
 
 #[test]
 fn streams_have_ids_only_where_the_runtime_has_them() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<6, 3>(), 0, |driver, queue| unsafe {
         assert_eq!(driver.identify(queue)?, Identity::Unknown);
         assert_eq!(driver.identify(RawQueue(0))?, Identity::Legacy);
         Ok(())
     });
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<7, 1>(), 0, |driver, queue| unsafe {
         assert!(matches!(driver.identify(queue)?, Identity::Unique(_)));
         Ok(())
@@ -81,6 +83,7 @@ fn streams_have_ids_only_where_the_runtime_has_them() {
 
 #[test]
 fn default_streams_are_those_of_the_device() {
+    // SAFETY: the handles and memory are the test's own or default ones, and are live.
     on(platform::<7, 1>(), 1, |driver, _| unsafe {
         let event = driver.create_event()?;
         for (raw, fencing) in
@@ -100,6 +103,7 @@ fn default_streams_are_those_of_the_device() {
 
 #[test]
 fn a_busy_stream_is_destroyed_once_it_is_idle() {
+    // SAFETY: the handles and memory are the test's own or default ones, and are live.
     on(platform::<6, 3>(), 0, |driver, _| unsafe {
         let (busy, event) = (driver.create_queue(Order::InOrder)?, driver.create_event()?);
         let hold = sim().hold(busy);
@@ -133,6 +137,7 @@ fn exhaustion_is_an_error_that_leaves_no_trace() {
 
 #[test]
 fn foreign_memory_of_each_kind_is_described_and_freed() {
+    // SAFETY: the handles and memory are the test's own or default ones, and are live.
     on(platform::<7, 1>(), 1, |driver, _| unsafe {
         let natives = driver.natives().unwrap();
         assert_eq!(natives.device(), 1);
@@ -151,6 +156,7 @@ fn foreign_memory_of_each_kind_is_described_and_freed() {
 
 #[test]
 fn an_imported_event_is_destroyed_only_if_owned() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<7, 1>(), 0, |driver, queue| unsafe {
         let (natives, event) = (driver.natives().unwrap(), driver.create_event()?);
         let hold = sim().hold(queue);
@@ -201,6 +207,7 @@ fn pages_are_opt_in_and_need_the_device_and_hip_6_2() {
 
 #[test]
 fn each_flag_of_advice_is_applied_and_cleared_or_lacking() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<7, 1>(), 1, |driver, queue| unsafe {
         let hints = driver.hints().unwrap();
         let lacking = Advice::SET_NON_ATOMIC_MOSTLY
@@ -243,6 +250,7 @@ fn a_device_that_cannot_migrate_lacks_every_hint() {
 
 #[test]
 fn an_earlier_event_is_left_alone_while_its_stream_captures() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<6, 3>(), 0, |driver, queue| unsafe {
         let event = driver.create_event()?;
         driver.record(event, queue)?;
@@ -257,6 +265,7 @@ fn an_earlier_event_is_left_alone_while_its_stream_captures() {
 
 #[test]
 fn a_graph_is_gone_after_its_last_replay_and_never_after_a_failure() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<7, 1>(), 0, |driver, queue| unsafe {
         let captures = driver.captures().unwrap();
         let watch = || {
@@ -287,6 +296,7 @@ fn a_graph_is_gone_after_its_last_replay_and_never_after_a_failure() {
 
 #[test]
 fn graphs_are_not_trusted_before_hip_6_2() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<6, 1>(), 0, |driver, queue| unsafe {
         let refused = driver.captures().unwrap().on_graph_gone(queue, Box::new(|| ()));
         assert_eq!(refused.unwrap_err().kind, DriverErrorKind::Unsupported);
@@ -305,13 +315,15 @@ fn a_pool_serves_a_capture_on_a_stream_with_earlier_frees() -> streampool_pool::
     ] {
         let device = platform.device(0)?;
         let (pool, queue) = (Pool::builder(&device).build()?, device.create_queue()?);
-        let on =
-            if announce { On::queue(&queue) } else { unsafe { On::bare(&device, queue.raw()) } };
+        // SAFETY: `queue` outlives every call that takes it.
+        let bare = unsafe { On::bare(&device, queue.raw()) };
+        let on = if announce { On::queue(&queue) } else { bare };
         let scratch = || {
             let ptr = pool.alloc_raw(on, SIZE)?;
             sim().allocated(queue.raw(), ptr, SIZE);
             sim().kernel(queue.raw(), ptr, SIZE);
             sim().freed(ptr);
+            // SAFETY: the block's one kernel is on that queue.
             unsafe { pool.free_raw(on, ptr) }
         };
         scratch()?;

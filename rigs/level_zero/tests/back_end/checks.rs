@@ -32,6 +32,7 @@ fn the_loader_reports_a_bad_argument() {
 fn the_driver_reports_an_early_reset() {
     expect_complaint("may still signal the event", |_, user| {
         let (event, _) = user.signal(user.list(0).0);
+        // SAFETY: the event is live. The test driver refuses the reset, and touches nothing.
         unsafe { user.api.zeEventHostReset(event) }.unwrap_err();
     });
 }
@@ -41,6 +42,7 @@ fn the_driver_reports_an_early_reset() {
 fn the_simulator_reports_an_overcommit() {
     expect_complaint("Overcommit", |_, user| {
         let slabs: Vec<_> = (0..8).map(|_| user.alloc(4 * crate::GIB).unwrap()).collect();
+        // SAFETY: each is a whole allocation that no work has used.
         slabs.into_iter().for_each(|ptr| unsafe { user.api.zeMemFree(user.context, ptr) }.unwrap());
         user.destroy();
     });

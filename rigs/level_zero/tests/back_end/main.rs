@@ -1,6 +1,4 @@
 //! The Level Zero back end, through the real loader, over the test driver.
-// Each test passes handles that it made itself, and the test driver checks them all.
-#![allow(clippy::undocumented_unsafe_blocks)]
 
 /// Defines tests that each run in a process of their own, over a driver with the given settings.
 macro_rules! rig_tests {
@@ -10,6 +8,7 @@ macro_rules! rig_tests {
         #[allow(unused_unsafe)]
         fn $name() {
             use streampool_level_zero_rig::{Config, run};
+            // SAFETY: each test passes handles that it made itself, which the test driver checks.
             run(Config { $($field: $value,)* ..Config::default() }, |$rig| unsafe { $body });
         }
     )*};
@@ -60,21 +59,25 @@ impl<'a> List<'a> {
 
     fn record(&self) -> Mark<'a> {
         let mark = Mark { device: self.device, raw: self.device.create_event().unwrap() };
+        // SAFETY: a handle lives as long as its wrapper.
         unsafe { self.device.record(mark.raw, self.raw) }.unwrap();
         mark
     }
 
     fn wait(&self, mark: &Mark) {
+        // SAFETY: a handle lives as long as its wrapper.
         unsafe { self.device.wait(self.raw, mark.raw) }.unwrap();
     }
 
     fn finish(&self) {
+        // SAFETY: a handle lives as long as its wrapper.
         unsafe { self.device.synchronize_event(self.record().raw) }.unwrap();
     }
 }
 
 impl Drop for List<'_> {
     fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
         unsafe { self.device.destroy_queue(self.raw) }.unwrap();
     }
 }
@@ -87,12 +90,14 @@ struct Mark<'a> {
 
 impl Mark<'_> {
     fn is_complete(&self) -> bool {
+        // SAFETY: a handle lives as long as its wrapper.
         unsafe { self.device.is_complete(self.raw) }.unwrap()
     }
 }
 
 impl Drop for Mark<'_> {
     fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
         unsafe { self.device.destroy_event(self.raw) }.unwrap();
     }
 }

@@ -23,6 +23,7 @@ impl User {
         let api = Api::get().unwrap();
         let flags = ZE_INIT_DRIVER_TYPE_FLAG_GPU;
         let mut gpus = ze_init_driver_type_desc_t { flags, ..Default::default() };
+        // SAFETY: the handles are live, and each pointer is to a local of the call's type.
         unsafe {
             let driver = output(|out| api.zeInitDrivers(&mut 1, out, &mut gpus));
             let device = output(|out| api.zeDeviceGet(driver, &mut 1, out));
@@ -41,6 +42,7 @@ impl User {
     pub fn list(&self, flags: u32) -> ze_command_list_handle_t {
         let mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS;
         let desc = ze_command_queue_desc_t { ordinal: 1, flags, mode, ..Default::default() };
+        // SAFETY: the handles are live, and each pointer is to a local of the call's type.
         output(|out| unsafe {
             self.api.zeCommandListCreateImmediate(self.context, self.device, &desc, out)
         })
@@ -48,6 +50,7 @@ impl User {
 
     pub fn alloc(&self, size: usize) -> DriverResult<*mut void> {
         let (desc, mut ptr) = (Default::default(), null_mut());
+        // SAFETY: the handles are live, and each pointer is to a local of the call's type.
         unsafe { self.api.zeMemAllocDevice(self.context, &desc, size, 0, self.device, &mut ptr)? };
         Ok(ptr)
     }
@@ -58,6 +61,7 @@ impl User {
         let pool = ze_event_pool_desc_t { flags, count: 1, ..Default::default() };
         let event = ze_event_desc_t { signal: scope, wait: scope, ..Default::default() };
         let (api, list) = (self.api, ze_command_list_handle_t(list));
+        // SAFETY: the handles are live, and each pointer is to a local of the call's type.
         unsafe {
             let pool = output(|out| api.zeEventPoolCreate(self.context, &pool, 0, null_mut(), out));
             let event = output(|out| api.zeEventCreate(pool, &event, out));
@@ -67,6 +71,7 @@ impl User {
     }
 
     pub fn destroy(self) {
+        // SAFETY: the context is ours, and is not used again.
         unsafe { self.api.zeContextDestroy(self.context) }.unwrap();
     }
 }
