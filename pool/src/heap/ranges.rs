@@ -24,6 +24,8 @@ pub(crate) struct Taken {
 pub(super) struct Shelf {
     pub bins: [Bins; 2],
     pub bytes: usize,
+    /// About how many of those were clean until a neighbour took them in. Nobody waits for these.
+    pub absorbed: usize,
     /// No range here has an earlier epoch, and none has a later one.
     pub oldest: u64,
     pub newest: u64,
@@ -102,6 +104,7 @@ impl Ranges {
         let bins = match shelves.get_mut(slot.index()) {
             Some(Some(shelf)) if was_own => {
                 shelf.bytes -= size;
+                shelf.absorbed = shelf.absorbed.min(shelf.bytes);
                 &mut shelf.bins[zone as usize]
             }
             _ => &mut clean[zone as usize],
@@ -138,6 +141,7 @@ impl Ranges {
                 }
                 State::Clean if greedy => {
                     shelf.bytes += nodes[beside].size;
+                    shelf.absorbed += nodes[beside].size;
                     clean[zone].remove(nodes, beside);
                     true
                 }

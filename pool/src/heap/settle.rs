@@ -134,7 +134,8 @@ impl Heap {
             }
         }
         for (slot, epoch) in oldest {
-            ranges.shelves[slot.index()].as_mut().expect("it is stocked").oldest = epoch;
+            let shelf = ranges.shelves[slot.index()].as_mut().expect("it is stocked");
+            (shelf.oldest, shelf.absorbed) = (epoch, 0);
         }
         let mut simplified = Vec::new();
         for (_, (id, fences)) in &mut ranges.waiting {
@@ -195,9 +196,9 @@ impl Heap {
         let needs_wait = |fence: Fence| !view.is_after(fence);
         let can_wait = |fence: Fence| !self.timelines.get(fence.slot).is_graph();
         let shelved = (self.ranges.stocked())
-            .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf.bytes))
+            .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf))
             .filter(|&(fence, _)| needs_wait(fence) && can_wait(fence))
-            .map(|(_, bytes)| bytes);
+            .map(|(_, shelf)| shelf.bytes.saturating_sub(shelf.absorbed));
         let parked = (self.ranges.waiting.iter())
             .filter(|(_, (_, fences))| fences.iter().any(needs_wait) && fences.iter().all(can_wait))
             .map(|(_, (id, _))| self.ranges[*id].size);

@@ -149,3 +149,13 @@ fn a_queue_that_was_once_found_busy_does_not_record_at_every_free_for_ever() {
     let events = rig.sim.calls(Call::Record) - before;
     assert!((1..200).contains(&events), "{events} events");
 }
+
+#[test]
+fn finished_frees_beside_a_small_pending_one_do_not_count_against_the_budget() {
+    let rig = Rig::new(stalled(), |pool| pool.initial_size(GIB).pending_budget(64 * MIB));
+    let [a, b] = rig.queues();
+    rig.cycle(&a, 2 * MIB);
+    rig.cycle(&a, 3 * MIB);
+    rig.alloc(&b, 8 * MIB);
+    assert_eq!(rig.sim.calls(Call::Wait), 0);
+}
