@@ -107,6 +107,19 @@ def test_an_unknown_library_is_named():
         streampool.install("jax")
 
 
+@pytest.mark.parametrize(
+    ("settings", "shareable"),
+    [("", True), ("record=shareable.csv", True), ("slack=0, shareable=false", False)],
+)
+def test_pools_are_made_shareable_for_pytorch_unless_the_user_has_said(python, settings, shareable):
+    code = f"""
+        import streampool._torch
+        streampool._torch.prepare()
+        assert streampool.Device("host").default_pool().shareable is {shareable}
+    """
+    python(code, env={"STREAMPOOL": settings})
+
+
 def test_installing_starts_no_back_end(python):
     python("""
         import os, streampool

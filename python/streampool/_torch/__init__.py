@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import warnings
 
 from .. import _library
@@ -25,7 +26,7 @@ _installed = False
 def prepare() -> None:
     """Makes default pools shareable, as `torch.multiprocessing` needs, unless the user has said."""
     settings = os.environ.get("STREAMPOOL", "")
-    if "shareable" not in settings:
+    if not re.search(r"(^|,)\s*shareable\b", settings):
         os.environ["STREAMPOOL"] = f"shareable=true,{settings}".rstrip(",")
 
 
@@ -61,6 +62,7 @@ def install() -> None:
             raise TooLateError(_TOO_LATE)
         prepare()
         _keep_nccl_off_moving_pages()
+    _forget_pytorchs_backend()
     _installed = True
 
 
@@ -83,6 +85,13 @@ def _install_hook() -> None:
         torch.cuda.change_current_allocator(allocator)
     except RuntimeError as error:
         raise TooLateError(_TOO_LATE) from error
+
+
+def _forget_pytorchs_backend() -> None:
+    """PyTorch reads these at the first tensor, and asserts that they name the allocator in use."""
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
+        if name in os.environ:
+            os.environ[name] = re.sub(r"\bbackend\s*:[^,]*,?", "", os.environ[name]).strip(", ")
 
 
 def _keep_nccl_off_moving_pages() -> None:

@@ -49,6 +49,19 @@ def test_installing_too_late_is_an_error_that_changes_nothing():
     assert torch.cuda.get_allocator_backend() == "native"
 
 
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_it_replaces_a_backend_that_the_environment_names(python, backend):
+    code = """
+        import streampool, torch
+        streampool.install()
+        assert torch.ones(5).pin_memory().cuda().sum() == 5
+        assert torch.cuda.get_allocator_backend() == "streampool"
+        assert torch.cuda.get_per_process_memory_fraction() == 0.5
+    """
+    settings = f"backend:{backend},per_process_memory_fraction:0.5"
+    python(code, env={"PYTORCH_CUDA_ALLOC_CONF": settings})
+
+
 @after(None)
 def test_without_a_compiler_the_hook_serves_with_one_warning():
     with tempfile.TemporaryDirectory() as cache:
