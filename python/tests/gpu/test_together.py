@@ -45,6 +45,36 @@ def test_pytorch_and_cupy_take_turns_with_most_of_the_gpu(python):
     """)
 
 
+@needs("torch", "cupy")
+def test_pytorchs_graph_keeps_cupys_temporaries(python):
+    python("""
+        import streampool, cupy, torch
+        streampool.install()
+        pool = streampool.Device("cuda").default_pool()
+        x, y = torch.ones(2, 1 << 24, device="cuda")
+        source, result = cupy.asarray(x), cupy.asarray(y)
+
+        def step():
+            with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+                cupy.multiply(source + 1, 3, out=result)
+
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        torch.cuda.synchronize()
+        canaries = [torch.full_like(x, 9) for _ in range(4)]
+        x.fill_(2)
+        graph.replay()
+        assert all((canary == 9).all() for canary in canaries)
+        assert (y == 9).all()
+        assert pool.stats().graph_owned >= x.nbytes
+        del graph
+        torch.cuda.empty_cache()
+        assert pool.stats().graph_owned == 0
+    """)
+
+
 @needs("torch", "cupy", "numba", "rmm")
 def test_arrays_stay_valid_in_other_libraries_and_the_exit_is_quiet(python):
     done = python(

@@ -67,6 +67,23 @@ def test_a_capture_forks_to_other_streams():
     assert holds(y, 12)
 
 
+@like_native
+def test_the_next_graph_of_a_pool_reuses_what_another_stream_used():
+    side = torch.cuda.Stream()
+
+    def body():
+        shared = filled(1, 16 * MIB)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            shared += 1
+        shared.record_stream(side)
+        torch.cuda.current_stream().wait_stream(side)
+        return shared.data_ptr()
+
+    first, address = captured(body)
+    assert captured(body, pool=first.pool())[1] == address
+
+
 @on_streampool
 def test_a_capture_frees_outside_tensors_and_runs_out_unharmed():
     stream, other = torch.cuda.Stream(), torch.cuda.Stream()

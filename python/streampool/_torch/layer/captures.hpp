@@ -17,14 +17,11 @@ class Captures {
         // The body of a conditional node is captured inside its graph's capture.
         if (is_capturing(origin)) return;
         streampool_queue_t *queue = nullptr;
-        streampool_graph_memory_t *memory = nullptr;
         streampool_capture_t *announcement = nullptr;
         Capture capture{pool, origin};
         check(source_.wrap(origin, true, &queue));
         capture.queue.reset(queue);
-        check(streampool_graph_memory_create(source_.device, &memory));
-        capture.memory.reset(memory);
-        check(streampool_capture_announce(memory, queue, &announcement));
+        check(streampool_capture_announce(memory_of(pool), queue, &announcement));
         capture.announcement.reset(announcement);
         open_.push_back(std::move(capture));
     }
@@ -36,14 +33,12 @@ class Captures {
 
     // Ends the announcements of finished captures. PyTorch does not always tell of a failed one.
     void sweep() {
-        open_.remove_if([](Capture &capture) {
-            if (!capture.begun || is_capturing(capture.origin)) return false;
-            capture.announcement.reset();
-            // The graph's own memory is its private pool's, so this is only what the capture freed.
-            warn(streampool_graph_memory_release(capture.memory.get(), capture.queue.get()));
-            return true;
-        });
+        open_.remove_if(
+            [](Capture &capture) { return capture.begun && !is_capturing(capture.origin); });
     }
+
+    // No graph of `pool` will be replayed again.
+    void release(MempoolId_t pool) { memories_.erase(pool); }
 
   private:
     struct Capture {
@@ -51,11 +46,23 @@ class Captures {
         cudaStream_t origin;
         bool begun = false;
         OwnedQueue queue = nullptr;
-        Owned<streampool_graph_memory_t, streampool_graph_memory_destroy> memory = nullptr;
         Owned<streampool_capture_t, streampool_capture_end> announcement = nullptr;
     };
 
+    streampool_graph_memory_t *memory_of(MempoolId_t pool) {
+        auto &slot = memories_[pool];
+        if (!slot) {
+            streampool_graph_memory_t *memory = nullptr;
+            check(streampool_graph_memory_create(source_.device, &memory));
+            slot.reset(memory);
+        }
+        return slot.get();
+    }
+
     Source &source_;
+    // What graphs touch outside their private pool, such as another library's temporaries.
+    std::map<MempoolId_t, Owned<streampool_graph_memory_t, streampool_graph_memory_destroy>>
+        memories_;
     std::list<Capture> open_;
 };
 

@@ -182,7 +182,12 @@ class Devices {
             return block.pool == no_pool ? streampool_record_use(queue, ptr)
                                          : device.private_pools.record_use(block.pool, queue, ptr);
         };
+        bool captured = false;
         for (const CUDAStream user : block.users) {
+            if (block.pool != no_pool && device.private_pools.is_captured(user)) {
+                captured = true;
+                continue;
+            }
             Source &source = (*this)[user.device_index()].source;
             // If the stream cannot be named, all of its device's work stands for it. If that fails
             // too, the block is never reused.
@@ -192,6 +197,7 @@ class Devices {
             }
         }
         if (C10_LIKELY(block.pool == no_pool)) return device.source.free(block.stream, ptr);
+        if (captured) return device.private_pools.free_after_capture(block.pool, ptr);
         device.private_pools.free(block.pool, ptr);
     }
 

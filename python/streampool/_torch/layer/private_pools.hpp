@@ -23,7 +23,7 @@ class PrivatePools {
         std::lock_guard lock(mutex_);
         Pool &pool = find(id);
         TORCH_CHECK(pool.users > 0, "the pool has been released already");
-        --pool.users;
+        if (--pool.users == 0) captures_.release(id);
         if (!pool.supplier) shed(id);
     }
 
@@ -45,7 +45,7 @@ class PrivatePools {
     void begin_route(MempoolId_t id, Filter filter) {
         std::lock_guard lock(mutex_);
         TORCH_CHECK(route_to(id) == routes_.end(), "already recording to this pool");
-        captures_.sweep();
+        sweep();
         const cudaStream_t current = c10::cuda::getCurrentCUDAStream(source_.index).stream();
         if (!filter(current)) captures_.expect(id, current);
         retain(id);
@@ -60,7 +60,7 @@ class PrivatePools {
         routes_.erase(route);
         has_routes_ = !routes_.empty();
         captures_.note_begun(id);
-        captures_.sweep();
+        sweep();
     }
 
     // Serves `block` from the pool that its stream is routed to, or returns null if there is none.
@@ -112,11 +112,23 @@ class PrivatePools {
         if (!find(id).supplier) shed(id);
     }
 
+    bool is_captured(CUDAStream user) {
+        std::lock_guard lock(mutex_);
+        return user.device_index() == source_.index && captures_.any() &&
+               is_capturing(user.stream());
+    }
+
+    // For a block that another stream of the capture used. The pool's next graph may have it.
+    void free_after_capture(MempoolId_t id, void *ptr) {
+        std::lock_guard lock(mutex_);
+        put_off_.emplace_back(id, ptr);
+    }
+
     // Gives back the empty slabs of released pools, and says whether there were any. A supplier's
     // wait until here, as natively, since freeing one may block or break a capture.
     bool shed_all() {
         std::lock_guard lock(mutex_);
-        captures_.sweep();
+        sweep();
         bool any = false;
         for (auto pool = pools_.begin(); pool != pools_.end();) any |= shed((pool++)->first);
         return any;
@@ -140,6 +152,15 @@ class PrivatePools {
 
     std::vector<Route>::iterator route_to(MempoolId_t id) {
         return std::ranges::find(routes_, id, &Route::first);
+    }
+
+    void sweep() {
+        captures_.sweep();
+        if (captures_.any()) return;
+        for (const auto &[id, ptr] : std::exchange(put_off_, {})) {
+            // The stream may have work on the block from before the capture too.
+            if (warn(record_use(id, source_.no_queue, ptr))) free(id, ptr);
+        }
     }
 
     // Made on first use, since PyTorch gives a pool its options after making it.
@@ -216,6 +237,7 @@ class PrivatePools {
     std::recursive_mutex mutex_;
     Captures captures_;
     std::map<MempoolId_t, Pool> pools_;
+    std::vector<std::pair<MempoolId_t, void *>> put_off_;
     // The newest that matches a stream wins.
     std::vector<Route> routes_;
 };
