@@ -8,10 +8,10 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import sabotaged
+import tomllib
 from planted import plant
 
 SANITIZERS = ("thread", "address")
