@@ -11,6 +11,7 @@ const POISON: u8 = 0xff;
 
 fn read(queue: &Queue, ptr: DevicePtr, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
+    // SAFETY: callers pass a live block of at least `len` bytes.
     unsafe { queue.read(ptr, &mut bytes) }.unwrap();
     bytes
 }
@@ -25,6 +26,7 @@ fn an_overrun_is_reported_with_its_offset_and_a_full_write_is_not() {
                 let ptr = buffer.ptr();
                 assert_eq!(rig.pool.find(ptr).unwrap().usable_size, size);
                 buffer.fill(1).unwrap();
+                // SAFETY: the overrun stays within the block's guard bytes.
                 past.inspect(|past| unsafe { queue.fill(ptr.offset(size + past), 1, 1) }.unwrap());
                 drop(buffer);
                 queue.synchronize().unwrap();
@@ -43,19 +45,28 @@ fn every_way_to_free_checks_and_poisons() {
         let unordered = QueueOptions::new().order(Order::OutOfOrder);
         let unordered = rig.device.create_queue_with(unordered).unwrap();
         let peer = rig.device.platform().device(1).unwrap().create_queue().unwrap();
+        // SAFETY: `other` outlives the case.
         let bare = unsafe { On::bare(&rig.device, other.raw()) };
         for way in 0..8 {
             let ptr = pool.alloc_raw(if way == 7 { On::no_queue() } else { (&own).into() }, 100);
             let ptr = ptr.unwrap();
+            // SAFETY: the overrun stays within the block's guard bytes.
             unsafe { own.fill(ptr, 1, 101) }.unwrap();
             let written = [own.record().unwrap()];
             match way {
+                // SAFETY: the block was written on this queue.
                 0 => unsafe { pool.free_raw(&own, ptr) },
+                // SAFETY: the free waits for the write.
                 1 => unsafe { pool.free_raw_after(&other, ptr, &written) }.map(drop),
+                // SAFETY: as above.
                 2 => unsafe { pool.free_raw_after(bare, ptr, &written) }.map(drop),
+                // SAFETY: as above.
                 3 => unsafe { pool.free_raw_after(&unordered, ptr, &written) }.map(drop),
+                // SAFETY: as above.
                 4 => unsafe { pool.free_raw_after(&peer, ptr, &written) }.map(drop),
+                // SAFETY: the write has finished.
                 5 => own.synchronize().and_then(|()| unsafe { pool.free_idle(ptr) }),
+                // SAFETY: the free follows all work on the device.
                 _ => unsafe { pool.free_raw(On::no_queue(), ptr) },
             }
             .unwrap();
@@ -76,8 +87,10 @@ fn poison_comes_after_earlier_work_and_before_later_work() {
         let [mut freed, before, after] = [(); 3].map(|()| rig.pool.alloc(&queue, 64).unwrap());
         let ptr = freed.ptr();
         freed.fill(7).unwrap();
+        // SAFETY: the block is live, and only this queue uses it.
         unsafe { queue.copy(before.ptr(), ptr, 64) }.unwrap();
         drop(freed);
+        // SAFETY: the pool keeps the freed block's memory, and this reads its poison on purpose.
         unsafe { queue.copy(after.ptr(), ptr, 64) }.unwrap();
         let mut next = rig.pool.alloc(&queue, 64).unwrap();
         next.fill(9).unwrap();
@@ -96,7 +109,9 @@ fn a_declared_use_is_waited_for_by_neither_the_host_nor_the_freeing_queue() {
     user.wait(&own.record().unwrap()).unwrap();
     let held = sim.hold(&user);
     block.record_use(&user).unwrap();
+    // SAFETY: both blocks are live, and the use is declared.
     unsafe { user.copy(copy.ptr(), ptr, 64) }.unwrap();
+    // SAFETY: the overrun stays within the block's guard bytes.
     unsafe { user.fill(ptr.offset(70), 0, 1) }.unwrap();
     drop(block);
     let mut next = rig.pool.alloc(&own, 64).unwrap();
@@ -118,6 +133,7 @@ fn later_frees_report_an_overrun_with_no_synchronisation() {
     let rig = Rig::stalled(Sim::builder(), CHECK);
     let [queue] = rig.queues();
     let ptr =
+        // SAFETY: the overrun stays within the block's guard bytes.
         rig.pool.alloc(&queue, 10).inspect(|it| unsafe { queue.fill(it.ptr(), 0, 11) }.unwrap());
     let ptr = ptr.map(|buffer| buffer.ptr()).unwrap();
     rig.sim().run_all();
@@ -132,25 +148,31 @@ fn a_capture_survives_and_its_graph_poisons_nothing() {
         let ([queue, beside], sim, pool) = (rig.queues(), rig.sim(), &rig.pool);
         let (memory, raw) = (GraphMemory::new(&rig.device), sim.create_stream(0));
         let stream = if announced { queue.raw() } else { raw };
+        // SAFETY: the stream is never destroyed.
         let on = if announced { On::queue(&queue) } else { unsafe { On::bare(&rig.device, raw) } };
         let weights = pool.alloc_raw(on, 64).unwrap();
         rig.device.synchronize().unwrap();
+        // SAFETY: the block is live, and only this queue uses it.
         unsafe { beside.write(weights, &[7; 64]) }.unwrap();
 
         let capture = announced.then(|| memory.announce(&queue).unwrap());
         sim.begin_capture(stream, CaptureMode::Global);
         let [scratch, output] = [(); 2].map(|()| pool.alloc_raw(on, 64).unwrap());
+        // SAFETY: both blocks are live, and all their work is in the capture or done.
         unsafe { pool.free_raw(on, scratch).and(pool.free_raw(on, weights)) }.unwrap();
         let outside = pool.alloc(&beside, 5).unwrap();
         let overrun = (outside.ptr(), 5, 5);
+        // SAFETY: the overrun stays within the block's guard bytes.
         unsafe { beside.fill(outside.ptr(), 0, 6) }.unwrap();
         drop(outside);
         let graph = sim.end_capture(stream).unwrap_or_else(|| panic!("{:?}", sim.check()));
         drop(capture);
 
+        // SAFETY: the graph touches only device memory, which it still holds.
         unsafe { graph.replay(stream) };
         rig.device.synchronize().unwrap();
         assert_eq!(read(&beside, weights, 64), [7; 64]);
+        // SAFETY: the block is live, and the replay is before this point.
         unsafe { pool.free_raw(on, output) }.unwrap();
         rig.device.synchronize().unwrap();
         assert_eq!(rig.overruns(), [overrun]);
@@ -164,6 +186,7 @@ fn a_wrong_free_poisons_nothing() {
         let [queue] = rig.queues();
         let mut buffer = rig.pool.alloc(&queue, 64).unwrap();
         buffer.fill(7).unwrap();
+        // SAFETY: an interior pointer is refused.
         unsafe { rig.pool.free_raw(&queue, buffer.ptr().offset(8)) }.unwrap_err();
         assert_eq!(read(&queue, buffer.ptr(), 64), [7; 64]);
     }

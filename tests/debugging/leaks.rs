@@ -20,6 +20,7 @@ fn live_blocks_are_listed_at_exit_by_place_and_their_guards_are_checked() {
     let Some(ended) = apart("check=true", || {
         let (pool, queue) = default_pool(MemoryKind::Device);
         let ptrs: Vec<_> = (0..3).map(|_| leak_weights(&pool, &queue)).collect();
+        // SAFETY: the overrun stays within the block's guard bytes.
         unsafe { queue.fill(ptrs[1].offset((1 << 20) + 2), 0, 1) }.unwrap();
         queue.synchronize().unwrap();
         std::mem::forget(pool.alloc(&queue, 100).unwrap());
@@ -54,6 +55,7 @@ fn a_clean_program_says_nothing() {
 fn with_no_handler_an_overrun_is_printed_at_once() {
     let body = || {
         let (pool, queue) = default_pool(MemoryKind::Host);
+        // SAFETY: the overrun stays within the block's guard bytes.
         pool.alloc(&queue, 8).map(|it| unsafe { queue.fill(it.ptr(), 0, 9) }).unwrap().unwrap();
         queue.synchronize().unwrap();
         eprintln!("synchronised");

@@ -1,8 +1,5 @@
 //! Recording, the checking mode and the pass-through mode, on the simulator and the host.
 
-// Raw calls keep their promises or break them on purpose, as each case says.
-#![allow(clippy::undocumented_unsafe_blocks)]
-
 mod checking;
 mod leaks;
 mod passthrough;

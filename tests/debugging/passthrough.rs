@@ -37,6 +37,7 @@ fn a_checker_sees_what_pooling_hides() {
             let [queue] = rig.queues();
             let buffer = rig.pool.alloc(&queue, 1000).unwrap();
             let (ptr, _kept) = (buffer.ptr(), (!after_free).then_some(buffer));
+            // SAFETY: the simulator reports this planted fault, and touches nothing.
             _ = unsafe { queue.fill(ptr, 0, if after_free { 4 } else { 1001 }) };
             rig.sim().run_all();
             assert_eq!(!rig.sim().take_violations().is_empty(), seen, "{settings} {after_free}");
@@ -52,6 +53,7 @@ fn a_free_waits_for_declared_uses() {
         block.fill(7).unwrap();
         user.wait(&own.record().unwrap()).unwrap();
         block.record_use(&user).unwrap();
+        // SAFETY: both blocks are live, and the use is declared.
         unsafe { user.copy(copy.ptr(), block.ptr(), 8 << 20) }.unwrap();
         drop(block);
         let mut last = [0];
@@ -72,6 +74,7 @@ fn alignments_limits_and_frees_with_no_queue_work_as_usual() {
         }
         let ptr = rig.pool.alloc_raw(On::no_queue(), 8 << 20).unwrap();
         assert!(matches!(rig.pool.alloc_sync(1), Err(Error::OutOfMemory(_))));
+        // SAFETY: the block is live, and has no work.
         unsafe { rig.pool.free_idle(ptr) }.unwrap();
         assert_eq!(rig.pool.stats().reserved, 0);
         rig.finish();
@@ -90,6 +93,7 @@ fn a_capture_survives_and_keeps_its_blocks() {
     drop(capture);
     drop(rig.pool.alloc(&beside, 8).unwrap());
     assert_eq!(sim.held(0, MemoryKind::Device), 1000);
+    // SAFETY: the graph touches only device memory, which it still holds.
     unsafe { graph.replay(&queue) };
     memory.release(&queue).unwrap();
     drop((graph, memory, queue, beside));
@@ -104,6 +108,7 @@ fn the_environment_passes_every_kind_through_but_not_the_user_s_memory() {
             let pool = device.default_pool(kind).unwrap();
             let buffer = pool.alloc_sync(5000).unwrap();
             assert_eq!(pool.stats().reserved, 5120);
+            // SAFETY: the buffer outlives the pool over it.
             let over = || unsafe { Pool::builder(&device).over(buffer.ptr(), 5000) };
             over().build().unwrap();
             over().settings("passthrough=true").unwrap().build().unwrap_err();

@@ -39,10 +39,14 @@ fn uses_and_waits_are_recorded_and_failed_calls_are_not() {
         pool.record_use(&b, ptr.offset(50)).unwrap();
         pool.alloc_raw(&a, 1 << 50).unwrap_err();
         pool.alloc_raw(&a, 0).unwrap();
+        // SAFETY: an interior pointer is refused.
         unsafe { pool.free_raw(&a, ptr.offset(1)).unwrap_err() };
+        // SAFETY: the block is live, and has no work.
         unsafe { pool.free_raw(&a, ptr).unwrap() };
+        // SAFETY: a second free is refused.
         unsafe { pool.free_raw(&a, ptr).unwrap_err() };
         let (ptr, ready) = pool.alloc_raw_after(&b, 200, &[]).unwrap();
+        // SAFETY: the free waits for the allocation.
         unsafe { pool.free_raw_after(&a, ptr, &[ready]).unwrap() };
     });
 }
@@ -78,7 +82,9 @@ fn every_sort_of_queue_has_its_stream() {
     expect("record=run.csv", rows, || {
         let rig = rig();
         let (device, pool, sim) = (&rig.device, &rig.pool, rig.sim());
+        // SAFETY: the block is fresh.
         let cycle = |on: On| unsafe { pool.free_raw(on, pool.alloc_raw(on, 8).unwrap()) }.unwrap();
+        // SAFETY: the stream is never destroyed.
         let bare = unsafe { On::bare(device, sim.create_stream(0)) };
         let per_thread = || cycle(On::per_thread(device).unwrap());
         cycle(bare);
@@ -87,6 +93,7 @@ fn every_sort_of_queue_has_its_stream() {
         std::thread::scope(|scope| _ = scope.spawn(per_thread));
         cycle((&device.default_queue().unwrap()).into());
         cycle(On::no_queue());
+        // SAFETY: the block is fresh, and on no queue.
         unsafe { pool.free_idle(pool.alloc_raw(On::no_queue(), 8).unwrap()) }.unwrap();
 
         let ([queue], memory) = (rig.queues(), GraphMemory::new(device));
@@ -114,6 +121,7 @@ fn pools_and_devices_are_named_and_the_checker_s_own_work_is_left_out() {
 fn a_killed_process_leaves_every_row() {
     let Some(ended) = apart("record=run.csv", || {
         cycle(&rig(), 8);
+        // SAFETY: it has no preconditions.
         unsafe { libc::raise(libc::SIGKILL) };
     }) else {
         return;
@@ -127,13 +135,16 @@ fn a_forked_child_writes_a_file_of_its_own() {
     let Some(ended) = apart("record=run.csv", || {
         let parent = rig();
         let inherited = parent.pool.alloc_sync(8).unwrap();
+        // SAFETY: this process runs one case, so no other thread holds a lock.
         match unsafe { libc::fork() } {
             0 => {
                 drop(inherited);
                 cycle(&rig(), 16);
+                // SAFETY: it has no preconditions.
                 unsafe { libc::_exit(0) }
             }
             child => {
+                // SAFETY: the status may be null.
                 assert_eq!(unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) }, child);
                 fs::rename(format!("run.{child}.csv"), "child.csv").unwrap();
             }
@@ -184,7 +195,9 @@ fn a_path_that_cannot_be_written_is_an_error_from_the_first_pool() {
 fn a_full_disk_ends_the_recording_at_a_whole_row_and_nothing_else() {
     let Some(ended) = apart("record=run.csv", || {
         let limit = libc::rlimit { rlim_cur: 1000, rlim_max: 1000 };
+        // SAFETY: ignoring a signal runs no handler.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        // SAFETY: `limit` is a valid structure.
         assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
         let rig = rig();
         (0..100).for_each(|_| cycle(&rig, 8));
