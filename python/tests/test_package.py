@@ -68,6 +68,8 @@ def test_the_manuals_examples_run(python, examples, tmp_path):
     (source,) = examples("python.md", "c")
     (tmp_path / "scratch.c").write_text(source)
     assert python("\n".join(examples("python.md"))).stderr == ""
+    (readme,) = examples("../README.md")
+    assert python(readme).stderr == ""
 
 
 def test_another_copy_of_the_library_makes_installing_too_late(python, tmp_path):
