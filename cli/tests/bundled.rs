@@ -54,6 +54,7 @@ fn default_settings_hold_little_more_than_is_live() {
 }
 
 #[test]
+#[ignore = "takes a minute unless optimised; .ci/full runs it"]
 fn every_trace_completes_under_a_tight_limit() {
     for (name, ..) in TRACES {
         let result = replay(name, "--backend sim --limit 1.02x");
