@@ -11,6 +11,8 @@ STAND_INS = """
 import sys, types, streampool
 
 events, late, broken = [], set(), set()
+# Where numba-cuda is installed, it would put the real `numba.cuda` under our empty `numba`.
+sys.meta_path[:] = [it for it in sys.meta_path if type(it).__name__ != "NumbaCudaFinder"]
 
 def stand_in(name):
     def check():
