@@ -140,7 +140,7 @@ impl Arena {
     fn shelve(&mut self, node: NodeId) {
         let slab = self.slabs.range(..=self.ranges[node].addr).next_back();
         let (_, &slot) = slab.expect("a range is in a slab");
-        self.ranges.shelve(node, Fence { slot, epoch: 1 }, false);
+        self.ranges.shelve(node, Fence { slot, epoch: 1 }, 0, false);
     }
 
     /// Shelves the freed blocks whose uses are done.

@@ -24,7 +24,8 @@ pub(crate) struct Taken {
 pub(super) struct Shelf {
     pub bins: [Bins; 2],
     pub bytes: usize,
-    /// About how many of those were clean until a neighbour took them in. Nobody waits for these.
+    /// About how many of those had finished, or were clean, before a later free. Nobody waits for
+    /// these.
     pub absorbed: usize,
     /// No range here has an earlier epoch, and none has a later one.
     pub oldest: u64,
@@ -120,13 +121,17 @@ impl Ranges {
     }
 
     /// Frees a taken range onto its timeline's shelf. If `greedy`, it takes in clean neighbours.
+    /// The timeline is known to have `completed` that epoch.
     #[inline(never)]
-    pub fn shelve(&mut self, id: NodeId, fence: Fence, greedy: bool) {
+    pub fn shelve(&mut self, id: NodeId, fence: Fence, completed: u64, greedy: bool) {
         let Fence { slot, mut epoch } = fence;
         let (zone, size) = self.take_back(id);
         let Self { nodes, clean, shelves, seams, .. } = self;
         let shelf = Shelf::of(shelves, slot);
         let sealed = if greedy { 0 } else { shelf.sealed };
+        if shelf.newest <= completed {
+            shelf.absorbed = shelf.bytes;
+        }
         shelf.add(size, epoch);
         let (id, seam) = nodes.merge(
             id,

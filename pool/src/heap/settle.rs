@@ -17,8 +17,8 @@ impl Heap {
     /// Frees a range whose one fence is `epoch` of `timeline`.
     #[inline]
     pub fn give_back(&mut self, node: NodeId, timeline: &Timeline, epoch: u64) {
-        let fence = timeline.fence(epoch);
-        if epoch <= timeline.completed() {
+        let (fence, completed) = (timeline.fence(epoch), timeline.completed());
+        if epoch <= completed {
             self.ranges.put(node, State::Clean);
         } else if !timeline.is_in_order() {
             self.ranges.park(node, fence.into());
@@ -26,7 +26,7 @@ impl Heap {
             self.give_back_contended(node, timeline, fence, self.tuning.epoch_bytes());
         } else {
             // Clean memory that a quiet queue takes in is one event away for the others.
-            self.ranges.shelve(node, fence, !timeline.is_graph());
+            self.ranges.shelve(node, fence, completed, !timeline.is_graph());
         }
     }
 
@@ -34,7 +34,7 @@ impl Heap {
     pub fn give_back_consumed(&mut self, node: NodeId, timeline: &Timeline) {
         let fence = timeline.open();
         if !timeline.is_contended() {
-            return self.ranges.shelve(node, fence, true);
+            return self.ranges.shelve(node, fence, timeline.completed(), true);
         }
         let held = self.ranges.shelf(fence.slot).map_or(0, |shelf| shelf.bytes);
         let batch = self.tuning.batch_bytes(self.ranges[node].size, held);
@@ -50,7 +50,7 @@ impl Heap {
         bytes: usize,
     ) {
         let size = self.ranges[node].size;
-        self.ranges.shelve(node, fence, false);
+        self.ranges.shelve(node, fence, timeline.completed(), false);
         let shelf = self.ranges.shelves[fence.slot.index()].as_mut().expect("it was just shelved");
         shelf.unsealed_bytes += size;
         if shelf.unsealed_bytes >= Tuning::eased(bytes, shelf.unasked) {
@@ -134,8 +134,7 @@ impl Heap {
             }
         }
         for (slot, epoch) in oldest {
-            let shelf = ranges.shelves[slot.index()].as_mut().expect("it is stocked");
-            (shelf.oldest, shelf.absorbed) = (epoch, 0);
+            ranges.shelves[slot.index()].as_mut().expect("it is stocked").oldest = epoch;
         }
         let mut simplified = Vec::new();
         for (_, (id, fences)) in &mut ranges.waiting {
@@ -148,12 +147,17 @@ impl Heap {
         }
         // Cleaning merges only with clean ranges, so it leaves the other ids in these lists valid.
         for id in finished {
+            if let State::Shelved { slot, .. } = ranges[id].state {
+                let size = ranges[id].size;
+                let shelf = ranges.shelves[slot.index()].as_mut().expect("it is on this shelf");
+                shelf.absorbed = shelf.absorbed.saturating_sub(size);
+            }
             ranges.unfile(id);
             ranges.put(id, State::Clean);
         }
         for (id, fence) in simplified {
             ranges.unfile(id);
-            ranges.shelve(id, fence, false);
+            ranges.shelve(id, fence, 0, false);
         }
     }
 
@@ -186,7 +190,7 @@ impl Heap {
                 ranges.nodes.get(id)
             {
                 ranges.unfile(id);
-                ranges.shelve(id, Fence { slot, epoch }, true);
+                ranges.shelve(id, Fence { slot, epoch }, 0, true);
             }
         }
     }

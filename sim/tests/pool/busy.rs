@@ -159,3 +159,15 @@ fn finished_frees_beside_a_small_pending_one_do_not_count_against_the_budget() {
     rig.alloc(&b, 8 * MIB);
     assert_eq!(rig.sim.calls(Call::Wait), 0);
 }
+
+#[test]
+fn frees_that_the_host_has_waited_for_do_not_count_against_the_budget() {
+    let rig = Rig::new(stalled(), |pool| pool.initial_size(GIB).pending_budget(64 * MIB));
+    let [a, b] = rig.queues();
+    let blocks = [512, 500, 2, 2].map(|mib| rig.alloc(&a, mib * MIB));
+    blocks[..2].iter().for_each(|&block| rig.free(&a, block));
+    a.synchronize().unwrap();
+    blocks[2..].iter().for_each(|&block| rig.free(&a, block));
+    rig.alloc(&b, 16 * MIB);
+    assert_eq!(rig.sim.calls(Call::Wait), 0);
+}
