@@ -7,7 +7,7 @@ use streampool_pool::{Buffer, DevicePtr, Event, MemoryKind, On, Pool, Request, R
 
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
-use crate::program::{End, Extra, Make, Sort, Tell, Without};
+use crate::program::{End, Extra, Make, Sort, Tell};
 use crate::promises::Asked;
 
 /// What other queues must be ordered after to touch a block.
@@ -47,6 +47,8 @@ pub struct Block {
     pub tag: u8,
     pub advised: bool,
     pub exported: bool,
+    /// The library has declared a use of it, for a copy or a move from no queue.
+    pub tied: bool,
     /// The devices of its other uses, for an idle free to wait for.
     used_on: Vec<usize>,
 }
@@ -109,9 +111,9 @@ impl Machine<'_> {
         };
         let waits: Vec<_> = other.iter().map(Lane::record).collect();
         // Where a queue's order is loose or unknown, it waits for its own zeroing.
-        let anonymous = lane.queue.is_none() && self.lacks(Without::StreamIds);
-        let may_order = other.is_some() || zeroed && (anonymous || lane.sort == Sort::OutOfOrder);
-        let asked = Asked { len, align, may_order, may_block: sync && zeroed };
+        let may_order = other.is_some() || zeroed && self.in_order(&lane).is_none();
+        let asked =
+            Asked { len, align, lane: self.in_order(&lane), may_order, may_block: sync && zeroed };
 
         let raw = |ptr, done| (ptr, (None, done));
         let owned = |buffer: Buffer, done| (buffer.ptr(), (Some(buffer), done));
@@ -163,6 +165,7 @@ impl Machine<'_> {
             tag,
             advised: false,
             exported: false,
+            tied: sync && safe,
             used_on: Vec::new(),
         });
     }
@@ -207,7 +210,7 @@ impl Machine<'_> {
 
     pub fn free(&mut self, index: usize, end: End) {
         let Some(index) = wrap(&self.blocks, index) else { return };
-        let Block { pool: id, ptr, len, buffer, home, tag, advised, used_on, .. } =
+        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, used_on, .. } =
             self.blocks.remove(index);
         let Some(pool) = self.pools[id].view().cloned() else { return };
         if let Home::Lane(lane) = &home {
@@ -220,7 +223,13 @@ impl Machine<'_> {
             (_, Home::Lane(lane)) => lane.clone(),
             _ => self.lane_on(0, pool.device(), buffer.is_some()),
         };
-        let mut waits = Vec::new();
+        let tied = tied || advised || exported || !used_on.is_empty();
+        let on_lane = match end {
+            End::Home => buffer.is_none() || matches!(home, Home::Lane(_)),
+            End::On(_) | End::After(_) => buffer.is_none(),
+            End::NoQueue | End::Idle => false,
+        };
+        let (alone, mut waits) = ((on_lane && !tied).then_some(lane.id), Vec::new());
         match end {
             _ if buffer.is_some() => {}
             End::Home | End::On(_) => home.precede(&lane, self),
@@ -238,7 +247,7 @@ impl Machine<'_> {
         let may_order = advised || !waits.is_empty();
         let Some(buffer) = buffer else {
             // SAFETY: the block's work is declared, or ordered before each of these frees as it asks.
-            return self.give_by(id, ptr, may_order, |pool| unsafe {
+            self.give_by(id, may_order, |pool| unsafe {
                 match end {
                     End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
                     End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
@@ -246,6 +255,7 @@ impl Machine<'_> {
                     End::Idle => pool.free_idle(ptr),
                 }
             });
+            return self.pools[id].dismiss(ptr, alone);
         };
         let failed = self.sim.failed_calls();
         self.freeing(may_order, || match end {
@@ -260,9 +270,9 @@ impl Machine<'_> {
         // One failure is survived. After a second the block may stay live, to be freed by pointer.
         if self.sim.failed_calls() > failed + 1 && pool.find(ptr).is_some() {
             // SAFETY: its buffer is gone, and its work is on this device or declared.
-            self.give_by(id, ptr, true, |pool| unsafe { pool.free_raw(On::no_queue(), ptr) });
+            self.give_by(id, true, |pool| unsafe { pool.free_raw(On::no_queue(), ptr) });
         }
-        self.pools[id].dismiss(ptr);
+        self.pools[id].dismiss(ptr, alone);
     }
 
     /// Allocates and uses a block for the caller to keep, if the lane is on the pool's device.
@@ -272,7 +282,8 @@ impl Machine<'_> {
             return None;
         }
         let alloc = || Ok((handle.alloc_raw(lane.on(), len)?, ()));
-        let (ptr, ()) = self.allocating(pool, Asked { len, ..Asked::default() }, alloc)?;
+        let asked = Asked { len, lane: self.in_order(lane), ..Asked::default() };
+        let (ptr, ()) = self.allocating(pool, asked, alloc)?;
         self.sim.allocated(lane.stream(), ptr, len);
         self.sim.kernel(lane.stream(), ptr, len);
         Some(Taken { pool, ptr })
@@ -281,22 +292,16 @@ impl Machine<'_> {
     pub fn give(&mut self, Taken { pool, ptr }: Taken, lane: &Lane) {
         self.sim.freed(ptr);
         // SAFETY: callers have ordered the lane after the block's work, or a graph holds it.
-        self.give_by(pool, ptr, false, |pool| unsafe { pool.free_raw(lane.on(), ptr) });
+        self.give_by(pool, false, |pool| unsafe { pool.free_raw(lane.on(), ptr) });
+        self.pools[pool].dismiss(ptr, None);
     }
 
     /// A raw free that fails must leave the block live, so it can be tried again.
-    fn give_by(
-        &mut self,
-        id: usize,
-        ptr: DevicePtr,
-        may_order: bool,
-        free: impl Fn(&Pool) -> Result<()>,
-    ) {
+    fn give_by(&self, id: usize, may_order: bool, free: impl Fn(&Pool) -> Result<()>) {
         let pool = self.pools[id].view().unwrap();
         if !self.freeing(may_order, || free(pool)) && !self.faults.is_lost() {
             self.faults.insist(|| free(pool));
         }
-        self.pools[id].dismiss(ptr);
     }
 
     /// A block's whole life.

@@ -74,6 +74,7 @@ impl Machine<'_> {
         let [target, source] = self.blocks.get_disjoint_mut([to, from]).unwrap();
         let (buffer, origin) = (target.buffer.as_mut().unwrap(), source.buffer.as_ref().unwrap());
         self.faults.insist(|| buffer.copy_from(origin));
+        source.tied = true;
         let Home::Lane(lane) = &target.home else { unreachable!("it is at home") };
         lane.barrier();
         self.probes.extend(lane.probe(target.ptr, source.len, source.tag));

@@ -120,6 +120,11 @@ impl Machine<'_> {
         self.families.push(family);
     }
 
+    /// Nobody tells the pool when an unannounced capture ends, so it counts until its graph is gone.
+    pub fn may_be_capturing(&self, device: &Device) -> bool {
+        self.capturing || self.families.iter().any(|it| it.device == *device && it.memory.is_none())
+    }
+
     /// A lane that can work while `joined` are capturing.
     fn lane_outside(&mut self, index: usize, device: &Device, joined: &[RawQueue]) -> Lane {
         let blocking = self.lanes.iter().any(|it| joined.contains(&it.raw) && it.is_blocking());

@@ -9,7 +9,7 @@ use streampool_sim::{SimDriver, Stream};
 use crate::blocks::Home;
 use crate::faults::Faults;
 use crate::machine::{Machine, wrap};
-use crate::program::Sort;
+use crate::program::{Sort, Without};
 
 #[derive(Clone)]
 pub struct Lane {
@@ -119,6 +119,12 @@ impl Machine<'_> {
             driver: sim.driver(ordinal),
             faults: self.faults.clone(),
         }
+    }
+
+    /// A lane's id, if the pool can tell that its later work follows its earlier.
+    pub fn in_order(&self, lane: &Lane) -> Option<usize> {
+        let anonymous = lane.queue.is_none() && self.lacks(Without::StreamIds);
+        (!anonymous && lane.sort != Sort::OutOfOrder).then_some(lane.id)
     }
 
     pub fn new_lane(&mut self, sort: Sort, device: usize) -> Lane {

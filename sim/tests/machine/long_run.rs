@@ -10,6 +10,7 @@ use crate::program::Program;
 
 const PROGRAM_OPERATIONS: usize = 400;
 const AUDIT_INTERVAL: usize = 64;
+const CLOSE_AUDIT_INTERVAL: usize = 8;
 const MOST_FAILURES: usize = 12;
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -84,4 +85,12 @@ fn long_run() {
     }
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");
     assert!(operations.into_inner() >= goal, "the time ran out");
+}
+
+#[test]
+#[ignore = "runs the programs that SEEDS lists, for `.ci/mutants`"]
+fn listed_seeds() {
+    for seed in std::env::var("SEEDS").expect("SEEDS is set").split_whitespace() {
+        run_auditing(&program(seed.parse().expect("a whole number")), CLOSE_AUDIT_INTERVAL);
+    }
 }

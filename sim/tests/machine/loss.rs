@@ -17,7 +17,7 @@ impl Machine<'_> {
         self.pins.clear();
         for Block { pool, ptr, buffer, home, .. } in std::mem::take(&mut self.blocks) {
             self.let_go(ptr);
-            self.pools[pool].dismiss(ptr);
+            self.pools[pool].dismiss(ptr, None);
             let on = if let Home::Lane(lane) = &home { lane.on() } else { On::no_queue() };
             match (buffer, self.pools[pool].view()) {
                 (Some(buffer), _) => self.faults.dispose(buffer),

@@ -190,9 +190,7 @@ impl<'a> Machine<'a> {
                 assert!(self.sim.run(lane.stream()));
             }
             Op::SyncLane(lane) => self.lane(lane).synchronize(),
-            Op::SyncDevice(device) => {
-                self.faults.attempt(|| self.device(device).synchronize()).unwrap();
-            }
+            Op::SyncDevice(device) => self.synchronize(device),
             Op::Quiesce => self.quiesce(),
             Op::ResetPeaks(pool) => self.reset_peaks(pool),
             Op::Trim { pool, keep_mib } => self.trim(pool, keep_mib * MIB),

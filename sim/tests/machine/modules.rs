@@ -9,6 +9,7 @@ mod lanes;
 mod loss;
 mod machine;
 mod misuse;
+mod pending;
 mod pools;
 mod program;
 mod promises;

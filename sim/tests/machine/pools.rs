@@ -6,6 +6,7 @@ use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Pin, Pool, 
 use streampool_sim::Sim;
 
 use crate::machine::{Machine, wrap};
+use crate::pending::Pending;
 use crate::program::{MIB, PoolSpec};
 
 /// More than any program frees.
@@ -25,6 +26,7 @@ pub struct Member {
     pub last_freed: Option<DevicePtr>,
     /// The size asked for and the size given.
     pub live: BTreeMap<DevicePtr, (usize, usize)>,
+    pub pending: Pending,
     pub used: usize,
     pub peak_used: usize,
     /// Its host waits and inserted waits, as last seen.
@@ -105,6 +107,7 @@ impl Machine<'_> {
             reachable: spec.kind != MemoryKind::Device,
             last_freed: None,
             live: BTreeMap::new(),
+            pending: Pending::default(),
             used: 0,
             peak_used: 0,
             counted: (0, 0),

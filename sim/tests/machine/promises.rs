@@ -15,6 +15,8 @@ const PAGE: usize = 2 * MIB;
 pub struct Asked {
     pub len: usize,
     pub align: usize,
+    /// Its lane, if that is known to be in order.
+    pub lane: Option<usize>,
     /// It has a wait list, or must be ordered after its own zeroing.
     pub may_order: bool,
     /// It waits for its own zeroing.
@@ -38,8 +40,6 @@ impl Machine<'_> {
         let device = self.program.memory_mib.map(|mib| (mib - spec.headroom_mib) * MIB);
         let bound = member.limit.into_iter().chain(device).min();
         let held = sim.held(member.device.ordinal(), spec.kind);
-        // A pending free may take in the finished ones beside it, which then count as pending.
-        let over_budget = member.budget().is_some_and(|budget| held > member.used + budget);
         let figures =
             || (Sim::host_waits_of_this_thread(), sim.calls(Call::Wait), sim.failed_calls());
         let before = figures();
@@ -50,7 +50,14 @@ impl Machine<'_> {
         let scarce = bound.is_some_and(|bound| held + needed > bound) || excused;
         let (blocked, ordered) = (after.0 > before.0, after.1 > before.1);
         assert!(!blocked || scarce || asked.may_block, "promise 2: the host waited needlessly");
-        assert!(!ordered || scarce || asked.may_order || over_budget, "promise 3: a needless wait");
+        if ordered && !scarce && !asked.may_order {
+            // A failed free waits for every device, and a page that moves is pending as a whole.
+            let known = after.2 == 0 && handle.stats().moves == 0;
+            let pending = if known { member.pending.elsewhere(asked.lane) } else { usize::MAX };
+            let pending = pending.min(held - member.used);
+            let over_budget = member.budget().is_some_and(|budget| pending > budget);
+            assert!(over_budget, "promise 3: a needless wait, with {pending} bytes pending");
+        }
         if (blocked || ordered) && !excused {
             let (stats, (host_waits, inserted)) = (handle.stats(), member.counted);
             assert!(!blocked || stats.host_waits > host_waits, "promise 2: a wait was not counted");
@@ -86,7 +93,7 @@ impl Machine<'_> {
         let rivals = || (0..self.pools.len()).filter(|&id| is_rival(&self.pools[id]));
         let in_graphs =
             |id: usize| self.pools[id].view().is_some_and(|it| it.stats().graph_owned > 0);
-        if self.capturing
+        if self.may_be_capturing(&member.device)
             || self.program.diverted
             || self.faults.is_lost()
             || rivals().any(in_graphs)

@@ -50,10 +50,11 @@ impl Machine<'_> {
 
     pub fn close(&mut self, index: usize) {
         let Some(index) = wrap(&self.openings, index) else { return };
-        let Opening { pool, ptr, len, lane, .. } = self.openings.remove(index);
+        let Opening { pool, ptr, len, size, lane } = self.openings.remove(index);
         self.sim.kernel(lane.stream(), ptr, len);
         if !self.pools[pool].live.contains_key(&ptr) {
             self.let_go(ptr);
+            self.pools[pool].pending.freed(ptr.addr()..ptr.addr() + size, None);
         }
         // SAFETY: this open is the machine's, and its work is on this lane.
         let close = || unsafe { lane.device.close_raw(lane.on(), ptr) };

@@ -15,6 +15,7 @@ impl Member {
         assert_eq!((info.base, info.size, info.pool), (ptr, len, pool.id()));
         assert!(info.usable_size >= len);
         self.live.insert(ptr, (len, info.usable_size));
+        self.pending.reused(ptr.addr()..ptr.addr() + info.usable_size);
         self.used += info.usable_size;
         self.peak_used = self.peak_used.max(self.used);
         if self.window.is_none() {
@@ -22,8 +23,10 @@ impl Member {
         }
     }
 
-    pub fn dismiss(&mut self, ptr: DevicePtr) {
+    /// `lane` is the one whose work alone the free waits for, if any.
+    pub fn dismiss(&mut self, ptr: DevicePtr, lane: Option<usize>) {
         if let Some((_, size)) = self.live.remove(&ptr) {
+            self.pending.freed(ptr.addr()..ptr.addr() + size, lane);
             self.used -= size;
             self.last_freed = Some(ptr);
         }
@@ -110,6 +113,7 @@ impl Machine<'_> {
         for device in (0..2 * self.program.devices).map(|index| self.device(index)) {
             self.faults.insist(|| device.synchronize());
         }
+        self.pools.iter_mut().for_each(|member| member.pending.all_finished());
         if !self.families.is_empty() || self.sim.failed_calls() > failed {
             return;
         }
