@@ -37,7 +37,7 @@ unsafe impl Provider for Heap {
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        Ok(MemoryInfo { free: MEMORY, total: MEMORY })
+        Ok(MemoryInfo::new(MEMORY, MEMORY))
     }
 
     fn max_alloc(&self) -> usize {

@@ -52,7 +52,7 @@ fn consume() -> Result<(), Box<dyn Error>> {
     // SAFETY: the producer leaves the buffer alone until it is closed here.
     let mut import = unsafe { device.open(&queue, &handle) }?; // `queue` waits for the fill
     let mut last = [0];
-    import.read(import.len() - 1, &mut last)?;
+    import.read(import.size() - 1, &mut last)?;
     println!("consumer: opened {import:?}, which ends with {}", last[0]);
     assert_eq!(last, [42]);
     import.write(0, b"thanks")?;

@@ -8,6 +8,7 @@
  *   may be null where their description says so.
  * - A struct that starts with `struct_size` can grow. Zero it and set that field to its size, as
  *   in `streampool_stats_t stats = {.struct_size = sizeof stats};`. A zero is the default.
+ * - Later versions may add values to an enum, so give a `switch` a default.
  */
 
 #ifndef STREAMPOOL_H
@@ -153,6 +154,20 @@ typedef enum streampool_kind_t {
      */
     STREAMPOOL_KIND_SHARED = 2,
 } streampool_kind_t;
+
+/**
+ * What a pool's memory is made of. Later versions may add others.
+ */
+typedef enum streampool_backing_t {
+    /**
+     * Physical pages that move to where they are needed.
+     */
+    STREAMPOOL_BACKING_PAGES = 1,
+    /**
+     * Plain driver allocations.
+     */
+    STREAMPOOL_BACKING_SLABS = 2,
+} streampool_backing_t;
 
 /**
  * Why a hint was ignored. Later versions may add reasons.
@@ -465,9 +480,9 @@ typedef struct streampool_pool_info_t {
      */
     enum streampool_kind_t kind;
     /**
-     * Whether it is on pages that can move, rather than on slabs.
+     * Whether it is on pages or slabs.
      */
-    bool on_pages;
+    enum streampool_backing_t backing;
     /**
      * Whether its blocks can be exported.
      */
@@ -894,7 +909,8 @@ enum streampool_status_t streampool_device_synchronize(const struct streampool_d
 
 /**
  * Sends failures of `device`'s back end that have no caller, as in a destroy, to `handler` rather
- * than to standard error. It runs on any thread, with no lock held.
+ * than to standard error. It runs on any thread, with no lock held. It replaces the last handler,
+ * and null removes that; a call that another thread has begun may still reach it.
  */
 enum streampool_status_t streampool_on_error(const struct streampool_device_t *device,
                                              void (*handler)(void *user,
@@ -1240,7 +1256,8 @@ enum streampool_status_t streampool_prefetch(const struct streampool_queue_t *qu
 
 /**
  * Also sends the warnings of `device`'s back end to `handler`, on any thread and with no lock
- * held. It hears of each flag or direction once for each reason and device.
+ * held. It hears of each flag or direction once for each reason and device. It replaces the last
+ * handler, and null removes that; a call that another thread has begun may still reach it.
  */
 enum streampool_status_t streampool_on_warning(const struct streampool_device_t *device,
                                                void (*handler)(void *user,

@@ -36,7 +36,8 @@ typedef struct streampool_umf_params_t {
     const char *settings;
 } streampool_umf_params_t;
 
-/* What the two functions at the end are made of. Do not call these. */
+/* What the two functions at the end are made of. Programs link to these through them, so they
+ * are kept; but do not call them yourself. */
 
 typedef struct streampool_umf_calls_t {
     size_t struct_size;

@@ -208,7 +208,8 @@ pub extern "C" fn streampool_device_synchronize(
 }
 
 /// Sends failures of `device`'s back end that have no caller, as in a destroy, to `handler` rather
-/// than to standard error. It runs on any thread, with no lock held.
+/// than to standard error. It runs on any thread, with no lock held. It replaces the last handler,
+/// and null removes that; a call that another thread has begun may still reach it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_on_error(
     device: Option<&streampool_device_t>,
@@ -222,10 +223,11 @@ pub unsafe extern "C" fn streampool_on_error(
     user: *mut c_void,
 ) -> streampool_status_t {
     boundary(|| {
-        need!(device, handler);
+        need!(device);
         device.check_process()?;
         let user = DevicePtr::from_ptr(user);
         device.device.platform().on_error(move |error| {
+            let Some(handler) = handler else { return complain(error) };
             let message = c_text::<1024>(&error.to_string());
             // SAFETY: the caller's function takes its own pointer, on any thread.
             unsafe { handler(user.as_ptr(), status_of(error), message.as_ptr()) }

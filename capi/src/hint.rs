@@ -158,7 +158,8 @@ pub unsafe extern "C" fn streampool_prefetch(
 }
 
 /// Also sends the warnings of `device`'s back end to `handler`, on any thread and with no lock
-/// held. It hears of each flag or direction once for each reason and device.
+/// held. It hears of each flag or direction once for each reason and device. It replaces the last
+/// handler, and null removes that; a call that another thread has begun may still reach it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_on_warning(
     device: Option<&streampool_device_t>,
@@ -166,12 +167,14 @@ pub unsafe extern "C" fn streampool_on_warning(
     user: *mut c_void,
 ) -> streampool_status_t {
     boundary(|| {
-        need!(device, handler);
+        need!(device);
         device.check_process()?;
         let user = DevicePtr::from_ptr(user);
-        // SAFETY: the caller's function takes its own pointer, on any thread.
-        let tell = move |w: &Warning| unsafe { handler(user.as_ptr(), &warning_for_c(Some(w))) };
-        device.device.platform().on_warning(tell);
+        device.device.platform().on_warning(move |warning| {
+            let Some(handler) = handler else { return };
+            // SAFETY: the caller's function takes its own pointer, on any thread.
+            unsafe { handler(user.as_ptr(), &warning_for_c(Some(warning))) }
+        });
         Ok(())
     })
 }

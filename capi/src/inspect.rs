@@ -10,6 +10,15 @@ use crate::lookup::pool_of;
 use crate::pool::{kind_for_c, streampool_kind_t, streampool_pool_t};
 use crate::status::{boundary, streampool_status_t};
 
+/// What a pool's memory is made of. Later versions may add others.
+#[repr(C)]
+pub enum streampool_backing_t {
+    /// Physical pages that move to where they are needed.
+    STREAMPOOL_BACKING_PAGES = 1,
+    /// Plain driver allocations.
+    STREAMPOOL_BACKING_SLABS = 2,
+}
+
 /// What a pool is.
 #[repr(C)]
 pub struct streampool_pool_info_t {
@@ -21,8 +30,8 @@ pub struct streampool_pool_info_t {
     pub id: u64,
     /// The kind of its memory.
     pub kind: streampool_kind_t,
-    /// Whether it is on pages that can move, rather than on slabs.
-    pub on_pages: bool,
+    /// Whether it is on pages or slabs.
+    pub backing: streampool_backing_t,
     /// Whether its blocks can be exported.
     pub shareable: bool,
 }
@@ -40,7 +49,10 @@ pub unsafe extern "C" fn streampool_pool_info(
             device: lend(pool.device),
             id: pool.pool.id().get(),
             kind: kind_for_c(pool.pool.kind()),
-            on_pages: pool.pool.backing() == Backing::Pages,
+            backing: match pool.pool.backing() {
+                Backing::Pages => streampool_backing_t::STREAMPOOL_BACKING_PAGES,
+                _ => streampool_backing_t::STREAMPOOL_BACKING_SLABS,
+            },
             shareable: pool.pool.is_shareable(),
         };
         // SAFETY: the caller passes such a struct.
@@ -194,4 +206,20 @@ pub extern "C" fn streampool_pool_reset_peaks(
         pool.pool.reset_peaks();
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_header_has_every_figure() {
+        let header = include_str!("../include/streampool.h");
+        let (_, rest) = header.split_once("struct streampool_stats_t {").unwrap();
+        let (in_c, _) = rest.split_once('}').unwrap();
+        let in_rust = format!("{:#?}", streampool::Stats::default());
+        let names: Vec<_> = in_rust.lines().filter_map(|line| line.split_once(':')).collect();
+        assert_eq!(names.len() + 1, in_c.matches(";\n").count());
+        for (name, _) in names {
+            assert!(in_c.contains(&format!(" {};", name.trim())), "{name}");
+        }
+    }
 }

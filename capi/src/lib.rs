@@ -1,5 +1,7 @@
 //! streampool's C interface. `include/streampool.h` is generated from these sources, and says what
 //! every caller promises: each pointer is null or valid, and no handle is used once destroyed.
+//!
+//! Only that C interface is stable. The Rust paths and types here may change in any release.
 
 #![allow(non_camel_case_types, reason = "types have the names that C sees")]
 #![allow(clippy::missing_safety_doc, reason = "the header's rules hold for every function")]

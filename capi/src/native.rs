@@ -73,7 +73,7 @@ unsafe fn in_context(
     }
     let platform = match backend {
         // SAFETY: the caller's promise.
-        Backend::OpenCl => unsafe { streampool::opencl::platform_over(context) }?,
+        Backend::OpenCl => unsafe { streampool::opencl::platform_in(context.expose_provenance()) }?,
         // SAFETY: the caller's promise.
         Backend::LevelZero => unsafe {
             streampool::level_zero::platform_in(

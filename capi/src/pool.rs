@@ -174,6 +174,11 @@ pub extern "C" fn streampool_pool_trim(
     })
 }
 
+/// `SIZE_MAX` is no limit.
+pub(crate) fn limit_from_c(limit: usize) -> Option<usize> {
+    (limit != usize::MAX).then_some(limit)
+}
+
 /// Sets the limit, trimming if need be, or removes it with `SIZE_MAX`. If the pool still holds
 /// more, that is an error and the old limit stays.
 #[unsafe(no_mangle)]
@@ -183,7 +188,7 @@ pub extern "C" fn streampool_pool_set_limit(
 ) -> streampool_status_t {
     boundary(|| {
         need!(pool);
-        Ok(pool.pool.set_limit(Some(limit).filter(|&bytes| bytes != usize::MAX))?)
+        Ok(pool.pool.set_limit(limit_from_c(limit))?)
     })
 }
 

@@ -6,9 +6,10 @@ use std::fmt::Write;
 
 use common::{Program, root, run};
 
-/// Those whose description gives null a meaning: blocks, native streams, and the caller's own.
+/// Those whose description gives null a meaning: blocks, native streams, handlers and their data.
 fn may_be_null(function: &str, parameter: &str) -> bool {
     ["void *ptr", "const void *ptr", "void *stream", "void *user"].contains(&parameter)
+        || name_of(parameter) == "handler"
         || function == "streampool_backend_create" // `backend.c` has a valid table to try it with.
 }
 

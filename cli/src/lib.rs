@@ -1,4 +1,7 @@
-//! The `streampool` command, and the parts of it that benchmarks reuse.
+//! The `streampool` command. Its interface is its flags, JSON and exit statuses: what is public in
+//! Rust is for streampool's own benchmarks, tests and wheel, and may change in any release.
+
+#![doc(hidden)]
 
 mod command;
 pub mod replay;

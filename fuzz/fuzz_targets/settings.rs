@@ -5,6 +5,7 @@
 use std::sync::LazyLock;
 
 use libfuzzer_sys::fuzz_target;
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::{Backing, Device, Error, Pool, PoolBuilder, Result};
 use streampool_sim::Sim;
 

@@ -73,12 +73,6 @@ impl Device {
         (&*self.link().driver as &dyn Any).downcast_ref()
     }
 
-    /// Its driver, for tests that work behind the pool's back.
-    #[doc(hidden)]
-    pub fn dyn_driver(&self) -> &dyn Driver {
-        &*self.link().driver
-    }
-
     /// The pool that everything in this process shares for one kind of this device's memory.
     ///
     /// It is made on first use, with the settings in the `STREAMPOOL` environment variable.

@@ -12,6 +12,8 @@ mod fork;
 mod graph;
 mod heap;
 mod hint;
+#[doc(hidden)]
+pub mod internal;
 mod link;
 mod native;
 mod order;
@@ -23,21 +25,15 @@ mod share;
 mod sync;
 mod types;
 
-#[doc(hidden)]
-pub use debug::describe_origins_with;
 pub use debug::{start_recording, stop_recording};
 pub use device::Device;
 pub use error::{Error, Misuse, OutOfMemory, Result};
 pub use graph::{Capture, GraphMemory};
-#[doc(hidden)]
-pub use heap::Arena;
 pub use hint::{Hint, Hinted, Reason, Warning};
 pub use native::Native;
 pub use platform::Platform;
 pub use pool::{BlockInfo, Buffer, Pin, Pool, PoolBuilder, PoolId, Request, Stats};
 pub use queue::{Event, On, Ownership, Queue, QueueOptions};
 pub use settings::Backing;
-#[doc(hidden)]
-pub use share::check_message;
 pub use share::{Import, ShareError, ShareHandle};
 pub use types::{Advice, Destination, DevicePtr, MemoryKind, Order};

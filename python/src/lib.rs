@@ -39,7 +39,7 @@ mod native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        streampool::describe_origins_with(crate::debug::origin);
+        streampool::internal::describe_origins_with(crate::debug::origin);
         crate::errors::load_classes(module.py())
     }
 

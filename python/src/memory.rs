@@ -35,8 +35,8 @@ struct Holds {
 impl Memory {
     pub fn new(owner: Owner, kind: MemoryKind, queue: Option<&Queue>) -> Self {
         let (ptr, size, device) = match &owner {
-            Owner::Buffer(buffer) => (buffer.ptr(), buffer.len(), buffer.device().clone()),
-            Owner::Import(import) => (import.ptr(), import.len(), import.queue().device().clone()),
+            Owner::Buffer(buffer) => (buffer.ptr(), buffer.size(), buffer.device().clone()),
+            Owner::Import(import) => (import.ptr(), import.size(), import.queue().device().clone()),
         };
         let own = Some(Arc::new(Storage::new(owner, device.clone(), queue.map(Queue::keep))));
         let holds = Detached::new(Mutex::new(Holds { own, borrowers: None }));

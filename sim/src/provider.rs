@@ -59,7 +59,7 @@ unsafe impl Provider for SimProvider {
         let world = self.driver.enter(Call::MemoryInfo)?;
         let (total, held) =
             (world.config.memory, world.memory.held_of(self.driver.ordinal, self.kind));
-        Ok(MemoryInfo { free: total.saturating_sub(held), total })
+        Ok(MemoryInfo::new(total.saturating_sub(held), total))
     }
 
     fn free_waits(&self) -> bool {

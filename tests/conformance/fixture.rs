@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use streampool::backend::{Driver, DriverError, DriverErrorKind, MemorySpec, Provider};
+use streampool::internal::{DeviceInternals, PoolInternals};
 use streampool::{Backing, Device, DevicePtr, Error, MemoryKind, Pool, PoolBuilder};
 
 use crate::hold::Hold;

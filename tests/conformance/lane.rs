@@ -4,6 +4,7 @@
 //! These functions are safe only to spare the cases: they pass ranges that they own.
 
 use streampool::backend::{DefaultQueue, Driver, Fencing, RawEvent, RawQueue};
+use streampool::internal::DeviceInternals;
 use streampool::{Device, DevicePtr, On, Order, Ownership, Pool, Queue, QueueOptions, Request};
 
 use crate::fixture::{MIB, Outcome, Stop, supported};

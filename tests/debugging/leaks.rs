@@ -69,7 +69,9 @@ fn with_no_handler_an_overrun_is_printed_at_once() {
 #[test]
 fn a_platform_that_ends_lists_its_blocks_in_an_interpreter_s_words() {
     let body = || {
-        streampool::describe_origins_with(|| Some("train.py:7 in step\ntrain.py:9 in main".into()));
+        streampool::internal::describe_origins_with(|| {
+            Some("train.py:7 in step\ntrain.py:9 in main".into())
+        });
         let rig = Rig::stalled(Sim::builder(), "check=true,passthrough=true");
         leak_weights(&rig.pool, &rig.queues::<1>()[0]);
         drop(rig);

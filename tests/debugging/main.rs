@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
 
+use streampool::internal::PoolInternals;
 use streampool::sim::{Pace, Sim, SimBuilder};
 use streampool::{Device, DevicePtr, Error, Misuse, Platform, Pool, Queue, host};
 

@@ -8,6 +8,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use streampool::backend::GateOpener;
+use streampool::internal::{DeviceInternals, PoolInternals};
 use streampool::{
     Backend, Buffer, Device, Import, On, Platform, Pool, Queue, Request, Result, ShareHandle,
 };
@@ -99,10 +100,10 @@ impl Actor {
     fn read(&self, name: usize) -> Result<Vec<u8>> {
         let mut bytes;
         if let Some(import) = self.imports.get(&name) {
-            bytes = vec![0; import.len()];
+            bytes = vec![0; import.size()];
             import.read(0, &mut bytes)?;
         } else {
-            bytes = vec![0; self.buffers[&name].len()];
+            bytes = vec![0; self.buffers[&name].size()];
             self.buffers[&name].read(0, &mut bytes)?;
         }
         // A comparison of slices is fast in a debug build too.

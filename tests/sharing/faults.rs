@@ -1,5 +1,6 @@
 //! Failing each driver call of an export, an open and a close in turn.
 
+use streampool::internal::PoolInternals;
 use streampool::sim::{Call, Fault, Sim};
 use streampool::{Backing, Platform, Pool, Request};
 
@@ -62,7 +63,7 @@ fn share(sim: &Sim, backing: Backing) {
         let import = twice(|| open(&consumer, &handle));
         drop((buffer, writing));
         let mut byte = [0];
-        import.read(import.len() - 1, &mut byte).unwrap();
+        import.read(import.size() - 1, &mut byte).unwrap();
         assert_eq!(byte, [7]);
         drop(import);
         eventually("it comes back", || pool.stats().exported == 0);

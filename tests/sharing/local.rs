@@ -1,5 +1,6 @@
 //! Handles, misuse, and opening in the exporter's own platform.
 
+use streampool::internal::PoolInternals;
 use streampool::sim::{CaptureMode, Sim};
 use streampool::{
     Backing, Device, Error, MemoryKind, Misuse, Pool, Queue, Request, ShareError, ShareHandle, host,
@@ -191,8 +192,8 @@ fn isolated_blocks_are_aligned_and_keep_to_the_limit() {
                 pool.alloc(&queue, Request::new(3 * MIB).alignment(align).isolated()).unwrap();
             assert!(buffer.ptr().addr().is_multiple_of(align));
             let other = pool.alloc(&queue, 256).unwrap();
-            let alone = [&buffer, &other].map(|it| sim.footprint([(it.ptr(), it.len())]));
-            let together = sim.footprint([&buffer, &other].map(|it| (it.ptr(), it.len())));
+            let alone = [&buffer, &other].map(|it| sim.footprint([(it.ptr(), it.size())]));
+            let together = sim.footprint([&buffer, &other].map(|it| (it.ptr(), it.size())));
             assert_eq!(together, alone[0] + alone[1]);
             pool.validate().unwrap();
         }

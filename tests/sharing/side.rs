@@ -97,7 +97,7 @@ impl Stage {
 
 fn level_zero_drivers() -> Vec<std::sync::Arc<dyn streampool::backend::Driver>> {
     #[cfg(feature = "level-zero")]
-    return streampool::level_zero::drivers().unwrap();
+    return streampool::level_zero::internal::drivers().unwrap();
     #[cfg(not(feature = "level-zero"))]
     panic!("this build has no Level Zero back end");
 }

@@ -107,7 +107,7 @@ fn bad_requests_end_only_their_connection() {
 
 fn a_hold_reaches_only_its_own_block() {
     let (_pool, buffer, handle) = exported();
-    let (start, end) = (buffer.ptr().addr(), buffer.ptr().addr() + buffer.len());
+    let (start, end) = (buffer.ptr().addr(), buffer.ptr().addr() + buffer.size());
     for (part, allowed) in [([start, end], true), ([start, end + 1], false), ([0, end], false)] {
         let socket = connect(&handle);
         let opened = exchange(&socket, &message(&[1, 5], handle.as_bytes()));

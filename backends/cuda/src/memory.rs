@@ -62,7 +62,7 @@ fn host_memory() -> DriverResult<MemoryInfo> {
         let kib = value.and_then(|kib| kib.parse::<usize>().ok());
         kib.map(|kib| kib * 1024).ok_or_else(|| failed(format!("it has no {field}")))
     };
-    Ok(MemoryInfo { free: bytes("MemAvailable:")?, total: bytes("MemTotal:")? })
+    Ok(MemoryInfo::new(bytes("MemAvailable:")?, bytes("MemTotal:")?))
 }
 
 // SAFETY: slabs come straight from the driver, aligned to 256 bytes or more.
@@ -100,7 +100,7 @@ unsafe impl Provider for CudaProvider {
         // SAFETY: the driver writes only to the two locals.
         let query = || unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) };
         self.driver.context.enter_relaxed(query)?;
-        Ok(MemoryInfo { free, total })
+        Ok(MemoryInfo::new(free, total))
     }
 
     fn free_waits(&self) -> bool {

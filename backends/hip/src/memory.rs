@@ -98,7 +98,7 @@ unsafe impl Provider for Memory {
             // SAFETY: the outputs are valid.
             hip.on(self.device, || unsafe { call!(hip, hipMemGetInfo(&mut free, &mut total)) })?;
         }
-        Ok(MemoryInfo { free, total })
+        Ok(MemoryInfo::new(free, total))
     }
 
     fn free_waits(&self) -> bool {

@@ -52,7 +52,7 @@ pub fn launch_with<T: Send + 'static, const N: usize>(
         return Err(Misuse::Exported(exported.ptr()).into());
     }
     buffers.iter_mut().try_for_each(|buffer| buffer.move_to(queue))?;
-    let ranges = buffers.map(|buffer| (buffer.ptr(), buffer.len()));
+    let ranges = buffers.map(|buffer| (buffer.ptr(), buffer.size()));
     // Later uses of a buffer order themselves in the same way.
     if queue.order() == Order::OutOfOrder {
         queue.wait(&queue.record()?)?;

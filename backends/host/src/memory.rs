@@ -49,7 +49,7 @@ impl Memory {
     }
 
     pub(crate) fn info(&self) -> MemoryInfo {
-        MemoryInfo { free: self.capacity - self.held.load(Relaxed), total: self.capacity }
+        MemoryInfo::new(self.capacity - self.held.load(Relaxed), self.capacity)
     }
 
     pub(crate) fn find_slab(&self, ptr: DevicePtr) -> Option<ForeignBlock> {

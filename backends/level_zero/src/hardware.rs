@@ -96,7 +96,7 @@ impl Hardware {
         unsafe { self.api.zeDeviceGetProperties(self.handle, &raw mut properties)? };
         let total = self.info.total_memory;
         let free = (total - self.held.load(Relaxed)).min(usable.currUsableMemSize as usize);
-        Ok(MemoryInfo { free, total })
+        Ok(MemoryInfo::new(free, total))
     }
 
     /// Runs `allocate` if `size` bytes fit. The pool checks too, but two pools can race, and an
@@ -107,7 +107,7 @@ impl Hardware {
         size: usize,
         allocate: impl FnOnce() -> DriverResult<T>,
     ) -> DriverResult<T> {
-        let MemoryInfo { free, total } = self.memory_info()?;
+        let MemoryInfo { free, total, .. } = self.memory_info()?;
         let charge = |held: usize| held.checked_add(size).filter(|&held| held <= total);
         if size > free || self.held.fetch_update(Relaxed, Relaxed, charge).is_err() {
             return Err(DriverError::new(

@@ -17,16 +17,24 @@ mod pages;
 mod sharing;
 mod signals;
 mod status;
+mod sys;
+
+/// For streampool's own test driver. It may change in any release.
 #[doc(hidden)]
-pub mod sys;
+pub mod internal {
+    pub use crate::discover::drivers;
+
+    pub mod sys {
+        pub use crate::sys::*;
+    }
+}
 
 use std::sync::OnceLock;
 
 use streampool_pool::backend::RawQueue;
 use streampool_pool::{Error, Ownership, Platform, Queue, Result};
 
-#[doc(hidden)]
-pub use crate::discover::drivers;
+use crate::discover::drivers;
 use crate::driver::LevelZero;
 
 const NAME: &str = "level-zero";

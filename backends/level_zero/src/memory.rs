@@ -166,7 +166,7 @@ unsafe impl Provider for Memory {
         // SAFETY: `sysconf` has no requirements.
         let figure = |name| unsafe { libc::sysconf(name) }.max(0) as usize;
         let bytes = |pages| figure(pages) * figure(libc::_SC_PAGESIZE);
-        Ok(MemoryInfo { free: bytes(libc::_SC_AVPHYS_PAGES), total: bytes(libc::_SC_PHYS_PAGES) })
+        Ok(MemoryInfo::new(bytes(libc::_SC_AVPHYS_PAGES), bytes(libc::_SC_PHYS_PAGES)))
     }
 
     fn max_alloc(&self) -> usize {

@@ -123,8 +123,7 @@ unsafe impl Driver for ClDevice {
         let id = ask(CL_QUEUE_DEVICE)?.to_ptr() as usize;
         let ordinal = self.context.devices.iter().position(|device| device.id().addr() == id);
         let Some(ordinal) = ordinal.filter(|_| ours) else {
-            let why =
-                "the queue is of another context; make a platform over it with `platform_over`";
+            let why = "the queue is of another context; make a platform in it with `platform_in`";
             let code = CL_INVALID_CONTEXT.into();
             return Err(DriverError::new(DriverErrorKind::Other, CALL, code, why));
         };

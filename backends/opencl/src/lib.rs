@@ -12,7 +12,6 @@ mod natives;
 mod queues;
 mod status;
 
-use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use opencl3::context::context::{CL_CONTEXT_DEVICES, get_context_info};
@@ -32,7 +31,7 @@ const NAME: &str = "opencl";
 /// there are none.
 ///
 /// They are the accelerators with shared virtual memory of the first vendor that has any, or else
-/// the first vendor's processors that have it. To choose for yourself, use [`platform_over`].
+/// the first vendor's processors that have it. To choose for yourself, use [`platform_in`].
 pub fn platform() -> Result<Platform> {
     static PLATFORM: OnceLock<Result<Platform, String>> = OnceLock::new();
     let find = || Context::new(choose_devices()?).and_then(assemble).map_err(|e| e.to_string());
@@ -48,7 +47,8 @@ pub fn platform() -> Result<Platform> {
 /// # Safety
 ///
 /// `context` is a live `cl_context`.
-pub unsafe fn platform_over(context: *mut c_void) -> Result<Platform> {
+pub unsafe fn platform_in(context: usize) -> Result<Platform> {
+    let context = std::ptr::with_exposed_provenance_mut(context);
     let ids = get_context_info(context, CL_CONTEXT_DEVICES).map_err(failed("clGetContextInfo"))?;
     let devices: Vec<_> = ids.to_vec_intptr().into_iter().map(|id| Device::new(id as _)).collect();
     if !devices.iter().all(has_svm) {

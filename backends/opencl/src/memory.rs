@@ -99,7 +99,7 @@ unsafe impl Provider for Memory {
         let slabs = lock(&self.context.slabs);
         let held = slabs.values().filter(|slab| slab.block.device == self.device);
         let held = held.map(|slab| slab.block.size);
-        Ok(MemoryInfo { free: self.total.saturating_sub(held.sum()), total: self.total })
+        Ok(MemoryInfo::new(self.total.saturating_sub(held.sum()), self.total))
     }
 
     fn max_alloc(&self) -> usize {

@@ -10,6 +10,7 @@ use opencl3::event::{CL_COMPLETE, Event, create_user_event, retain_event, set_us
 use opencl3::kernel::{ExecuteKernel, Kernel};
 use opencl3::program::Program;
 use streampool_pool::backend::{Driver, Lack, MemorySpec, Provider, RawEvent, RawQueue};
+use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{Advice, Destination, Device, DevicePtr, MemoryKind, Order};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -28,7 +29,8 @@ impl Own {
         let id = found.dyn_driver().natives().unwrap().device();
         let context = Context::from_device(&opencl3::device::Device::new(id as _))?;
         // SAFETY: the context is live, and `Own` drops the device first.
-        let device = unsafe { streampool_opencl::platform_over(context.get()) }?.device(0)?;
+        let device =
+            unsafe { streampool_opencl::platform_in(context.get() as usize) }?.device(0)?;
         Ok(Self { device, context })
     }
 
@@ -121,7 +123,7 @@ tests! {
 
         let other = Own::new()?;
         let ((_queue, raw), gate) = (other.queue()?, other.gate());
-        assert!(driver.describe_queue(raw).unwrap_err().message.contains("platform_over"));
+        assert!(driver.describe_queue(raw).unwrap_err().message.contains("platform_in"));
         assert!(natives.import_event(gate.get() as _).is_err());
         open(&gate);
     }

@@ -4,12 +4,13 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
+use streampool::DevicePtr;
 use streampool::backend::RawQueue;
-use streampool::{Arena, DevicePtr};
+use streampool::internal::{Arena, PoolInternals};
 
 use crate::args::{cleared, give, need, take};
 use crate::device::streampool_device_t;
-use crate::pool::streampool_pool_t;
+use crate::pool::{limit_from_c, streampool_pool_t};
 use crate::queue::streampool_queue_t;
 use crate::status::{boundary, streampool_status_t};
 
@@ -54,7 +55,7 @@ pub extern "C" fn streampool_framework_limit_growth(
 ) -> streampool_status_t {
     boundary(|| {
         need!(pool);
-        Ok(pool.pool.limit_growth(Some(limit).filter(|&bytes| bytes != usize::MAX))?)
+        Ok(pool.pool.limit_growth(limit_from_c(limit))?)
     })
 }
 

@@ -41,7 +41,7 @@ unsafe impl Provider for CallbackProvider {
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        let mut info = MemoryInfo { free: 0, total: 0 };
+        let mut info = MemoryInfo::new(0, 0);
         call!(self.runtime, memory_info(self.kind, &mut info.free, &mut info.total)).map(|()| info)
     }
 

@@ -183,7 +183,7 @@ unsafe impl Provider for UmfProvider {
     /// Just after a refusal, less than was refused: the pool then asks for a smaller slab.
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         let free = self.state().refused.take().map_or(ADDRESS_SPACE, |size| size - 1);
-        Ok(MemoryInfo { free, total: ADDRESS_SPACE })
+        Ok(MemoryInfo::new(free, ADDRESS_SPACE))
     }
 
     fn free_waits(&self) -> bool {

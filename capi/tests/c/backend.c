@@ -172,6 +172,17 @@ static void keep_status(void *kept, streampool_status_t status, const char *mess
     *(streampool_status_t *)kept = status;
 }
 
+/* What that writes to standard error. */
+static const char *complaint_of_destroying(streampool_queue_t *doomed) {
+    static char text[256];
+    int ends[2], saved = dup(STDERR_FILENO);
+    CHECK(saved >= 0 && pipe(ends) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+    streampool_status_t status = streampool_queue_destroy(doomed);
+    CHECK(dup2(saved, STDERR_FILENO) >= 0 && close(ends[1]) == 0 && status == STREAMPOOL_SUCCESS);
+    CHECK(read(ends[0], text, sizeof text - 1) > 0);
+    return text;
+}
+
 static void failures_keep_their_meaning(void) {
     streampool_status_t stray = STREAMPOOL_SUCCESS;
     streampool_queue_t *none;
@@ -188,6 +199,12 @@ static void failures_keep_their_meaning(void) {
     units[0].status = -1;
     OK(streampool_queue_destroy(queue));
     CHECK(stray == STREAMPOOL_DRIVER_ERROR);
+    units[0].status = 0;
+    stray = STREAMPOOL_SUCCESS;
+    OK(streampool_queue_create(device, &queue));
+    OK(streampool_on_error(device, NULL, NULL));
+    units[0].status = -7;
+    CHECK(strstr(complaint_of_destroying(queue), "status -7") && stray == STREAMPOOL_SUCCESS);
     units[0].status = STREAMPOOL_SHUT_DOWN;
     OK(streampool_free_bare(device, stream, block));
 }

@@ -153,7 +153,8 @@ static void a_free_finds_its_pool(void) {
         OK(streampool_pool_info(pools[round % 3], &info));
         CHECK(block.base == ptr && block.size == 1000 && block.usable_size >= 1000);
         CHECK(block.pool_id == info.id && block.kind == info.kind && block.device == device);
-        CHECK(info.device == device && !(round % 3 == 1 && info.on_pages));
+        CHECK(info.device == device);
+        CHECK(round % 3 != 1 || info.backing == STREAMPOOL_BACKING_SLABS);
         OK(streampool_free(queue, ptr));
         CHECK(stats_of(pools[round % 3]).used == 0);
         FAILS(streampool_find(device, ptr, &block), DOUBLE_FREE, "not allocated");
@@ -291,6 +292,9 @@ static void warnings(void) {
     CHECK(strstr(warning.message, "device memory") && heard == 1);
     FAILS(streampool_advise(queue, ptr, MIB, 1u << 30, &warning), INVALID_ARGUMENT, "not advice");
     FAILS(streampool_advise(queue, ptr, MIB + 1, advice, &warning), INVALID_ARGUMENT, "not fit");
+    OK(streampool_on_warning(device, NULL, NULL));
+    OK(streampool_prefetch(queue, ptr, 1, STREAMPOOL_TO_DEVICE, &warning));
+    CHECK(warning.reason == STREAMPOOL_REASON_NOT_SHARED && heard == 1);
     OK(streampool_set_strict(device, true));
     FAILS(streampool_prefetch(queue, ptr, 1, STREAMPOOL_TO_HOST, &warning), ADAPTER_SPECIFIC,
           "prefetch to the host");

@@ -49,7 +49,7 @@ struct Output {
     #[serde(flatten)]
     outcome: Outcome,
     peak_reserved_bytes: usize,
-    page_moves: u64,
+    moves: u64,
     inserted_waits: u64,
     host_waits: u64,
 }
@@ -88,7 +88,7 @@ pub(super) fn run(arguments: &Arguments, json: bool) -> Result<(), Failure> {
         seed: options.seed,
         outcome,
         peak_reserved_bytes: stats.peak_reserved,
-        page_moves: stats.moves,
+        moves: stats.moves,
         inserted_waits: stats.inserted_waits,
         host_waits: stats.host_waits,
     };
@@ -114,7 +114,7 @@ impl fmt::Display for Output {
             o.blocks, o.refusals
         )?;
         writeln!(f, "peak reserved  {}", size(self.peak_reserved_bytes))?;
-        writeln!(f, "page moves     {}", self.page_moves)?;
+        writeln!(f, "page moves     {}", self.moves)?;
         let (inserted, host) = (self.inserted_waits, self.host_waits);
         writeln!(f, "waits          {inserted} between queues, {host} on the host")?;
         writeln!(f, "violations     {}", o.violations)?;

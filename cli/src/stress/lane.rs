@@ -38,7 +38,7 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn new(shared: &Shared, device: &Device) -> Result<Self> {
         let scratch = shared.scratch.alloc_sync(LOG_BYTES + shared.options.ballast)?;
-        shared.allocated(None, scratch.ptr(), scratch.len());
+        shared.allocated(None, scratch.ptr(), scratch.size());
         let (queue, kernels) = (device.create_queue()?, Kernels::load(device)?);
         Ok(Self { queue, kernels, scratch, logged: 0, samples: Vec::new() })
     }
@@ -98,7 +98,8 @@ impl Lane {
 
     /// Enqueues work that only takes time.
     pub(super) fn stall(&self, rng: &mut Rng) -> Result<()> {
-        let (ballast, len) = (self.scratch.ptr().offset(LOG_BYTES), self.scratch.len() - LOG_BYTES);
+        let (ballast, len) =
+            (self.scratch.ptr().offset(LOG_BYTES), self.scratch.size() - LOG_BYTES);
         // SAFETY: only this lane uses its scratch memory, whose free waits for the device.
         (0..rng.u32(1..=16)).try_for_each(|_| unsafe { self.queue.fill(ballast, 0, len) })
     }

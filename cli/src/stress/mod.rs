@@ -15,6 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use streampool::internal::PoolInternals;
 use streampool::sim::Sim;
 use streampool::{Backing, Device, DevicePtr, Pool, Queue, Result};
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
+use streampool_pool::internal::{PoolInternals, check_message};
 use streampool_pool::{Backing, Pool};
 
 use crate::{address, words};
@@ -60,7 +61,7 @@ pub fn talk_to(paged: bool, steps: Vec<Step>) {
     let drain = |until: &[u8]| {
         let mut answer = [0; 8192];
         while let Ok((len @ 1.., _)) = net::recv(&socket, &mut answer, RecvFlags::empty()) {
-            assert!(streampool_pool::check_message(&answer[..len]));
+            assert!(check_message(&answer[..len]));
             if answer[8..16] == *until {
                 break;
             }

@@ -108,7 +108,7 @@ pub fn talk_to(steps: Vec<Step>) {
             }
             for import in &imports {
                 // A gap in the mapping would be a fault. A wrong file would lack the mark.
-                for offset in (0..import.len()).step_by(MIB).chain([import.len() - 1]) {
+                for offset in (0..import.size()).step_by(MIB).chain([import.size() - 1]) {
                     // SAFETY: the block is open, and nobody writes it.
                     let byte =
                         unsafe { import.ptr().offset(offset).as_ptr::<u8>().read_volatile() };

@@ -9,7 +9,8 @@ mod importer;
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use libfuzzer_sys::fuzz_target;
 use rustix::net::SocketAddrUnix;
-use streampool_pool::{ShareError, ShareHandle, check_message};
+use streampool_pool::internal::check_message;
+use streampool_pool::{ShareError, ShareHandle};
 
 #[derive(Arbitrary, Debug)]
 enum Input<'a> {

@@ -32,11 +32,19 @@ impl MemorySpec {
 
 /// How much of a provider's memory there is, for all processes together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MemoryInfo {
     /// Bytes that could still be allocated.
     pub free: usize,
     /// Bytes in all.
     pub total: usize,
+}
+
+impl MemoryInfo {
+    /// `free` bytes of `total`.
+    pub fn new(free: usize, total: usize) -> Self {
+        Self { free, total }
+    }
 }
 
 /// Supplies one kind of memory as slabs, and perhaps as pages.

@@ -22,7 +22,6 @@ static KNOWN: PerProcess<Lock<HashMap<Key, Arc<Origin>>>> = PerProcess::new();
 
 /// Lets an interpreter say where the checking mode's blocks are allocated, a frame a line. It is
 /// asked with no pool lock held, and `None` leaves it to the native stack. The first call wins.
-#[doc(hidden)]
 pub fn describe_origins_with(describe: fn() -> Option<String>) {
     DESCRIBE.get_or_init(|| describe);
 }

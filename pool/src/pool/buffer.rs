@@ -17,18 +17,23 @@ use crate::{
 pub struct Buffer {
     /// Null once it has been freed or given away.
     ptr: DevicePtr,
-    len: usize,
+    size: usize,
     queue: Option<Queue>,
     lease: Arc<Lease>,
 }
 
 impl Buffer {
     #[inline]
-    pub(super) fn new(lease: Arc<Lease>, queue: Option<Queue>, ptr: DevicePtr, len: usize) -> Self {
-        Self { ptr, len, queue, lease }
+    pub(super) fn new(
+        lease: Arc<Lease>,
+        queue: Option<Queue>,
+        ptr: DevicePtr,
+        size: usize,
+    ) -> Self {
+        Self { ptr, size, queue, lease }
     }
 
-    /// Its address, which is null if it is empty.
+    /// Its address, which is null if its size is 0.
     #[inline]
     pub fn ptr(&self) -> DevicePtr {
         self.ptr
@@ -36,13 +41,8 @@ impl Buffer {
 
     /// The size that was asked for.
     #[inline]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether that size is 0.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     /// The queue that its methods and its free are ordered on.
@@ -89,14 +89,14 @@ impl Buffer {
     }
 
     fn range(&self, offset: usize, len: usize) -> Result<DevicePtr> {
-        Misuse::check_range(offset, len, self.len)?;
+        Misuse::check_range(offset, len, self.size)?;
         Ok(self.ptr.offset(offset))
     }
 
     /// Sets every byte to `byte`.
     pub fn fill(&mut self, byte: u8) -> Result<()> {
         // SAFETY: the block is ours, and its free comes after this work.
-        self.run(|queue| unsafe { queue.fill(self.ptr, byte, self.len) })
+        self.run(|queue| unsafe { queue.fill(self.ptr, byte, self.size) })
     }
 
     /// Copies `bytes` in at `offset`, and waits for that.
@@ -116,11 +116,11 @@ impl Buffer {
     /// Copies all of `source` to the start of this buffer. If their queues differ, each waits for
     /// the other, so that the copy comes between the source's earlier and later work.
     pub fn copy_from(&mut self, source: &Buffer) -> Result<()> {
-        self.range(0, source.len)?;
+        self.range(0, source.size)?;
         self.lease.link().check_platform(source.lease.link())?;
         self.run(|queue| {
             // SAFETY: both blocks are live and distinct, and the source is ordered round the copy.
-            let copy = || unsafe { queue.copy(self.ptr, source.ptr, source.len) };
+            let copy = || unsafe { queue.copy(self.ptr, source.ptr, source.size) };
             let other = match &source.queue {
                 Some(other) if other == queue => return copy(),
                 Some(other) => queue.wait(&other.record()?).map(|()| Some(other))?,
@@ -163,7 +163,7 @@ impl Buffer {
     /// ```
     pub fn bytes(&self) -> Result<&[u8]> {
         // SAFETY: the bytes are initialised and idle, and all that writes them needs `&mut self`.
-        Ok(unsafe { slice::from_raw_parts(self.settle()?, self.len) })
+        Ok(unsafe { slice::from_raw_parts(self.settle()?, self.size) })
     }
 
     /// As [`bytes`](Self::bytes), for writing. Work enqueued afterwards sees what was written.
@@ -181,7 +181,7 @@ impl Buffer {
     /// ```
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         // SAFETY: the bytes are initialised and idle, and all that touches them borrows `self`.
-        Ok(unsafe { slice::from_raw_parts_mut(self.settle()?, self.len) })
+        Ok(unsafe { slice::from_raw_parts_mut(self.settle()?, self.size) })
     }
 
     /// Waits until no work can touch the bytes. No guard is involved, so none can be forgotten.
@@ -190,7 +190,7 @@ impl Buffer {
         if self.is_exported() {
             return Err(Misuse::Exported(self.ptr).into());
         }
-        if self.is_empty() {
+        if self.size == 0 {
             return Ok(std::ptr::dangling_mut());
         }
         if let Some(queue) = &self.queue {
@@ -254,7 +254,7 @@ impl Buffer {
     /// buffer that is freed while open stays out of use until every importer has closed it. From
     /// now on its bytes can be copied, but not borrowed.
     pub fn export(&mut self) -> Result<ShareHandle> {
-        let core = self.lease.core().filter(|_| !self.is_empty()).ok_or_else(|| {
+        let core = self.lease.core().filter(|_| self.size > 0).ok_or_else(|| {
             Error::Unsupported("only a pool's block of more than 0 bytes can be exported".into())
         })?;
         core.export(self.device(), self.on(), self.ptr)
@@ -320,6 +320,6 @@ impl Drop for Buffer {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} bytes at {} on {:?})", self.len, self.ptr, self.device())
+        write!(f, "Buffer({} bytes at {} on {:?})", self.size, self.ptr, self.device())
     }
 }

@@ -9,8 +9,8 @@ mod builder;
 mod checked;
 mod core;
 mod export;
-mod framework;
 mod free;
+mod internals;
 mod isolated;
 mod lane;
 mod leaks;
@@ -327,12 +327,6 @@ impl Pool {
         if !self.core.link.is_forked() {
             self.core.reset_peaks();
         }
-    }
-
-    /// Checks the internal invariants of a quiet pool, for tests.
-    #[doc(hidden)]
-    pub fn validate(&self) -> Result<(), String> {
-        self.core.validate()
     }
 }
 

@@ -148,7 +148,7 @@ impl Queue {
         &self.0.device
     }
 
-    /// The vendor's handle, which stays the queue's.
+    /// Its [`native`](Self::native) handle as [`backend`](crate::backend) and [`On::bare`] take it.
     #[inline]
     pub fn raw(&self) -> RawQueue {
         self.0.raw

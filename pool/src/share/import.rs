@@ -23,7 +23,7 @@ impl Device {
     pub unsafe fn open(&self, queue: &Queue, handle: &ShareHandle) -> Result<Import> {
         // SAFETY: the caller's promises are the same.
         let ptr = unsafe { self.open_raw(queue, handle) }?;
-        Ok(Import { ptr, len: handle.size(), queue: queue.clone() })
+        Ok(Import { ptr, size: handle.size(), queue: queue.clone() })
     }
 
     /// As [`open`](Self::open), for a block that the caller closes with
@@ -67,7 +67,7 @@ impl Device {
 pub struct Import {
     /// Null once it has been closed or given away.
     ptr: DevicePtr,
-    len: usize,
+    size: usize,
     queue: Queue,
 }
 
@@ -78,9 +78,8 @@ impl Import {
     }
 
     /// The size that the block was asked for with, which is never 0.
-    #[expect(clippy::len_without_is_empty)]
-    pub fn len(&self) -> usize {
-        self.len
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     /// The queue that its methods and its close are ordered on.
@@ -90,14 +89,14 @@ impl Import {
 
     /// The address of a range, for work that comes after the queue's earlier work.
     fn prepare(&self, offset: usize, len: usize) -> Result<DevicePtr> {
-        Misuse::check_range(offset, len, self.len)?;
+        Misuse::check_range(offset, len, self.size)?;
         self.queue.barrier().map(|()| self.ptr.offset(offset))
     }
 
     /// Sets every byte to `byte`.
     pub fn fill(&mut self, byte: u8) -> Result<()> {
         // SAFETY: the close comes after this work, and the opener answers for other processes.
-        unsafe { self.queue.fill(self.prepare(0, self.len)?, byte, self.len) }
+        unsafe { self.queue.fill(self.prepare(0, self.size)?, byte, self.size) }
     }
 
     /// Copies `bytes` in at `offset`, and waits for that.
@@ -150,6 +149,6 @@ impl Drop for Import {
 
 impl fmt::Debug for Import {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Import({} bytes at {} on {:?})", self.len, self.ptr, self.queue.device())
+        write!(f, "Import({} bytes at {} on {:?})", self.size, self.ptr, self.queue.device())
     }
 }

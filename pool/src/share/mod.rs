@@ -27,7 +27,6 @@ use std::thread::{self, JoinHandle};
 pub use error::ShareError;
 pub use handle::ShareHandle;
 pub use import::Import;
-#[doc(hidden)]
 pub use wire::check_message;
 
 use self::closer::Closer;

@@ -7,6 +7,7 @@ use streampool_hip_rig::{PLAIN, THREAD, Thread, platform, sim, verdict};
 use streampool_pool::backend::{
     Driver, DriverErrorKind, DriverResult, Fencing, Identity, Lack, MemorySpec, RawQueue,
 };
+use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{
     Advice, Destination, DevicePtr, GraphMemory, MemoryKind, On, Order, Platform, Pool,
 };

@@ -1,5 +1,6 @@
 //! The end of a program that has lost a device.
 
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::On;
 use streampool_sim::Call;
 

@@ -1,5 +1,6 @@
 //! The pool's books, against the machine's own and the driver's.
 
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::{DevicePtr, Stats};
 use streampool_sim::Call;
 

@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 
 use streampool_pool::backend::DriverErrorKind;
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::{Backing, Error, Pool};
 use streampool_sim::{Call, Fault, Sim};
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use streampool_pool::{Arena, Backing, DevicePtr, GraphMemory, On, Queue};
+use streampool_pool::internal::{Arena, PoolInternals};
+use streampool_pool::{Backing, DevicePtr, GraphMemory, On, Queue};
 use streampool_sim::CaptureMode;
 
 use crate::{MIB, Rig, log_uniform, replay, stalled};

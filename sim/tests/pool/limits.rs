@@ -124,6 +124,6 @@ fn a_busy_queue_cannot_starve_a_request_that_waits_for_its_frees() {
         }
         drop(hold);
         let buffer = waiter.join().unwrap().unwrap();
-        rig.sim.allocated_sync(buffer.ptr(), buffer.len());
+        rig.sim.allocated_sync(buffer.ptr(), buffer.size());
     });
 }

@@ -13,6 +13,7 @@ mod queues;
 mod read_only;
 
 use streampool_pool::backend::RawQueue;
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::{
     Device, DevicePtr, Error, On, OutOfMemory, Pool, PoolBuilder, Queue, Result,
 };

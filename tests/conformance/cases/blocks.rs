@@ -48,12 +48,12 @@ fn a_buffer_is_written_copied_and_read(t: &Fixture) -> Outcome {
     let (pool, queue) = (t.pool_with(|builder| builder.read_only(true))?, t.device.create_queue()?);
     let pattern: Vec<u8> = (0..70_001u32).map(|at| (at % 251) as u8).collect();
     let mut first = pool.alloc(&queue, pattern.len() + 10)?;
-    let mut second = pool.alloc(&queue, first.len())?;
+    let mut second = pool.alloc(&queue, first.size())?;
     first.fill(9)?;
     first.write(5, &pattern)?;
     second.copy_from(&first)?;
     drop(first);
-    let mut found = vec![0; second.len()];
+    let mut found = vec![0; second.size()];
     second.read(0, &mut found)?;
     assert!(found == [&[9; 5], &pattern[..], &[9; 5]].concat());
     second.free()?;
@@ -111,7 +111,7 @@ fn recycled_blocks_are_zeroed_on_request(t: &Fixture) -> Outcome {
 fn size_zero_holds_no_memory(t: &Fixture) -> Outcome {
     let (pool, [lane]) = (t.pool()?, t.lanes());
     let mut empty = pool.alloc(lane.queue(), Request::new(0).zeroed())?;
-    assert!(empty.is_empty() && pool.alloc_sync(0)?.is_empty());
+    assert_eq!((empty.size(), pool.alloc_sync(0)?.size()), (0, 0));
     empty.fill(1)?;
     empty.read(0, &mut [])?;
     empty.free()?;

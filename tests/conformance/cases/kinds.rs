@@ -47,7 +47,7 @@ fn open_pool(t: &Fixture) -> Outcome<Pool> {
 
 #[track_caller]
 fn expect(buffer: &Buffer, byte: u8) {
-    assert!(buffer.bytes().unwrap() == vec![byte; buffer.len()], "the bytes are not {byte:#04x}");
+    assert!(buffer.bytes().unwrap() == vec![byte; buffer.size()], "the bytes are not {byte:#04x}");
 }
 
 fn device_memory_is_closed_to_the_host(t: &Fixture) -> Outcome {

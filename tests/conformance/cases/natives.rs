@@ -130,14 +130,14 @@ fn our_pointer_gives_a_buffer(t: &Fixture) -> Outcome {
     let wrap = |ptr, ownership| unsafe { t.device.wrap_buffer(ptr, ownership, Some(&queue)) };
 
     let mut tail = wrap(inside, Borrowed)?;
-    assert_eq!((tail.len(), tail.kind(), tail.device()), (SIZE + 1 - KIB, t.memory, &t.device));
+    assert_eq!((tail.size(), tail.kind(), tail.device()), (SIZE + 1 - KIB, t.memory, &t.device));
     tail.fill(NEW)?;
     drop(tail);
     assert_eq!(misuse(wrap(inside, Owned)), Misuse::InteriorPointer { ptr: inside, base });
 
     let (whole, mut seam) = (wrap(base, Owned)?, [0; 2]);
     whole.read(KIB - 1, &mut seam)?;
-    assert_eq!((whole.len(), seam), (SIZE + 1, [OLD, NEW]));
+    assert_eq!((whole.size(), seam), (SIZE + 1, [OLD, NEW]));
     drop(whole);
     assert_eq!((pool.stats().used, misuse(wrap(base, Borrowed))), (0, Misuse::DoubleFree(base)));
     Ok(())
@@ -148,11 +148,11 @@ fn a_foreign_pointer_gives_a_buffer(t: &Fixture) -> Outcome {
     let (base, witness) = (provider.alloc(SIZE)?, t.scratch(SIZE));
     // SAFETY: the slab is ours, and its work is on the lane or is declared.
     let wrap = |ptr, ownership| unsafe { t.device.wrap_buffer(ptr, ownership, Some(lane.queue())) };
-    assert_eq!(wrap(base.offset(KIB), Borrowed)?.len(), SIZE - KIB);
+    assert_eq!(wrap(base.offset(KIB), Borrowed)?.size(), SIZE - KIB);
     wrap(base, Borrowed)?.fill(OLD)?;
 
     let owned = wrap(base, Owned)?;
-    assert_eq!((owned.len(), owned.kind(), owned.device()), (SIZE, t.memory, &t.device));
+    assert_eq!((owned.size(), owned.kind(), owned.device()), (SIZE, t.memory, &t.device));
     match owned.bytes() {
         Ok(bytes) => assert!(bytes == [OLD; SIZE]),
         refusal => {

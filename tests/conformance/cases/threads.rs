@@ -98,9 +98,9 @@ fn buffers_pass_between_threads(t: &Fixture) -> Outcome {
 
                     let (mut block, byte) = previous.recv().unwrap();
                     block.move_to(&queue).unwrap();
-                    let mut found = vec![0; block.len()];
+                    let mut found = vec![0; block.size()];
                     block.read(0, &mut found).unwrap();
-                    assert!(found == vec![byte; block.len()], "round {round} of thread {index}");
+                    assert!(found == vec![byte; block.size()], "round {round} of thread {index}");
                     // Still in flight when the block is freed.
                     block.fill(0xFF).unwrap();
                 }

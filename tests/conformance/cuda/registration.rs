@@ -68,6 +68,6 @@ fn one_address_range_covers_a_registrable_block(t: &Fixture) -> Outcome {
     let request = if t.backing == Backing::Pages { request.isolated() } else { request };
     let block = t.pool()?.alloc_sync(request)?;
     let (base, size) = address_range(block.ptr());
-    assert!(base + size >= block.ptr().addr() + block.len(), "{size} bytes at {base:#x}");
+    assert!(base + size >= block.ptr().addr() + block.size(), "{size} bytes at {base:#x}");
     Ok(())
 }

@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use streampool::Platform;
 use streampool::backend::RawQueue;
-use streampool::level_zero::sys::*;
+use streampool::internal::DeviceInternals;
+use streampool::level_zero::internal::sys::*;
 use streampool_level_zero_rig::{Config, Rig as TestDriver};
 
 use super::{Release, Rig};
@@ -20,7 +21,7 @@ struct LevelZero {
 /// Each case has a context of its own, so that the loader can count what it leaves behind.
 pub fn open() -> Result<Box<dyn Rig>, String> {
     let test_driver = TestDriver::start(Config { memory: 4 << 30, ..Config::default() });
-    let platform = Platform::new("level-zero", streampool::level_zero::drivers()?);
+    let platform = Platform::new("level-zero", streampool::level_zero::internal::drivers()?);
     Ok(Box::new(LevelZero { platform, test_driver, event_pools: Mutex::default() }))
 }
 

@@ -3,6 +3,7 @@
 use opencl3::event::{CL_COMPLETE, Event, create_user_event, set_user_event_status};
 use streampool::Platform;
 use streampool::backend::RawQueue;
+use streampool::internal::DeviceInternals;
 
 use super::{Release, Rig};
 

@@ -9,6 +9,7 @@ use crate::backend::{
     Captures, DeviceInfo, Driver, DriverError, DriverResult, Fencing, Identity, MemorySpec,
     Provider, QueueInfo, RawEvent, RawQueue,
 };
+use crate::internal::PoolInternals;
 use crate::sync::Arc;
 use crate::{Device, DevicePtr, Error, On, Order, Platform, Pool, Queue};
 

@@ -1,6 +1,6 @@
 //! The driver, its devices and contexts.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::MemoryKind;
 
 use super::{Failure, Outcome, Rig, plain};

@@ -1,6 +1,6 @@
 //! Events, which fire once and must outlast the commands that name them.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::RawEvent;
 use streampool_sim::Hold;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Driver, RawQueue};
 use streampool_pool::{Destination, DevicePtr, MemoryKind, Order};
 

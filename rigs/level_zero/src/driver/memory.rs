@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Extent, MemorySpec, Provider, Sharing};
 use streampool_pool::{DevicePtr, MemoryKind};
 

@@ -44,7 +44,7 @@ use std::sync::{Arc, OnceLock};
 
 use libloading::Library;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Driver, DriverError, DriverErrorKind};
 use streampool_sim::Sim;
 

@@ -1,6 +1,6 @@
 //! Virtual memory. The simulator checks sizes, alignment and the order of calls.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{DriverResult, MemorySpec, Pages, RawPage, Sharing};
 use streampool_pool::{DevicePtr, MemoryKind};
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Extent, Parcel, RawPage, Sharing};
 
 use super::{Failure, Outcome, Rig, plain};

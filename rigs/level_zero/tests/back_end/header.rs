@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use streampool_level_zero::sys::{CONSTANTS, FIELDS, FUNCTIONS, RESULTS, STRUCTURES};
+use streampool_level_zero::internal::sys::{CONSTANTS, FIELDS, FUNCTIONS, RESULTS, STRUCTURES};
 
 /// A Rust parameter type, in C.
 fn c_type(rust: &str) -> String {

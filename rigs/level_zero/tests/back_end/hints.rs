@@ -1,6 +1,6 @@
 //! Advice and prefetching.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::Lack;
 use streampool_pool::{Advice, Destination, Hint, MemoryKind, Platform};
 use streampool_sim::Call;

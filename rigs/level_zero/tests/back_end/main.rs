@@ -34,7 +34,7 @@ const GIB: usize = 1 << 30;
 
 /// The first `N` devices, in a new context.
 fn devices<const N: usize>() -> [Arc<dyn Driver>; N] {
-    let drivers = streampool_level_zero::drivers().unwrap();
+    let drivers = streampool_level_zero::internal::drivers().unwrap();
     std::array::from_fn(|ordinal| drivers[ordinal].clone())
 }
 

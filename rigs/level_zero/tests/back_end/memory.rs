@@ -1,6 +1,6 @@
 //! Slabs, pages, limits and peers.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::MemoryKind::{Device, Host, Shared};
 use streampool_pool::backend::DriverErrorKind::{OutOfMemory, Unsupported};
 use streampool_pool::backend::MemorySpec;

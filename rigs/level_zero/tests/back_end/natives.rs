@@ -1,6 +1,6 @@
 //! Native handles, both ways.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::ForeignBlock;
 use streampool_pool::{DevicePtr, MemoryKind};
 use streampool_sim::Pace;

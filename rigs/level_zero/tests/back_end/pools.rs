@@ -1,6 +1,6 @@
 //! Pools on the back end, with the limits that users of Level Zero have run into.
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_level_zero::{platform, platform_in, with_list};
 use streampool_level_zero_rig::{Config, run_in_child};
 use streampool_pool::backend::RawQueue;
@@ -14,7 +14,9 @@ use crate::{GIB, MIB};
 const BACKINGS: [Backing; 2] = [Backing::Slabs, Backing::Pages];
 
 fn device() -> Device {
-    Platform::new("level-zero", streampool_level_zero::drivers().unwrap()).device(0).unwrap()
+    Platform::new("level-zero", streampool_level_zero::internal::drivers().unwrap())
+        .device(0)
+        .unwrap()
 }
 
 rig_tests! {

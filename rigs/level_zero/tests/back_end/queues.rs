@@ -1,6 +1,6 @@
 //! Devices and command lists.
 
-use streampool_level_zero::sys::ZE_COMMAND_QUEUE_FLAG_IN_ORDER;
+use streampool_level_zero::internal::sys::ZE_COMMAND_QUEUE_FLAG_IN_ORDER;
 use streampool_pool::backend::{DriverErrorKind, Fencing, Identity, QueueInfo, RawQueue};
 use streampool_pool::{MemoryKind, Order};
 use streampool_sim::Pace;
@@ -29,7 +29,7 @@ rig_tests! {
     }
 
     fn no_device_is_a_reason(_, devices: 0) {
-        assert_eq!(streampool_level_zero::drivers().err().unwrap(), "no Level Zero driver has a GPU");
+        assert_eq!(streampool_level_zero::internal::drivers().err().unwrap(), "no Level Zero driver has a GPU");
     }
 
     fn own_lists_are_fenced_late_and_told_apart(_) {

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use streampool_level_zero::sys::*;
+use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Driver, DriverResult};
 
 pub fn output<T: Default>(call: impl FnOnce(*mut T) -> DriverResult<()>) -> T {
