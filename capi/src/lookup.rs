@@ -1,6 +1,6 @@
 //! Finding the pool of a pointer.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
 use streampool::{DevicePtr, Error, MemoryKind, Misuse, Pool, Result};
@@ -14,7 +14,7 @@ struct Found {
 
 thread_local! {
     /// A thread mostly stays with one pool. This handle does not keep it open.
-    static LAST: Cell<Option<Box<Found>>> = const { Cell::new(None) };
+    static LAST: RefCell<Option<Found>> = const { RefCell::new(None) };
 }
 
 /// The pool of `ptr` on `device`, or else on another device of its back end.
@@ -51,25 +51,30 @@ fn with_last_pool(
     ptr: DevicePtr,
     call: impl Fn(&Pool) -> Result<()>,
 ) -> Result<()> {
-    // The entry is out of its cell during the call, whose callbacks may come here again.
-    if let Ok(Some(last)) = LAST.try_with(Cell::take)
-        && std::ptr::eq(last.device, device)
-        && !device.has_nested_pools.load(Ordering::Relaxed)
-    {
-        let result = call(&last.pool);
-        remember(last);
-        match result {
-            Ok(()) => return Ok(()),
-            Err(error) => unless_elsewhere(error)?,
-        }
+    let mut failure = None;
+    let done = LAST.try_with(
+        #[inline(always)]
+        |last| match &*last.borrow() {
+            Some(last)
+                if std::ptr::eq(last.device, device)
+                    && !device.has_nested_pools.load(Ordering::Relaxed) =>
+            {
+                call(&last.pool).map_err(|error| failure = Some(error)).is_ok()
+            }
+            _ => false,
+        },
+    );
+    if done == Ok(true) {
+        return Ok(());
     }
+    failure.map_or(Ok(()), unless_elsewhere)?;
     search(device, ptr, &call)
 }
 
-#[inline]
-fn remember(found: Box<Found>) {
-    // A thread that is exiting has nowhere to remember it, which only costs time.
-    _ = LAST.try_with(|last| last.set(Some(found)));
+/// Does nothing in a thread that is exiting, or in a callback of a call on the last pool.
+fn remember(found: Found) {
+    // The former one is dropped after the borrow, since that may run callbacks too.
+    _ = LAST.try_with(|last| last.try_borrow_mut().map(|mut last| last.replace(found)));
 }
 
 /// Passes on an error, unless the block may be in another pool. A destroyed pool may know the
@@ -94,7 +99,7 @@ fn search(
     let pool = pool_of(device, ptr)?;
     call(&pool)?;
     if *pool.device() == device.device {
-        remember(Box::new(Found { device, pool }));
+        remember(Found { device, pool });
     }
     Ok(())
 }

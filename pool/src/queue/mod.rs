@@ -66,8 +66,9 @@ struct Registration {
     source: Source,
     raw: RawQueue,
     ownership: Ownership,
-    /// In order and fenced late, so that a free needs no driver call.
-    direct: bool,
+    /// The address of its link, if it is in order and fenced late, so that a free needs no driver
+    /// call. Otherwise 0.
+    direct_on: usize,
 }
 
 impl Queue {
@@ -120,9 +121,10 @@ impl Queue {
     ) -> Self {
         let direct =
             matches!(source, Source::Late(_) | Source::Barrier(_)) && timeline.is_in_order();
+        let direct_on = if direct { Arc::as_ptr(&timeline.link).addr() } else { 0 };
         let raw = source.queue().expect("a registered queue has a handle");
         let (device, timeline) = (device.clone(), timeline.clone());
-        Self(Arc::new(Registration { device, timeline, source, raw, ownership, direct }))
+        Self(Arc::new(Registration { device, timeline, source, raw, ownership, direct_on }))
     }
 
     #[inline]
@@ -133,8 +135,7 @@ impl Queue {
     /// Whether a pool on `link` can serve this queue with no question to the driver.
     #[inline]
     pub(crate) fn is_direct(&self, link: &Link) -> bool {
-        self.0.direct
-            && std::ptr::eq(&*self.0.timeline.link, link)
+        self.0.direct_on == std::ptr::from_ref(link).addr()
             && !link.is_capturing()
             && link.is_undisturbed()
     }
