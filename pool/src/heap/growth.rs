@@ -133,27 +133,8 @@ impl Heap {
         if wanted.size > capacity {
             return Ok(None);
         }
-        let granularity = self.store().granularity;
-        let frugal = effort != Effort::Normal;
-        let target = self.tuning.target(capacity);
-        if !frugal {
-            self.packed_up_to = self.tuning.packed_up_to(capacity, granularity);
-        }
-        let small = wanted.zone == Zone::Small;
-        let page_size = match frugal || small {
-            true => granularity,
-            false => self.tuning.page_size(wanted.size, capacity, granularity),
-        };
-        let mut terms = Terms {
-            slack: if frugal { 0 } else { target.saturating_sub(reserved) },
-            room,
-            page_size: page_size.min(1 << provider.max_alloc().max(granularity).ilog2()),
-            frugal,
-            packing: self.packs(wanted.zone, wanted.size),
-            smallest_donor: if frugal || small { 0 } else { self.tuning.smallest_mover(page_size) },
-            // A few small blocks would hold a large page for ever, so it moves only if it must.
-            largest_donor: if small && !frugal { granularity } else { usize::MAX },
-        };
+        let mut terms = self.terms(wanted, effort, room);
+        let (target, small) = (self.tuning.target(capacity), wanted.zone == Zone::Small);
         self.poll_aliases();
 
         let mut plan = self.plan(wanted, reach, terms, capacity)?;
@@ -168,7 +149,7 @@ impl Heap {
                 if small { (target + target / 128).saturating_sub(reserved) } else { 0 };
             !had_spare || self.budget.reserved + owed <= reserved + tolerated
         });
-        if !paid && !frugal {
+        if !paid && !terms.frugal {
             (terms.smallest_donor, terms.largest_donor) = (0, usize::MAX);
             terms.slack = target.saturating_sub(self.budget.reserved);
             plan = self.plan(wanted, reach, terms, capacity)?;
@@ -179,6 +160,32 @@ impl Heap {
         let taken = self.ranges.carve_at(plan.start..plan.start + wanted.size);
         self.settle();
         Ok(Some((taken, plan.served())))
+    }
+
+    /// What a plan for `wanted` may spend, when the heap can grow by `room`.
+    fn terms(&mut self, wanted: Wanted, effort: Effort, room: usize) -> Terms {
+        let (granularity, max_alloc) =
+            (self.store().granularity, self.store().provider.max_alloc());
+        let reserved = self.budget.reserved;
+        let capacity = reserved.saturating_add(room);
+        let (frugal, small) = (effort != Effort::Normal, wanted.zone == Zone::Small);
+        if !frugal {
+            self.packed_up_to = self.tuning.packed_up_to(capacity, granularity);
+        }
+        let page_size = match frugal || small {
+            true => granularity,
+            false => self.tuning.page_size(wanted.size, capacity, granularity),
+        };
+        Terms {
+            slack: if frugal { 0 } else { self.tuning.target(capacity).saturating_sub(reserved) },
+            room,
+            page_size: page_size.min(1 << max_alloc.max(granularity).ilog2()),
+            frugal,
+            packing: self.packs(wanted.zone, wanted.size),
+            smallest_donor: if frugal || small { 0 } else { self.tuning.smallest_mover(page_size) },
+            // A few small blocks would hold a large page for ever, so it moves only if it must.
+            largest_donor: if small && !frugal { granularity } else { usize::MAX },
+        }
     }
 
     /// Plans a miss, reserving more addresses if no window is wide enough.

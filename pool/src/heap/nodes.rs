@@ -13,7 +13,7 @@ pub(crate) struct NodeId(u32);
 
 impl NodeId {
     /// Looks like a block, so nothing merges with it. Its links are written but never read.
-    pub(super) const NONE: Self = Self(0);
+    pub const NONE: Self = Self(0);
 
     #[inline]
     pub(super) fn get(self) -> Option<Self> {

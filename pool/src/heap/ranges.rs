@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::Zone;
 use super::bins::Bins;
@@ -24,8 +25,8 @@ pub(crate) struct Taken {
 pub(super) struct Shelf {
     pub bins: [Bins; 2],
     pub bytes: usize,
-    /// About how many of those had finished, or were clean, before a later free. Nobody waits for
-    /// these.
+    /// About how many of those had finished before a later free, or were taken in from elsewhere.
+    /// They do not count as pending here.
     pub absorbed: usize,
     /// No range here has an earlier epoch, and none has a later one.
     pub oldest: u64,
@@ -156,6 +157,20 @@ impl Ranges {
         nodes[id].state = State::Shelved { slot, epoch };
         seams[zone] |= seam;
         shelf.bins[zone].insert(nodes, id);
+    }
+
+    /// Moves the ranges that `from` covers to the shelf of `to`, which is ordered after it.
+    pub fn transfer(&mut self, from: Fence, to: Fence) {
+        let bins = self.shelf(from.slot).into_iter().flat_map(|shelf| &shelf.bins);
+        let covered: SmallVec<[NodeId; 16]> = (bins.flat_map(|bins| bins.from(&self.nodes, 0)))
+            .filter(|&id| self.fences(id).all(|fence| fence.epoch <= from.epoch))
+            .collect();
+        for id in covered {
+            let size = self[id].size;
+            self.unfile(id);
+            self.shelve(id, to, 0, false);
+            Shelf::of(&mut self.shelves, to.slot).absorbed += size;
+        }
     }
 
     /// Frees a taken range as `Clean`, or makes it a `Gap`. Each merges with its like.

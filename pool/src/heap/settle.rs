@@ -30,14 +30,15 @@ impl Heap {
         }
     }
 
-    /// As [`Self::give_back`], for a block that another queue allocated, on an in-order queue.
-    pub fn give_back_consumed(&mut self, node: NodeId, timeline: &Timeline) {
+    /// As [`Self::give_back`], for a block that `producer` allocated, on an in-order queue.
+    pub fn give_back_consumed(&mut self, node: NodeId, timeline: &Timeline, producer: Slot) {
         let fence = timeline.open();
         if !timeline.is_contended() {
             return self.ranges.shelve(node, fence, timeline.completed(), true);
         }
-        let held = self.ranges.shelf(fence.slot).map_or(0, |shelf| shelf.bytes);
-        let batch = self.tuning.batch_bytes(self.ranges[node].size, held);
+        let held = |slot| self.ranges.shelf(slot).map_or(0, |shelf| shelf.bytes);
+        let batch =
+            self.tuning.batch_bytes(self.ranges[node].size, held(fence.slot) + held(producer));
         self.give_back_contended(node, timeline, fence, batch);
     }
 
@@ -83,13 +84,14 @@ impl Heap {
         fences
     }
 
-    /// Asks how far other queues than `asker` have got, and cleans what they have finished with.
-    pub fn poll(&mut self, asker: Option<&Timeline>, under_pressure: bool) {
+    /// Asks how far queues have got, and cleans what they have finished with. An `asker` is a queue
+    /// that is short of memory, for which even a queue whose events hold up others is fenced.
+    pub fn poll(&mut self, asker: Option<&Timeline>) {
         let own = asker.filter(|timeline| timeline.is_in_order()).map(|timeline| timeline.slot);
         for fence in self.awaited().iter().filter(|fence| Some(fence.slot) != own) {
             let timeline = self.timelines.get(fence.slot);
             if fence.epoch > timeline.completed() {
-                let complete = self.timelines.poll(fence, under_pressure);
+                let complete = self.timelines.poll(fence, asker.is_some());
                 if asker.is_some() {
                     timeline.note_contention(!complete);
                 }

@@ -127,10 +127,10 @@ impl Tuning {
         (self.peak_live / 256).max(MIB / 4)
     }
 
-    /// The same for a consumer that frees blocks of `size` and has `held` free bytes. An event and
-    /// a query cost far more than a free, so its blocks go back to their producer in batches.
+    /// The same for a consumer that frees blocks of `size`, and with its producer has `held` free
+    /// bytes. An event and a query cost far more than a free, so its blocks go back in batches.
     pub fn batch_bytes(&self, size: usize, held: usize) -> usize {
-        self.epoch_bytes().max(Self::worth_asking(size) / 2).max(held * 2 / 5)
+        self.epoch_bytes().max(Self::worth_asking(size) / 2).max(held / 2)
     }
 
     /// Either of those, after `unasked` events that nobody has looked at: misses have become rare.

@@ -137,6 +137,12 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// [`Self::stamp`], if that takes no driver call and later work here is ordered after it.
+    pub fn late_stamp(&self) -> Option<Fence> {
+        let is_late = matches!(self.kind, Kind::Late) && self.timeline.is_in_order();
+        is_late.then(|| self.timeline.open())
+    }
+
     fn close_anonymous(&self, raw: RawQueue) -> DriverResult<(Arc<Signal>, Fence)> {
         let timeline = self.timelines.acquire(self.link(), Source::Bare, Order::OutOfOrder, true);
         let closed = close_and_hold(timeline, raw);

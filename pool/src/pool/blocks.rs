@@ -129,7 +129,7 @@ impl Blocks {
     #[inline(always)]
     pub fn insert(&mut self, block: Block) {
         if self.vacant == BlockId::NONE {
-            self.grow(block.node);
+            self.grow();
         }
         let id = self.vacant;
         let chain = std::mem::replace(&mut self.chains[self.chain_of(block.addr)], id);
@@ -138,7 +138,7 @@ impl Blocks {
 
     /// Adds a vacant record, when there is none.
     #[cold]
-    fn grow(&mut self, node: NodeId) {
+    fn grow(&mut self) {
         let chains = chains_for(self.all.len() + 1);
         if chains > self.chains.len() {
             (self.chains, self.shift) = (vec![BlockId::NONE; chains].into(), 64 - chains.ilog2());
@@ -149,7 +149,7 @@ impl Blocks {
         }
         // There are fewer blocks than ranges, whose ids are as wide.
         self.vacant = BlockId(self.all.len() as u32);
-        self.all.push(Block::live(Shape { requested: 0, size: 0, class: 0 }, 0, node));
+        self.all.push(Block::live(Shape { requested: 0, size: 0, class: 0 }, 0, NodeId::NONE));
     }
 
     #[inline(always)]

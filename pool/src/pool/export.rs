@@ -103,7 +103,7 @@ impl Core {
             if heap.release_waits() && calm.is_none() {
                 return Ok(());
             }
-            heap.poll(None, false);
+            heap.poll(None);
             if heap.release_waits() {
                 drop(heap);
                 return self.trim_slabs(usize::MAX).map(drop);

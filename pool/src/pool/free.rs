@@ -63,7 +63,8 @@ impl Core {
         let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
         let Some((id, _)) = live else { return false };
         lane.retire(id);
-        self.heap.lock().give_back_consumed(lane.evict(id).node, timeline);
+        let producer = lane.lane.timeline.slot;
+        self.heap.lock().give_back_consumed(lane.evict(id).node, timeline, producer);
         drop(lane);
         self.link.reports.deliver();
         self.reap_if_closed();

@@ -80,14 +80,14 @@ impl Miss<'_> {
         }
         let over_budget = self.is_over_budget(&heap);
         if over_budget && let Some(taken) = self.take_run(&mut heap, self.reach(true, false)) {
-            return self.claim(&mut heap, Some(in_place(taken)));
+            return self.claim_batch(&mut heap, taken);
         }
         if over_budget || heap.is_tight(self.demand, self.wanted.size) {
             drop(heap);
             self.core.flush_all_but(Keep::Little);
             heap = self.core.heap.lock();
             match over_budget {
-                true => heap.poll(Some(self.site.timeline), true),
+                true => heap.poll(Some(self.site.timeline)),
                 false => heap.poll_lightly(&self.view, self.wanted.size),
             }
             if let Some(node) = self.reuse_ready(&mut heap, false)? {
@@ -162,7 +162,7 @@ impl Miss<'_> {
         let heap = &mut *self.core.heap.lock();
         // Others may have given memory back since the driver was last asked.
         heap.budget.forget();
-        heap.poll(Some(self.site.timeline), true);
+        heap.poll(Some(self.site.timeline));
         if let Some(node) = self.reuse_ready(heap, true)? {
             return Ok(Some(node));
         }
@@ -249,6 +249,19 @@ impl Miss<'_> {
             heap.tuning.peak_live = peak;
         }
         supplied
+    }
+
+    /// As [`Self::claim`]. The rest of what that wait covers becomes the queue's own, so that a
+    /// producer misses once for each batch that its consumer hands back.
+    fn claim_batch(&self, heap: &mut Heap, taken: Taken) -> Found {
+        let awaited = taken.fences.clone();
+        let node = self.claim(heap, Some(in_place(taken)))?;
+        if let ([from], Some(to)) = (awaited.as_slice(), self.site.late_stamp())
+            && from.slot != to.slot
+        {
+            heap.ranges.transfer(*from, to);
+        }
+        Ok(node)
     }
 
     /// Orders the queue after a range's fences, and makes the range its block.

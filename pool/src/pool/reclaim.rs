@@ -52,7 +52,7 @@ impl Core {
             if heap.budget.reserved <= keep && keep > 0 || heap.release_waits() && calm.is_none() {
                 return Ok(0);
             }
-            heap.poll(None, false);
+            heap.poll(None);
             if heap.release_waits() {
                 drop(heap);
                 return self.trim_slabs(keep);

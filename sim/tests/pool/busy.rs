@@ -126,6 +126,22 @@ fn a_consumer_hands_blocks_back_in_batches() {
 }
 
 #[test]
+fn one_wait_gives_a_producer_its_consumers_whole_batch() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let [producer, consumer, bystander] = rig.queues();
+    for _ in 0..400 {
+        let block = rig.alloc(&producer, 16 * MIB);
+        consumer.wait(&producer.record().unwrap()).unwrap();
+        rig.sim.kernel(&consumer, block.ptr, block.len);
+        rig.free(&consumer, block);
+    }
+    let stats = rig.pool.stats();
+    assert!(stats.inserted_waits < 80 && stats.own_range_hits > 300, "{stats:?}");
+    // What the producer has taken over is not yet for others.
+    (0..20).for_each(|_| _ = rig.alloc(&bystander, 16 * MIB));
+}
+
+#[test]
 fn a_lavish_slack_keeps_large_blocks_in_buckets_and_gives_way_under_pressure() {
     let rig = Rig::new(stalled(), |pool| pool.slack(4.0).limit(GIB));
     let [a, b] = rig.queues();
