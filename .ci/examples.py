@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """Checks the examples in README.md and docs/, by the language of each block.
 
-    examples.py        compiles Rust and C, and parses shell; needs .ci/rigs/cuda and umf
+    examples.py        compiles Rust and C, parses shell and Python; needs the cuda and umf rigs
     examples.py slow   compiles C++ and runs shell; needs the rmm and nvcc rigs, and a release build
 
 A fragment becomes the body of a function. A line `<!-- given PARAMETERS -->` above its block names
-what it takes for granted. Python's examples are run by the wheel's tests.
+what it takes for granted. Python's examples are run by the wheel's tests, some on a GPU.
 """
 
 import functools
@@ -20,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BLOCK = re.compile(r"^(?:<!-- given (.*) -->\n)?( *)```(\w*)\n((?s:.*?))^\2```$", re.MULTILINE)
-NOT_CODE = {"text", "csv", "json", "toml", "python"}
+NOT_CODE = {"text", "csv", "json", "toml"}
 HEADERS = {
     "c": ["streampool_cuda.h", "streampool_umf.h", "cudss.h", "umf/memory_pool.h"],
     "cpp": [
@@ -94,6 +94,10 @@ def parse_shell(code: str, _given: str, _scratch: Path) -> bool:
     return run("bash", "-n", source=code)
 
 
+def parse_python(code: str, _given: str, _scratch: Path) -> bool:
+    return run(sys.executable, "-c", "compile(open(0).read(), 'example', 'exec')", source=code)
+
+
 def run_shell(code: str, _given: str, scratch: Path) -> bool:
     scripts = "".join((ROOT / ".ci" / name).read_text() for name in ("run", "full"))
     passed = True
@@ -111,7 +115,7 @@ def run_shell(code: str, _given: str, scratch: Path) -> bool:
 
 def main() -> int:
     Check = Callable[[str, str, Path], bool]
-    quick: dict[str, Check] = {"rust": rust, "c": c, "sh": parse_shell}
+    quick: dict[str, Check] = {"rust": rust, "c": c, "sh": parse_shell, "python": parse_python}
     slow: dict[str, Check] = {"cpp": cpp, "sh": run_shell}
     checks = slow if sys.argv[1:] == ["slow"] else quick
     os.environ["PATH"] = f"{ROOT}/target/release:{os.environ['PATH']}"

@@ -38,6 +38,8 @@ class _Settings(TypedDict, total=False):
     backing: Literal["auto", "pages", "slabs"]
     alignment: int | str
     shareable: bool
+    check: bool
+    passthrough: bool
 
 @type_check_only
 class _Stream(Protocol):

@@ -1,6 +1,7 @@
 """The wheel: its command, its C interface, its types and its manual."""
 
 import ctypes
+import dataclasses
 import json
 import re
 import signal
@@ -64,12 +65,22 @@ def test_every_header_is_there_and_every_function_is_exported():
     assert [name for name in names if not hasattr(library, name)] == []
 
 
+def test_figures_and_advice_are_those_of_the_header():
+    header = (streampool.include_dir() / "streampool.h").read_text()
+    fields = header.split("struct streampool_stats_t {")[1].split("}")[0]
+    figures = [field.name for field in dataclasses.fields(streampool.Stats)]
+    assert ["struct_size", *figures] == re.findall(r"(\w+);\n", fields)
+    flags = re.findall(r"STREAMPOOL_ADVICE_(\w+) = \(1 << (\d+)\)", header)
+    assert {name: 1 << int(bit) for name, bit in flags} == streampool.Advice.__members__
+
+
 def test_the_manuals_examples_run(python, examples, tmp_path):
     (source,) = examples("python.md", "c")
     (tmp_path / "scratch.c").write_text(source)
     assert python("\n".join(examples("python.md"))).stderr == ""
     (readme,) = examples("../README.md")
-    assert python(readme).stderr == ""
+    without_a_gpu, _ = readme.split("import torch")
+    assert python(without_a_gpu).stderr == ""
 
 
 def test_another_copy_of_the_library_makes_installing_too_late(python, tmp_path):

@@ -29,6 +29,11 @@ def test_processes_that_start_together_build_once(tmp_path):
     assert (tmp_path / "builds").read_text() == "\n"
 
 
+def test_the_manuals_examples_run(python, examples):
+    assert python(*examples("../README.md")).stdout == f"{GIB}\n"
+    assert python(*examples("pytorch.md")).stdout == "streampool\n"
+
+
 @on_streampool
 def test_installing_makes_no_driver_call_and_can_be_repeated():
     not_initialized = 3
