@@ -117,14 +117,15 @@ impl Arena {
     /// For captured work, that is when the capture's [`GraphMemory`](crate::GraphMemory) is released.
     pub fn record_use<'a>(&mut self, on: impl Into<On<'a>>, ptr: DevicePtr) -> Result<()> {
         let (_, uses) = self.blocks.get_mut(&ptr.addr()).ok_or(Misuse::DoubleFree(ptr))?;
-        let timelines = self.device.timelines();
-        let site = on.into().site(timelines, self.device.link())?;
-        let fence = site.stamp()?;
-        uses.extend(site.before_capture(None).into_iter().chain([fence]));
-        // A late event would also cover later work.
-        timelines.poll(fence, true);
-        self.device.link().reports.deliver();
-        Ok(())
+        let (timelines, link) = (self.device.timelines(), self.device.link());
+        link.delivering(|| {
+            let site = on.into().site(timelines, link)?;
+            let fence = site.stamp()?;
+            uses.extend(site.before_capture(None).into_iter().chain([fence]));
+            // A late event would also cover later work.
+            timelines.poll(fence, true);
+            Ok(())
+        })
     }
 
     /// Frees a block, after the work already on its slab's stream and after its declared uses.

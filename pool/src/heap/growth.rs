@@ -276,8 +276,7 @@ impl Heap {
     /// Makes the plan's driver calls, and returns the page of each step. A failure undoes them.
     fn map_planned(&mut self, plan: &Plan, link: &Link) -> DriverResult<Vec<PageId>> {
         let Self { supply: Supply::Pages(store), budget, .. } = self else { unreachable!() };
-        // All unmaps come first. If a page loses one address while another awaits its grant,
-        // CUDA 13.0 fails every later map of that page.
+        // All unmaps come first, since one would take a page's new, ungranted mapping with it.
         for step in plan.steps.iter().filter(|step| !matches!(step.fill, Fill::Revived(_))) {
             let aliases = store.overlapping(step.at..step.at + step.size).map(|(at, _)| at);
             aliases.collect::<Vec<_>>().into_iter().try_for_each(|at| store.unmap(at))?;

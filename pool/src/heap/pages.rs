@@ -33,7 +33,7 @@ pub(super) struct Mapping {
     /// For an alias: what must be complete before it is unmapped, and when it became one.
     pub fences: Fences,
     pub left_at: u64,
-    /// Whether access has been granted. Only a failed call leaves a mapping without.
+    /// Whether access has been granted. A failed call can leave a page's newest mapping without.
     pub granted: bool,
 }
 
@@ -98,6 +98,7 @@ impl PageStore {
 
     /// Maps a page, as an alias until [`Self::activate`].
     pub(super) fn map(&mut self, page: PageId, at: usize) -> DriverResult<()> {
+        self.unmap_ungranted(page)?;
         let Page { raw, size, .. } = *self.page(page);
         self.calls += 1;
         // SAFETY: the page is live, and the caller has cleared these reserved addresses.
@@ -127,8 +128,21 @@ impl PageStore {
         (mapping.fences, mapping.left_at) = (fences, now);
     }
 
-    /// Unmaps an alias whose fences are complete.
+    /// Unmaps an alias whose fences are complete, unless it is gone already.
     pub(super) fn unmap(&mut self, at: usize) -> DriverResult<()> {
+        let Some(&Mapping { page, granted, .. }) = self.mappings.get(&at) else { return Ok(()) };
+        // If a page loses one address while another awaits its grant, CUDA 13.0 fails every later
+        // map of that page.
+        self.unmap_ungranted(page)?;
+        if granted { self.unmap_now(at) } else { Ok(()) }
+    }
+
+    fn unmap_ungranted(&mut self, page: PageId) -> DriverResult<()> {
+        let newest = self.page(page).addresses.last().filter(|at| !self.mappings[at].granted);
+        newest.copied().map_or(Ok(()), |at| self.unmap_now(at))
+    }
+
+    fn unmap_now(&mut self, at: usize) -> DriverResult<()> {
         let Mapping { page, size, .. } = self.mappings[&at];
         self.calls += 1;
         // SAFETY: the caller has seen all work through this address finish.

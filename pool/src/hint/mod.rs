@@ -63,7 +63,6 @@ impl Device {
         self.hint(on.into(), ptr, len, Hint::Prefetch(to), wait)
     }
 
-    /// Every refusal comes before the first change, so a call that is refused does nothing.
     pub(crate) fn hint(
         &self,
         on: On,
@@ -72,10 +71,21 @@ impl Device {
         hint: Hint,
         wait: &[Event],
     ) -> Result<Hinted> {
+        self.link().delivering(|| self.give_hint(on, ptr, len, hint, wait))
+    }
+
+    /// Every refusal comes before the first change, so a call that is refused does nothing.
+    fn give_hint(
+        &self,
+        on: On,
+        ptr: DevicePtr,
+        len: usize,
+        hint: Hint,
+        wait: &[Event],
+    ) -> Result<Hinted> {
         let link = self.link();
-        link.check_process()?;
         let Some(device) = on.device() else {
-            return self.hint(On::queue(&self.create_queue()?), ptr, len, hint, wait);
+            return self.give_hint(On::queue(&self.create_queue()?), ptr, len, hint, wait);
         };
         link.check_device(device.link())?;
         wait.iter().try_for_each(|event| link.check_platform(event.device().link()))?;

@@ -99,14 +99,6 @@ impl Timelines {
         whole.open()
     }
 
-    /// Such a fence for each device of the platform.
-    pub fn defer_all_devices(&self) -> super::Fences {
-        let links = (0..self.devices.len() as u32).map(|slot| &self.get(super::Slot(slot)).link);
-        let mut fences = super::Fences::default();
-        fences.extend(links.map(|link| self.defer_device_fence(link)));
-        fences
-    }
-
     /// Records a device-wide fence that a capture put off, if no capture can be in progress.
     pub fn resume_device_fence(&self, link: &Link) {
         let device = &self.devices[link.ordinal];

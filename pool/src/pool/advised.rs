@@ -1,8 +1,10 @@
 //! The advice on a block, which its free undoes so that the next owner starts with none.
 
+use std::ops::Range;
+
 use super::core::Core;
 use super::lane::{Block, OpenLane, Status};
-use super::located::whole_pages;
+use crate::hint::host_page;
 use crate::link::Link;
 use crate::order::{Fence, Fences, Site, Use};
 use crate::sync::Arc;
@@ -18,6 +20,15 @@ pub(crate) struct Advised {
 }
 
 impl Core {
+    /// The host pages that lie wholly inside a block, or all of one that the driver made alone.
+    pub(super) fn advisable(&self, block: &Block) -> Range<usize> {
+        let page = host_page();
+        match self.passes_through() {
+            true => block.addr..block.addr + block.requested(),
+            false => block.addr.next_multiple_of(page)..(block.addr + block.size) / page * page,
+        }
+    }
+
     /// Makes the block's free wait for a hint, and undo it if it is advice.
     pub(super) fn note_hint(
         &self,
@@ -59,7 +70,7 @@ impl Core {
     fn undo_tied(&self, lane: &mut OpenLane, block: &Block, site: Option<&Site>) -> Result<()> {
         let Some(ties) = lane.books.ties.get_mut(&block.addr) else { return Ok(()) };
         while let Some(advised) = ties.advised.last() {
-            let pages = whole_pages(block.addr, block.size);
+            let pages = self.advisable(block);
             let follows = |site: &&Site| {
                 let view = self.timelines.view(site.timeline);
                 site.can_wait()

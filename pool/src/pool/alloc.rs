@@ -120,7 +120,7 @@ impl Core {
         }
         if request.zeroed {
             self.fill(site, ptr, 0, len).inspect_err(|_| {
-                self.free_at(site, ptr).unwrap_or_else(|error| self.abandon(ptr, error));
+                self.free_at(site, ptr).unwrap_or_else(|error| self.abandon(None, ptr, error));
             })?;
         }
         Ok(ptr)

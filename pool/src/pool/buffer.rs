@@ -313,7 +313,7 @@ impl Drop for Buffer {
         if !self.ptr.is_null()
             && let Err(error) = self.lease.free(self.on(), self.ptr)
         {
-            self.lease.abandon(self.ptr, error);
+            self.lease.abandon(self.on(), self.ptr, error);
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::core::Core;
 use super::lane::{BlockId, OpenLane, Status, Ties};
 use crate::fork::is_diverted;
+use crate::link::Link;
 use crate::order::{Fences, Site, Use};
 use crate::sync::Ordering;
 use crate::{DevicePtr, Error, Event, On, Queue, Result};
@@ -154,13 +155,15 @@ impl Core {
         events.iter().try_for_each(|event| on.wait(event))
     }
 
-    /// Reports a free that failed with no caller to try again, and holds the block back until
-    /// every device has been seen idle.
+    /// Reports a free that failed with no caller to try again, and holds the block back until the
+    /// pool's device, and the `other` that its queue may be on, have been seen idle.
     #[cold]
-    pub fn abandon(&self, ptr: DevicePtr, error: Error) {
+    pub fn abandon(&self, other: Option<&Link>, ptr: DevicePtr, error: Error) {
         if let Ok((mut lane, id, block)) = self.locate_start(ptr, None) {
-            let mut fences = self.timelines.defer_all_devices();
-            let stuck = self.link.is_capturing()
+            let links = || other.into_iter().chain([&*self.link]);
+            let mut fences = Fences::default();
+            fences.extend(links().map(|link| self.timelines.defer_device_fence(link)));
+            let stuck = links().any(Link::is_capturing)
                 || (self.undo_advice(&mut lane, &block, None))
                     .and_then(|()| self.add_ties(&lane, block.addr, &mut fences))
                     .map_err(|again| self.link.reports.keep(again))

@@ -116,9 +116,9 @@ impl Lease {
 
     /// Reports a free that failed with no caller to try again.
     #[cold]
-    pub fn abandon(&self, ptr: DevicePtr, error: Error) {
+    pub fn abandon(&self, on: On, ptr: DevicePtr, error: Error) {
         match &self.origin {
-            Origin::Pool(core) => core.abandon(ptr, error),
+            Origin::Pool(core) => core.abandon(on.device().map(|it| &**it.link()), ptr, error),
             _ => self.link().reports.report::<()>(Err(error)),
         }
     }

@@ -18,8 +18,8 @@ pub(crate) struct Located {
     size: usize,
     pub kind: MemoryKind,
     device: Device,
-    /// Its pool, and the size that it was rounded to there.
-    pool: Option<(Arc<Core>, usize)>,
+    /// Its pool, and the bytes that advice on it may cover there.
+    pool: Option<(Arc<Core>, Range<usize>)>,
 }
 
 impl Device {
@@ -36,7 +36,8 @@ impl Device {
                     found => found?.2,
                 };
                 let (base, size, kind) = (DevicePtr::new(block.addr), block.requested(), core.kind);
-                let pool = Some((core, block.size));
+                let own = core.advisable(&block);
+                let pool = Some((core, own));
                 return Ok(Some(Located { base, size, kind, device, pool }));
             }
         }
@@ -56,8 +57,8 @@ impl Located {
 
     /// What advice about `range` is to cover: in a pool, no page that another block may lie on.
     pub fn own_pages(&self, range: Range<usize>) -> Range<usize> {
-        let Some((_, rounded)) = self.pool else { return range };
-        let (page, own) = (host_page(), whole_pages(self.base.addr(), rounded));
+        let Some((_, own)) = &self.pool else { return range };
+        let page = host_page();
         own.start.max(range.start / page * page)..own.end.min(range.end.next_multiple_of(page))
     }
 
@@ -88,10 +89,4 @@ impl Located {
         let (lease, len) = (Lease { origin, device }, base.addr() + size - ptr.addr());
         Ok(Buffer::new(Arc::new(lease), queue.cloned(), ptr, len))
     }
-}
-
-/// The host pages that lie wholly inside a block.
-pub(super) fn whole_pages(addr: usize, size: usize) -> Range<usize> {
-    let page = host_page();
-    addr.next_multiple_of(page)..(addr + size) / page * page
 }

@@ -221,7 +221,7 @@ impl Pool {
         self.core.wait_for_all(on, wait)?;
         let ptr = self.core.alloc(on, request)?;
         let undo =
-            |_: &Error| self.core.free(on, ptr).unwrap_or_else(|e| self.core.abandon(ptr, e));
+            |_: &Error| self.core.free(on, ptr).unwrap_or_else(|e| self.core.abandon(None, ptr, e));
         Ok((ptr, on.record().inspect_err(undo)?))
     }
 

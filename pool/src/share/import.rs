@@ -137,11 +137,11 @@ impl Drop for Import {
         // SAFETY: this open is ours, and its work is on its queue.
         let Err(error) = (unsafe { device.close_raw(&self.queue, self.ptr) }) else { return };
         let reports = &device.link().reports;
-        // With no fence of its own, it stays open until every device has been seen idle. A graph
+        // With no fence of its own, it stays open until its device has been seen idle. A graph
         // could outlast that, so during a capture it stays open for good.
         if !device.link().is_capturing() {
-            let idle = device.timelines().defer_all_devices();
-            reports.report(device.sharing().close_after(self.ptr, idle.iter()));
+            let idle = device.timelines().defer_device_fence(device.link());
+            reports.report(device.sharing().close_after(self.ptr, [idle].into_iter()));
         }
         reports.report::<()>(Err(error));
     }

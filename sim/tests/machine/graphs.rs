@@ -122,7 +122,8 @@ impl Machine<'_> {
 
     /// Nobody tells the pool when an unannounced capture ends, so it counts until its graph is gone.
     pub fn may_be_capturing(&self, device: &Device) -> bool {
-        self.capturing || self.families.iter().any(|it| it.device == *device && it.memory.is_none())
+        let is_near = |it: &Family| it.device == *device || self.crossed;
+        self.capturing || self.families.iter().any(|it| is_near(it) && it.memory.is_none())
     }
 
     /// A lane that can work while `joined` are capturing.

@@ -61,6 +61,7 @@ fn long_run() {
         while operations.load(Relaxed) < goal && !gives_up() {
             let seed = next.fetch_add(1, Relaxed);
             let Ok(ran) = catch_unwind(|| run_auditing(&program(seed), AUDIT_INTERVAL)) else {
+                println!("SEED={seed} fails");
                 failures.lock().unwrap().push(seed);
                 continue;
             };
@@ -80,7 +81,7 @@ fn long_run() {
     let failures = failures.into_inner().unwrap();
     for &seed in &failures {
         let program = shrink(program(seed));
-        println!("SEED={seed} fails, and shrinks to {program:?}");
+        println!("SEED={seed} shrinks to {program:?}");
         fails(&program);
     }
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");

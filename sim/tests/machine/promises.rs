@@ -51,7 +51,7 @@ impl Machine<'_> {
         let (blocked, ordered) = (after.0 > before.0, after.1 > before.1);
         assert!(!blocked || scarce || asked.may_block, "promise 2: the host waited needlessly");
         if ordered && !scarce && !asked.may_order {
-            // A failed free waits for every device, and a page that moves is pending as a whole.
+            // A failed free waits for the whole device, and a page that moves is pending as a whole.
             let known = after.2 == 0 && handle.stats().moves == 0;
             let pending = if known { member.pending.elsewhere(asked.lane) } else { usize::MAX };
             let pending = pending.min(held - member.used);

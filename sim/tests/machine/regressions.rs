@@ -74,3 +74,46 @@ fn a_moved_page_does_not_take_on_its_neighbours_later_fence() {
     ops.extend([Free(1, Home), small(0), Free(0, Home), small(0), from(1, 1, 256)]);
     run(&program(ops));
 }
+
+#[test]
+fn a_failure_before_a_hint_that_fails_is_reported_at_once() {
+    use crate::program::Sort::*;
+    let pool = PoolSpec { kind: Shared, ..PoolSpec::default() };
+    for seed in 0..64 {
+        // The new stream asks whether it can have the slot of the queue that is gone.
+        let mut ops = vec![alloc(0, 4096), NewLane(Created, 0), NewLane(Bare, 0), DropLane(1)];
+        ops.extend([Flaky(40), Hint { block: 0, lane: 1, which: 0 }]);
+        run(&Program { seed, pool, ..program(ops) });
+    }
+}
+
+#[test]
+fn a_mapping_that_a_failed_move_left_goes_before_the_pages_others() {
+    use crate::program::{Make::*, Sort::Borrowed, Without::StreamIds};
+    let made = |make, lane, size| Alloc { pool: 0, lane, size, extra: Plain, make };
+    let mut ops = vec![made(Safe, 7, 1 << 20), Flaky(30), alloc(9, 256), Free(2, Home)];
+    ops.extend([Free(3, End::NoQueue), Wait { first: 2, then: 9 }, DropLane(4)]);
+    ops.extend([NewLane(Borrowed, 1), made(Sync, 6, 3950381), Free(9, Home), Steps(25)]);
+    ops.extend([Record(10), alloc(5, 9038541), DropLane(6), Query(9), made(Safe, 9, 4 << 20)]);
+    ops.extend([Trim { pool: 0, keep_mib: 2 }, Steps(28), made(Safe, 3, 290)]);
+    let pool = PoolSpec { slack: Some(8.0), ..PoolSpec::default() };
+    run(&Program { seed: 110, without: vec![StreamIds], pool, ..program(ops) });
+}
+
+#[test]
+fn advice_on_a_block_that_is_passed_through_ends_with_its_allocation() {
+    let alignment = Some(2 << 20);
+    let pool = PoolSpec { kind: Shared, alignment, passthrough: true, ..PoolSpec::default() };
+    for size in [100, 1 << 20] {
+        let ops = vec![alloc(0, size), Hint { block: 0, lane: 0, which: 1 }];
+        run(&Program { diverted: true, pool, ..program(ops) });
+    }
+}
+
+#[test]
+fn a_failed_drop_does_not_wait_for_a_device_that_never_had_the_block() {
+    use crate::program::Sort::NoLateFences;
+    let buffer = Alloc { pool: 0, lane: 0, size: 4096, extra: Plain, make: Make::Safe };
+    let ops = vec![NewLane(NoLateFences, 0), buffer, Fail(0, Blow::Error), Free(0, End::Idle)];
+    run(&Program { devices: 2, ..program([ops, vec![Lose(1)]].concat()) });
+}
