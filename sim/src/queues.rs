@@ -84,14 +84,19 @@ impl Queues {
         for stamp in clock.stamps() {
             if let Some(queue) = self.all.get_mut(&stamp.queue) {
                 queue.observed = queue.observed.max(stamp.seq);
-                self.forget_if_spent(stamp.queue);
             }
         }
+        clock.stamps().for_each(|stamp| self.forget_if_spent(stamp.queue));
     }
 
     pub fn forget_if_spent(&mut self, id: QueueId) {
-        let queue = &self.all[&id];
-        if queue.destroyed && queue.pending.is_empty() && queue.observed >= queue.last_use {
+        let Some(queue) = self.all.get(&id).filter(|queue| queue.destroyed) else { return };
+        // Synchronising its device tells the host of what it waited for on others.
+        let is_news = |stamp: Stamp| {
+            !self.is_observed(stamp) && self.all[&stamp.queue].device != queue.device
+        };
+        let is_idle = queue.pending.is_empty() && queue.observed >= queue.last_use;
+        if is_idle && !queue.after.stamps().any(is_news) {
             self.all.remove(&id);
             self.blocking.remove(&id);
         }

@@ -277,3 +277,20 @@ fn needed_bytes_are_live_or_truly_pending_and_counted_once() {
     let usage = rig.sim.usage();
     assert_eq!((usage.needed, usage.peak_needed), (256, 512));
 }
+
+#[test]
+fn a_destroyed_queues_wait_for_another_device_counts_when_its_own_is_synchronised() {
+    let rig = Rig::with(Sim::builder().devices(2));
+    rig.provider.allow_peer(1).unwrap();
+    let (peer, other) = (rig.sim.driver(1), rig.sim.create_stream(1));
+    rig.use_once(other, rig.slab);
+    let event = peer.create_event().unwrap();
+    raw! {
+        peer.record(event, other).unwrap();
+        rig.driver.wait(rig.a, event).unwrap();
+    }
+    rig.sim.destroy_stream(rig.a);
+    rig.driver.synchronize().unwrap();
+    raw!(rig.provider.free(rig.slab, PAGE).unwrap());
+    rig.clean();
+}
