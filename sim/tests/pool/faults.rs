@@ -71,6 +71,24 @@ fn a_failed_move_rolls_back_whole() {
 }
 
 #[test]
+fn an_address_that_a_failed_move_left_with_no_grant_is_unmapped_before_older_ones() {
+    let rig = Rig::new(Sim::builder(), |pool| pool.slack(0.0).limit(64 * MIB));
+    rig.device.platform().on_error(|_| {});
+    let queues = rig.queues::<1>();
+    let [queue] = &queues;
+    let hole = rig.checkerboard(&queues, 4, 2 * MIB)[0].1.ptr.addr() - 2 * MIB;
+    let moved = rig.alloc(queue, 4 * MIB);
+    rig.alloc(queue, 4 * MIB);
+    rig.free(queue, moved);
+    // Both pages get a third address, which can be neither granted nor taken away.
+    rig.sim.inject(Fault::always().of([Call::Grant, Call::Unmap]));
+    assert!(rig.try_alloc(queue, 6 * MIB).is_err());
+    rig.sim.clear_faults();
+    assert_eq!(rig.alloc(queue, 4 * MIB).ptr, moved.ptr);
+    assert_eq!(rig.alloc(queue, 2 * MIB).ptr.addr(), hole);
+}
+
+#[test]
 fn a_lost_device_gives_errors_and_nothing_unfenced() {
     let rig = Rig::new(stalled(), |pool| pool.limit(64 * MIB));
     let [a, b] = rig.queues();
