@@ -47,10 +47,8 @@ pub struct Block {
     pub tag: u8,
     pub advised: bool,
     pub exported: bool,
-    /// The library has declared a use of it, for a copy or a move from no queue.
+    /// It may have declared uses, the library's own included.
     pub tied: bool,
-    /// The devices of its other uses, for an idle free to wait for.
-    used_on: Vec<usize>,
 }
 
 /// A byte read in queue order, and judged at the end so that the host never waits for it.
@@ -166,7 +164,6 @@ impl Machine<'_> {
             advised: false,
             exported: false,
             tied: sync && safe,
-            used_on: Vec::new(),
         });
     }
 
@@ -203,14 +200,14 @@ impl Machine<'_> {
             _ => declare(&block),
         }
         self.crossed |= lane.device != *device;
-        block.used_on.push(lane.device.ordinal());
+        block.tied = true;
         block.wrappers.extend(block.buffer.iter().map(|_| lane.id));
         self.blocks.insert(index, block);
     }
 
     pub fn free(&mut self, index: usize, end: End) {
         let Some(index) = wrap(&self.blocks, index) else { return };
-        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, used_on, .. } =
+        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, .. } =
             self.blocks.remove(index);
         let Some(pool) = self.pools[id].view().cloned() else { return };
         if let Home::Lane(lane) = &home {
@@ -223,7 +220,7 @@ impl Machine<'_> {
             (_, Home::Lane(lane)) => lane.clone(),
             _ => self.lane_on(0, pool.device(), buffer.is_some()),
         };
-        let tied = tied || advised || exported || !used_on.is_empty();
+        let tied = tied || advised || exported;
         let on_lane = match end {
             End::Home => buffer.is_none() || matches!(home, Home::Lane(_)),
             End::On(_) | End::After(_) => buffer.is_none(),
@@ -236,9 +233,6 @@ impl Machine<'_> {
             End::After(_) => waits.push(home.event()),
             End::NoQueue => {}
             End::Idle => {
-                for device in used_on {
-                    self.faults.insist(|| self.device(device).synchronize());
-                }
                 let event = home.event();
                 self.faults.insist(|| event.synchronize());
             }
