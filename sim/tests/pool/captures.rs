@@ -9,7 +9,7 @@ const MODES: [CaptureMode; 3] =
     [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
 
 impl Rig {
-    fn capture(
+    pub fn capture(
         &self,
         memory: &GraphMemory,
         queue: &Queue,

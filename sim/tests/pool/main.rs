@@ -2,15 +2,21 @@
 
 mod busy;
 mod captures;
+mod events;
 mod faults;
 mod frameworks;
+mod graphs;
 mod hints;
 mod limits;
 mod natives;
 mod pages;
 mod pools;
+mod pressure;
 mod queues;
 mod read_only;
+mod sizes;
+mod statistics;
+mod uses;
 
 use streampool_pool::backend::RawQueue;
 use streampool_pool::internal::PoolInternals;
