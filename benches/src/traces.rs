@@ -18,6 +18,7 @@ pub(crate) static STEADY: [(&str, &[u8]); 5] =
 pub(crate) static IRREGULAR: [(&str, &[u8]); 2] = bundled!["bert-serve", "cupy-analytics"];
 
 /// Reads bundled traces by name and others by path; all bundled ones if `names` is empty.
+/// Refuses one that the contenders cannot replay.
 pub fn read(names: &[String]) -> Result<Vec<(String, Trace)>> {
     let bundled = || STEADY.iter().chain(&IRREGULAR);
     let all: Vec<_> = bundled().map(|&(name, _)| name.to_owned()).collect();
@@ -26,19 +27,31 @@ pub fn read(names: &[String]) -> Result<Vec<(String, Trace)>> {
             Some(&(_, bytes)) => Trace::read(bytes),
             None => Trace::open(name),
         };
-        Ok((name.clone(), trace.with_context(|| name.clone())?))
+        let trace = trace.with_context(|| name.clone())?;
+        steps(trace.operations()).with_context(|| name.clone())?;
+        Ok((name.clone(), trace))
     };
     if names.is_empty() { &all } else { names }.iter().map(one).collect()
 }
 
 /// Peers disagree on what size 0 means, so it becomes 1.
 pub(crate) fn steps(operations: &[Operation]) -> Result<Vec<Step>> {
-    let step = |operation: &Operation| match *operation {
-        Operation::Alloc { slot, stream, bytes } => {
-            Ok(Step { bytes: bytes.max(1) as u64, slot, stream: stream.into() })
-        }
-        Operation::Free { slot, stream } => Ok(Step { bytes: 0, slot, stream: stream.into() }),
-        _ => bail!("the benchmark replays only allocations and frees on streams"),
+    let step = |operation: &Operation| {
+        let rows = match *operation {
+            Operation::Alloc { slot, stream, bytes } => {
+                return Ok(Step { bytes: bytes.max(1) as u64, slot, stream: stream.into() });
+            }
+            Operation::Free { slot, stream } => {
+                return Ok(Step { bytes: 0, slot, stream: stream.into() });
+            }
+            Operation::Use { .. } => "`use` rows",
+            Operation::Record { .. } | Operation::Wait { .. } => "`record` or `wait` rows",
+            _ => "rows whose `stream` is `none` or `idle`",
+        };
+        bail!(
+            "the trace has {rows}, but the benchmark replays only `alloc` and `free` on numbered \
+             streams, which every peer has; `streampool replay` takes every row"
+        )
     };
     operations.iter().map(step).collect()
 }
