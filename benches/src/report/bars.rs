@@ -1,6 +1,6 @@
 //! What streampool aims for, and whether a run met it.
 
-use super::{Section, number, over_traces, table};
+use super::{ABSENT, Section, number, over_traces, table};
 use crate::cases::{CHURN, HANDOVERS, LATENCY, LEADS, PAIRS, PIPELINES, THREADS, limited};
 use crate::contenders::OURS;
 use crate::results::{Part, Results, Role};
@@ -14,10 +14,23 @@ const ORDERED: Rivals = Rivals("stream-ordered peers", &[Role::Peer]);
 const ALL: Rivals = Rivals("all peers", &[Role::Peer, Role::UnorderedPeer]);
 const UMF: Rivals = Rivals("UMF", &[Role::UnorderedPeer]);
 
+/// One of the cases that a bar covers.
+struct Finding {
+    measured: String,
+    /// `None` if a figure that it needs is missing.
+    met: Option<bool>,
+}
+
+impl Finding {
+    fn of(self, case: &str) -> Self {
+        Self { measured: format!("{case}: {}", self.measured), ..self }
+    }
+}
+
+/// A row for each bar, however many cases it covers.
 struct Bars<'a> {
     results: &'a Results,
     rows: Vec<Vec<String>>,
-    /// Of each row. `None` if a figure that it needs is missing.
     met: Vec<Option<bool>>,
 }
 
@@ -39,8 +52,11 @@ pub(super) fn section(results: &Results) -> Section {
     let body = match bars.rows.is_empty() {
         true => String::new(),
         false => {
-            format!("{met} met, {missed} missed, {unjudged} not judged.\n\n")
-                + &table([header].into_iter().chain(bars.rows))
+            let all = bars.rows.len();
+            format!(
+                "{met} of {all} met, {missed} missed, {unjudged} not judged. In brackets is the \
+                 fastest stream-ordered peer, where UMF is faster still.\n\n"
+            ) + &table([header].into_iter().chain(bars.rows))
         }
     };
     Section { title: "Bars", body }
@@ -48,30 +64,29 @@ pub(super) fn section(results: &Results) -> Section {
 
 impl<'a> Bars<'a> {
     fn calls(&mut self) {
-        for (case, _) in PAIRS {
-            self.faster(&format!("Pair, {case}"), 5.0, ORDERED, case, "ns");
-            self.faster(&format!("Pair, {case}"), 2.5, UMF, case, "ns");
+        for (times, rivals) in [(5.0, ORDERED), (2.5, UMF)] {
+            let sizes = PAIRS.map(|(case, _)| self.on_case(times, rivals, case, "ns").of(case));
+            self.add("Pair, at each size", speed(times, rivals), &sizes);
         }
-        for rivals in [ALL, ORDERED] {
-            self.faster(CHURN, 4.0, rivals, CHURN, "ns");
+        for (case, times) in [(CHURN, 4.0), (THREADS[1].0, 30.0)] {
+            let results = self.results;
+            let figure = |who: &str| results.figure(case, who, "ns");
+            self.against_all(case, times, figure(OURS), figure);
         }
-        let (case, _) = THREADS[1];
-        self.faster(case, 30.0, ALL, case, "ns");
         let figure = |who: &str, name| self.results.figure(LATENCY, who, name);
-        let name = "Our p99 of an allocation, against their median";
-        self.ratio(name, 1.0, ORDERED, figure(OURS, "p99"), |who| figure(who, "p50"));
+        let found = self.ratio(1.0, ORDERED, figure(OURS, "p99"), |who| figure(who, "p50"));
+        self.add("Our p99 of an allocation, against their median", speed(1.0, ORDERED), &[found]);
     }
 
     fn queues(&mut self) {
-        for (case, _) in HANDOVERS {
-            let name = format!("Frees from another thread, {}", case.to_lowercase());
-            self.faster(&name, 1.0, ORDERED, case, "ns");
-        }
-        for (case, _) in PIPELINES {
-            let name = format!("Producer and consumer, {case}");
-            self.faster(&format!("{name}, in all"), 1.0, ORDERED, case, "ns");
-            self.faster(&format!("{name}, in the calls"), 1.0, ORDERED, case, "ns_in_calls");
-        }
+        let queues = HANDOVERS.map(|(case, _)| self.on_case(1.0, ORDERED, case, "ns").of(case));
+        self.add("Frees from another thread", speed(1.0, ORDERED), &queues);
+        let items = PIPELINES.map(|(case, _)| {
+            [("ns", "in all"), ("ns_in_calls", "in the calls")].map(|(figure, span)| {
+                self.on_case(1.0, ORDERED, case, figure).of(&format!("{case}, {span}"))
+            })
+        });
+        self.add("Producer and consumer", speed(1.0, ORDERED), items.as_flattened());
         let [.., short, long] = LEADS.map(|(case, _)| self.results.figure(case, OURS, "mib"));
         let growth = long.zip(short).map(|(long, short)| long / short);
         self.at_most("Memory, at a lead of 256 over that at 64", 1.0, growth);
@@ -86,10 +101,8 @@ impl<'a> Bars<'a> {
             .best(&[Role::Ours, Role::Setting], |who| warm(who).filter(|_| entered.contains(&who)));
         let name =
             format!("Warm replay, at our fastest ({})", fastest.map_or("none", |(who, _)| who));
-        for rivals in [ALL, ORDERED] {
-            self.ratio("Warm replay", 2.5, rivals, warm(OURS), warm);
-            self.ratio(&name, 4.0, rivals, fastest.map(|(_, ns)| ns), warm);
-        }
+        self.against_all("Warm replay", 2.5, warm(OURS), warm);
+        self.against_all(&name, 4.0, fastest.map(|(_, ns)| ns), warm);
         for (sort, traces, most) in [("steady", &STEADY[..], 1.05), ("irregular", &IRREGULAR, 1.2)]
         {
             let memory = traces.iter().map(|(trace, _)| results.figure(trace, OURS, "memory"));
@@ -109,41 +122,64 @@ impl<'a> Bars<'a> {
         all.filter_map(|who| Some((who, figure(who)?))).min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    fn faster(&mut self, name: &str, times: f64, rivals: Rivals, case: &str, figure: &str) {
-        let figure = |who: &str| self.results.figure(case, who, figure);
-        self.ratio(name, times, rivals, figure(OURS), figure);
-    }
-
-    /// A bar is missed if one rival says so, but met only if all that were asked have a figure.
-    fn ratio(
+    /// If UMF is the fastest, also shows the fastest stream-ordered peer, which decides nothing.
+    fn against_all(
         &mut self,
         name: &str,
         times: f64,
-        Rivals(them, roles): Rivals,
         ours: Option<f64>,
         figure: impl Fn(&str) -> Option<f64>,
     ) {
+        let [mut found, ordered] =
+            [ALL, ORDERED].map(|them| self.ratio(times, them, ours, &figure));
+        if ![&found.measured, ABSENT].contains(&&*ordered.measured) {
+            found.measured += &format!(" ({})", ordered.measured);
+        }
+        self.add(name, speed(times, ALL), &[found]);
+    }
+
+    fn on_case(&self, times: f64, rivals: Rivals, case: &str, figure: &str) -> Finding {
+        let figure = |who: &str| self.results.figure(case, who, figure);
+        self.ratio(times, rivals, figure(OURS), figure)
+    }
+
+    /// A case is missed if one rival says so, but met only if all that were asked have a figure.
+    fn ratio(
+        &self,
+        times: f64,
+        Rivals(_, roles): Rivals,
+        ours: Option<f64>,
+        figure: impl Fn(&str) -> Option<f64>,
+    ) -> Finding {
         let mut rivals = self.results.contenders.iter().filter(|who| roles.contains(&who.role));
         let all_ran = rivals.all(|who| figure(&who.name).is_some());
         let speed = ours.zip(self.best(roles, figure)).map(|(ours, (who, ns))| (who, ns / ours));
         let met = speed.map(|(_, speed)| speed >= times).filter(|&met| all_ran || !met);
         let measured = speed.map(|(who, speed)| format!("{}× {who}", number(speed)));
-        let bar = match times {
-            1.0 => format!("Faster than {them}"),
-            _ => format!("{times}× the speed of {them}"),
-        };
-        self.add(name, bar, measured, met);
+        Finding { measured: measured.unwrap_or(ABSENT.into()), met }
     }
 
     fn at_most(&mut self, name: &str, most: f64, ratio: Option<f64>) {
-        let measured = ratio.map(|ratio| format!("{ratio:.3}×"));
-        self.add(name, format!("At most {most}×"), measured, ratio.map(|ratio| ratio <= most));
+        let measured = ratio.map_or(ABSENT.into(), |ratio| format!("{ratio:.3}×"));
+        let found = Finding { measured, met: ratio.map(|ratio| ratio <= most) };
+        self.add(name, format!("At most {most}×"), &[found]);
     }
 
-    fn add(&mut self, name: &str, bar: String, measured: Option<String>, met: Option<bool>) {
+    /// A bar is missed if one of its cases is, and met only if all are.
+    fn add(&mut self, name: &str, bar: String, cases: &[Finding]) {
+        let any = |state| cases.iter().any(|case| case.met == state);
+        let met = if any(Some(false)) { Some(false) } else { (!any(None)).then_some(true) };
         let verdict = met.map_or("not judged", |met| if met { "yes" } else { "**no**" });
-        self.rows.push(vec![name.into(), bar, measured.unwrap_or("-".into()), verdict.into()]);
+        let measured: Vec<_> = cases.iter().map(|case| &*case.measured).collect();
+        self.rows.push(vec![name.into(), bar, measured.join("; "), verdict.into()]);
         self.met.push(met);
+    }
+}
+
+fn speed(times: f64, Rivals(them, _): Rivals) -> String {
+    match times {
+        1.0 => format!("Faster than {them}"),
+        _ => format!("{times}× the speed of {them}"),
     }
 }
 

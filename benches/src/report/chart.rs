@@ -7,7 +7,7 @@ use crate::results::{Results, Role};
 
 const COLUMNS: usize = 3;
 const MARGIN: usize = 20;
-const NAMES: usize = 152;
+const NAMES: usize = 232;
 const PANEL: usize = 230;
 /// The longest bar leaves room in its panel for its figure.
 const BAR: f64 = 165.0;
@@ -21,12 +21,14 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .title, text.ours { font-weight: 600 }
 .quiet { fill: #59636e; font-size: 12px }
 rect.ours { fill: #0969da }
+rect.bare { fill: #80b8f5 }
 rect.peer { fill: #afb8c1 }
 @media (prefers-color-scheme: dark) {
   text { fill: #f0f6fc }
   .back { fill: #0d1117; stroke: #3d444d }
   .quiet { fill: #9198a1 }
   rect.ours { fill: #4493f8 }
+  rect.bare { fill: #2a5d9f }
   rect.peer { fill: #59636e }
 }
 ";
@@ -66,11 +68,12 @@ pub(super) fn svg(results: &Results) -> String {
         },
         Panel {
             title: "16 MiB between two queues",
-            unit: "ns a pair; less is better",
-            figure: &|who| results.figure(PIPELINES[1].0, who, "ns_in_calls"),
+            unit: "µs an item, in all; less is better",
+            figure: &|who| results.figure(PIPELINES[1].0, who, "ns").map(|ns| ns / 1e3),
         },
     ];
-    let contenders = results.with_role(&[Role::Ours, Role::Peer, Role::UnorderedPeer]);
+    let bare = results.with_role(&[Role::Bare]);
+    let contenders = results.with_role(&[Role::Ours, Role::Bare, Role::Peer, Role::UnorderedPeer]);
     let band = HEADING + ROW * contenders.len() + MARGIN;
     let (width, bottom) =
         (MARGIN + NAMES + COLUMNS * PANEL, MARGIN + panels.len() / COLUMNS * band);
@@ -89,9 +92,14 @@ pub(super) fn svg(results: &Results) -> String {
         svg += &(text("title", x, y + 12, panel.title) + &text("quiet", x, y + 30, panel.unit));
         let longest = contenders.iter().filter_map(|who| (panel.figure)(who)).fold(0.0, f64::max);
         for (row, &who) in contenders.iter().enumerate() {
-            let (class, top) = (if who == OURS { "ours" } else { "peer" }, y + HEADING + row * ROW);
+            let (class, name) = match who {
+                OURS => ("ours", "streampool, registered queues"),
+                _ if bare.contains(&who) => ("bare", who),
+                _ => ("peer", who),
+            };
+            let top = y + HEADING + row * ROW;
             if at % COLUMNS == 0 {
-                svg += &text(class, MARGIN, top + 12, who);
+                svg += &text(class, MARGIN, top + 12, name);
             }
             let Some(value) = (panel.figure)(who) else {
                 svg += &text("quiet", x, top + 12, "no figure");

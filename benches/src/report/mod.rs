@@ -12,6 +12,8 @@ use anyhow::{Context, Result};
 use crate::results::Results;
 
 const END: &str = "<!-- end -->";
+/// What stands for a figure that was not measured.
+const ABSENT: &str = "-";
 
 /// A piece of the report.
 struct Section {

@@ -1,14 +1,11 @@
 //! A table for each group of cases.
 
-use super::{Section, number, over_traces, table};
+use super::{ABSENT, Section, number, over_traces, table};
 use crate::cases::{CHURN, HANDOVERS, LATENCY, LEADS, PAIRS, PIPELINES, THREADS, limited};
 use crate::contenders::OURS;
 use crate::results::{Part, Results, Role};
 
 pub(super) const SHARING: &str = "Sharing";
-
-/// What stands for a figure that was not measured.
-const ABSENT: &str = "-";
 
 /// A figure's name, and how to show it.
 type Shown = (&'static str, fn(f64) -> String);
