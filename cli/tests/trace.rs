@@ -100,6 +100,13 @@ fn assert_robust(clean: &str) {
         clean.replace("free,7,1000", "free,7,"),
         clean.replace(",1000,", ",1000.0,"),
         clean.trim_end().to_owned(),
+        clean.replace('\n', ",\"two, short\nlines\n\"\n"),
+        format!("\t\n;;;\n{clean}"),
+        format!(",,,\n\"\",\"\"\n{}", clean.replace(',', ";")),
+        clean.lines().map(|line| format!("\"a, b\";{}\n", line.replace(',', ";"))).collect(),
+        clean.replacen('\n', &"\n".repeat(100_000), 1),
+        quoted.clone().collect::<String>().replace(',', ", "),
+        quoted.clone().collect::<String>().replace(',', " ; "),
         quoted.collect(),
         reversed.collect(),
     ];
@@ -133,7 +140,8 @@ fn a_bad_row_is_named_by_line_and_cause() {
         ("resize,1,8,0", "`op` is \"resize\""),
         ("alloc,2,1.5E+08,0", "`bytes` is \"1.5E+08\""),
         ("alloc,2,\"1,024\",0", "`bytes` is \"1,024\""),
-        ("alloc,2,1,024,0", "the header has 4 columns, but this row has 5"),
+        ("alloc,2,1,024,0", "`bytes` may be 1,024 with a thousands separator"),
+        ("alloc,2,8,0,7", "the header has 4 columns, but this row has 5"),
         ("alloc,2,8", "the header has 4 columns, but this row has 3"),
         ("alloc,2,1.000,0", "`bytes` is \"1.000\""),
         ("alloc,2,-8,0", "`bytes` is \"-8\""),
@@ -153,7 +161,63 @@ fn a_bad_row_is_named_by_line_and_cause() {
             assert_refused(text.as_bytes(), &format!("line 4: {cause}"));
         }
     }
-    assert_refused(format!("{HEADER}alloc,\"1,8,0\nfree,1,8,0\n").as_bytes(), "line 2: ");
+}
+
+#[test]
+fn an_unclosed_quote_is_named_by_line() {
+    let long = "free,1,8,0,\n".repeat(200_000);
+    for rows in [
+        "alloc,\"2,8,0\nfree,1,8,0\n",
+        "alloc,2,8,0,\"a\nfree,1,8,0,\n",
+        "alloc,2,8,0,\"a\nalloc,3,8,0,\"a\"\nfree,1,8,0,\n",
+        "alloc,2,8,0,\"a",
+        "\"",
+        &format!("alloc,2,8,0,\"a\n{long}"),
+    ] {
+        for line_end in ["\n", "\r\n"] {
+            let text = format!("op,id,bytes,stream,pool\nalloc,1,8,0,a\n\n{rows}");
+            assert_refused(
+                text.replace('\n', line_end).as_bytes(),
+                "line 4: a quote is not closed",
+            );
+        }
+    }
+}
+
+#[test]
+fn a_thousands_separator_cannot_hide_under_a_further_column() {
+    let file = |column, rows: &str| format!("op,id,bytes,stream,{column}\n{rows}");
+    for (column, rows, cause) in [
+        ("pool", "alloc,1,4,096,0", "line 2: `bytes` may be 4,096"),
+        ("pool", "alloc,1,4,512,none,", "line 2: `bytes` may be 4,512"),
+        ("pool", "alloc,1,4,512,0\nfree,1,,0", "line 2: `bytes` may be 4,512"),
+        ("pool", "alloc,1,8,0\nalloc,2,4,512,0", "line 3: `bytes` may be 4,512"),
+        ("", "alloc,1,4,512,0", "line 2: `bytes` may be 4,512"),
+        (",", "alloc,1,1,148,576,0", "line 2: `bytes` may be 1,148"),
+        ("", "alloc,1,234,4096,0,", "line 2: `id` may be 1,234"),
+    ] {
+        assert_refused(file(column, rows).as_bytes(), cause);
+    }
+    for (column, rows) in [
+        ("time", "alloc,1,4,512,0\nfree,1,4,512,1"),
+        ("pool", "alloc,1,4,512,main\nfree,1,,0"),
+        ("", "alloc,1,4,512,"),
+    ] {
+        assert_eq!(read(file(column, rows)).peak_live_bytes(), 4);
+    }
+}
+
+#[test]
+fn wide_text_that_is_not_marked_as_utf16_is_named() {
+    for text in [CLEAN.to_owned(), format!("\r\n{CLEAN}"), CLEAN.replacen("op", "\"op\"", 1)] {
+        for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert_refused(&text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()[..], "NUL");
+        }
+        for bytes in [u32::to_le_bytes, u32::to_be_bytes] {
+            let units = format!("\u{feff}{text}").chars().map(u32::from).collect::<Vec<_>>();
+            assert_refused(&units.into_iter().flat_map(bytes).collect::<Vec<_>>()[..], "NUL");
+        }
+    }
 }
 
 #[test]
@@ -171,9 +235,12 @@ fn a_bad_file_is_named_by_cause() {
 
 #[test]
 fn endless_input_is_refused() {
-    for byte in [b'7', b'\n', b',', 0] {
+    for byte in [b'7', b',', 0] {
         assert_refused(HEADER.as_bytes().chain(io::repeat(byte)), "line 2: no row ends within");
     }
+    assert_refused(HEADER.as_bytes().chain(io::repeat(b'\n')), "line 2: more blank rows");
+    let sparse = ("\n".repeat(60_000) + "record,1,,0\n").repeat(40);
+    assert_refused((HEADER.to_owned() + &sparse).as_bytes(), "more blank rows");
     assert_refused((HEADER.to_owned() + &",\n".repeat(2_000_001)).as_bytes(), "more blank rows");
 }
 

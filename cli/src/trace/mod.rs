@@ -4,16 +4,19 @@
 //! event, so a replay looks nothing up.
 
 mod builder;
+mod header;
+mod records;
 mod rows;
 mod text;
+mod thousands;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// The most bytes in one row, with any empty lines before it.
+/// The most bytes in one row.
 pub const MAX_ROW_BYTES: u64 = 64 << 10;
-/// The most rows in a trace that hold only separators and spaces.
+/// The most rows in a trace that are empty, or hold only separators and spaces.
 pub const MAX_BLANK_ROWS: u64 = 2_000_000;
 /// The most streams in a trace.
 pub const MAX_STREAMS: usize = 4096;
