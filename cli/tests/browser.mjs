@@ -43,8 +43,9 @@ async function visit(path, body, { width = 1200, colorScheme = "light" } = {}) {
   await page.goto(url);
   await page.waitForSelector("#calls svg");
   if (kept) await page.screenshot({ path: path.replace(".html", `-${width}-${colorScheme}.png`), fullPage: true });
-  await body(page, (selector) => page.locator(selector).innerText());
+  await body(page, async (selector) => (await page.locator(selector).innerText()).replaceAll("\u00a0", " "));
   assert.doesNotMatch(await page.locator("main").innerHTML(), /NaN|undefined|Infinity|null/);
+  assert.doesNotMatch(await page.locator("main").textContent(), /\d ([KMGTPE]iB|B\b|ns\b|times|block|operation)/);
   assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), "it scrolls sideways");
   assert.deepEqual(troubles, []);
   await page.close();
@@ -71,6 +72,37 @@ test("running out of memory shows that moment", () =>
     assert.match(await text("#failure"), /^Operation 5 failed: out of memory: asked for 4.0 MiB/);
     assert.match(await text("#headline"), /At the failure, after operation 4, 16 MiB was live in 2 blocks/);
   }));
+
+test("a failure early in a long trace fills the charts, and can be zoomed to", () => {
+  const rising = Array.from({ length: 40 }, (_, id) => `alloc,${id},${2 * MIB},0,`);
+  const path = trace("early.csv", [...rising, "alloc,99,8,0,\nfree,99,,0,\n".repeat(100_000)]);
+  return visit(report("early", [path, "--limit", "60MiB"], 1), async (page, text) => {
+    assert.match(await text("#failure"), /^Operation 31 failed/);
+    await page.locator("#memory").scrollIntoViewIfNeeded();
+    const { x, y, width } = await page.locator("#memory").boundingBox();
+    await page.mouse.move(x + width * 0.7, y + 100);
+    await page.mouse.down();
+    await page.mouse.move(x + width - 1, y + 100);
+    await page.mouse.up();
+    await page.mouse.move(x + width / 2, y + 100);
+    const tip = await text("#memory .tip");
+    const operation = Number(tip.match(/After operation (\d+)/)[1]);
+    assert.ok(operation > 22 && operation < 29 && tip.endsWith(`Live ${2 * operation} MiB`), tip);
+    await page.click("#whole");
+    assert.ok(await page.locator("#whole").isHidden());
+  });
+});
+
+test("the headline tells the pass that is drawn from the passes that the command prints", () => {
+  const path = root("benches/traces/cupy-analytics.csv.gz");
+  const printed = execFileSync(command, ["replay", path, "--backend", "sim"], { encoding: "utf8" });
+  const [ratio] = printed.match(/[\d.]+ times peak live/);
+  return visit(report("cupy", [path]), async (page, text) => {
+    const drawn = await page.evaluate(() => size(served.peak_reserved).replace("\u00a0", " "));
+    const headline = await text("#headline");
+    assert.ok(headline.includes(`at most ${drawn} in this pass`) && headline.endsWith(`${ratio}.`), headline);
+  });
+});
 
 test("a failure at once, and a trace of one empty block, still draw", async () => {
   await visit(report("at-once", [small, "--limit", "2MiB"], 1), async (_, text) =>

@@ -4,14 +4,16 @@
 const $ = (id) => document.getElementById(id);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const count = (n) => Math.round(n).toLocaleString("en-US");
-const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+// A no-break space keeps a figure and its unit on one line.
+const withUnit = (figure, unit) => `${figure}\u00a0${unit}`;
+const plural = (n, noun) => withUnit(count(n), n === 1 ? noun : `${noun}s`);
 const brief = (n) => n.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 6 });
 
 function size(bytes) {
   const power = Math.min(Math.max(Math.floor(Math.log2(bytes) / 10), 0), 6);
   const value = bytes / 1024 ** power;
   const unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
-  return `${Number(value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0))} ${unit}`;
+  return withUnit(Number(value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0)), unit);
 }
 
 function percent(part, whole) {

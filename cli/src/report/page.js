@@ -9,6 +9,7 @@ const groups = picture.groups.map((name, at) => ({ name, colour: `g${at}` }));
 const several = { name: "several streams", colour: "mixed" };
 const groupOf = (band) => groups[band.group] ?? several;
 const freedAt = (band) => (band.to === null ? "never" : count(band.to));
+const joinSizes = (text) => text.replace(/(\d) ([KMGTPE]iB|B)\b/g, (_, figure, unit) => withUnit(figure, unit));
 
 for (const it of samples) it.cached = it.reserved - it.live - it.rounding - it.pending;
 const parts = [
@@ -29,17 +30,19 @@ function answer() {
     about.limit_bytes !== null && `limit ${size(about.limit_bytes)}`,
   ].filter(Boolean).join(" · ");
   const problem = failure ? `Operation ${count(final.operation + 1)} failed: ${failure}` : about.error;
-  Object.assign($("failure"), { hidden: !problem, textContent: problem ?? "" });
-  const most = Math.max(about.peak_reserved_bytes ?? 0, served.peak_reserved);
+  Object.assign($("failure"), { hidden: !problem, textContent: joinSizes(problem ?? "") });
   $("headline").append(
     `At ${momentName}, after operation ${count(moment.operation)}, `,
     html("b", {}, size(moment.live)),
     ` was live in ${plural(peak.blocks, "block")} and the pool held `,
     html("b", {}, size(moment.reserved)),
-    failure || !moment.live
-      ? "."
-      : `. It never held more than ${size(most)}, ${(most / moment.live).toFixed(3)} times that peak.`,
+    failure ? "." : `. It held at most ${size(served.peak_reserved)} in this pass.`,
   );
+  // The charts show one pass, and the command prints the peak of all its passes.
+  if (about.peak_reserved_bytes && about.peak_live_bytes) {
+    const times = withUnit((about.peak_reserved_bytes / about.peak_live_bytes).toFixed(3), "times");
+    $("headline").append(` With the warm passes, peak reserved is ${size(about.peak_reserved_bytes)}, ${times} peak live.`);
+  }
   for (const { colour, name, meaning, of } of parts) {
     $("split").append(segment(of(moment), moment.reserved, colour, name));
     const figures = [html("b", {}, size(of(moment))), ` ${percent(of(moment), moment.reserved)}`];
@@ -114,7 +117,7 @@ function calls() {
   const warm = about.warm_driver_calls;
   $("calls-note").textContent =
     `${plural(final.driver_calls, "call")} in this pass, ${count(final.page_calls)} of them on pages.` +
-    (warm === undefined ? "" : ` Once warm, a pass makes ${count(warm)}, and takes ${count(about.warm_ns_per_op)} ns an operation.`);
+    (warm === undefined ? "" : ` Once warm, a pass makes ${count(warm)}, and takes ${withUnit(count(about.warm_ns_per_op), "ns")} an operation.`);
   key("calls-key", callKinds);
   const ways = [
     ["The stream's own buckets", served.bucket_hits, "live"],
@@ -127,12 +130,13 @@ function calls() {
   table("served", ["Served by", "Allocations", "Share"], rows);
 }
 
-// The charts share the span of operations that they show.
-let span = [0, operations];
+// The charts share the span of operations that they show. Nothing was played after a failure.
+const end = failure ? Math.min(Math.ceil((final.operation + 1) * 1.02), operations) : operations;
+let span = [0, end];
 
 function zoom(to) {
   span = to;
-  $("whole").hidden = to[1] - to[0] >= operations;
+  $("whole").hidden = to[1] - to[0] >= end;
   charts();
 }
 
@@ -235,5 +239,5 @@ blocks();
 sizes();
 reuse();
 calls();
-$("whole").onclick = () => zoom([0, operations]);
+$("whole").onclick = () => zoom([0, end]);
 new ResizeObserver(charts).observe(document.querySelector("header"));

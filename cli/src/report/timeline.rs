@@ -13,6 +13,9 @@ fn stretches(trace: &Trace) -> usize {
     (30_000_000 / trace.slots()).clamp(200, 1500)
 }
 
+/// A failure ends the charts, so early stretches are short enough for this many to precede it.
+const LEAST_STRETCHES: usize = 100;
+
 /// The pool after an operation. Calls are totals up to then.
 #[derive(Serialize)]
 pub(super) struct Sample {
@@ -94,9 +97,12 @@ fn turning_points(trace: &Trace) -> Vec<usize> {
     let count = trace.operations().len();
     let stretch = count.div_ceil(stretches(trace));
     let (mut sizes, mut live, mut points) = (vec![0; trace.slots()], 0, vec![count]);
-    for (first, operations) in (1..).step_by(stretch).zip(trace.operations().chunks(stretch)) {
+    let mut done = 0;
+    while done < count {
+        let first = done + 1;
+        done = count.min(done + (done / LEAST_STRETCHES).clamp(1, stretch));
         let (mut lowest, mut highest) = ((usize::MAX, first), (0, first));
-        for (at, &operation) in (first..).zip(operations) {
+        for (at, &operation) in (first..).zip(&trace.operations()[first - 1..done]) {
             match Change::of(operation) {
                 Some(Change::Alloc { slot, bytes, .. }) => {
                     (sizes[slot], live) = (bytes, live + bytes)
