@@ -121,7 +121,8 @@ impl Arena {
         link.delivering(|| {
             let site = on.into().site(timelines, link)?;
             let fence = site.stamp()?;
-            uses.extend(site.before_capture(None).into_iter().chain([fence]));
+            uses.extend(site.outside_capture(None).map(|outside| outside.fence));
+            uses.add(fence);
             // A late event would also cover later work.
             timelines.poll(fence, true);
             Ok(())

@@ -116,7 +116,8 @@ impl SlabStore {
         unit: usize,
         frugal: bool,
     ) -> Result<bool> {
-        let least = wanted.size + self.padding(wanted.align);
+        // Two units hold a whole one, even if the slab is aligned worse than any before it.
+        let least = (wanted.size + self.padding(wanted.align)).max(if unit > 256 { 2 * unit } else { 0 });
         let largest = self.provider.max_alloc();
         if least > largest {
             return Err(Error::Unsupported(format!(

@@ -150,16 +150,22 @@ impl<'a> Site<'a> {
         closed.map(|(signal, fence, _)| (signal, fence))
     }
 
-    /// What a free in a capture must also wait for, unless the block was made in this graph: the
-    /// work that the stream had before the capture.
-    pub fn before_capture(&self, born: Option<Fence>) -> Option<Fence> {
-        let Kind::Capturing { graph, outside } = &self.kind else { return None };
-        let born_here = born.is_some_and(|f| graph.owns(f.slot) && !self.timelines.is_complete(f));
-        match outside {
-            _ if born_here => None,
-            Some(timeline) => Some(timeline.open()),
-            None => Some(self.timelines.defer_device_fence(self.link())),
-        }
+    /// Whether a block that was `born` at this fence was made in the graph being captured here.
+    pub fn owns(&self, born: Option<Fence>) -> bool {
+        let Kind::Capturing { graph, .. } = &self.kind else { return false };
+        born.is_some_and(|fence| graph.owns(fence.slot) && !self.timelines.is_complete(fence))
+    }
+
+    /// What a free or a use in a capture must also cover, unless the block was made in this graph:
+    /// the work that the stream has outside the capture.
+    pub fn outside_capture(&self, born: Option<Fence>) -> Option<Use> {
+        let Kind::Capturing { outside, .. } = &self.kind else { return None };
+        (!self.owns(born)).then(|| match outside {
+            Some(timeline) => Use { fence: timeline.open(), until_free: true },
+            None => {
+                Use { fence: self.timelines.defer_device_fence(self.link()), until_free: false }
+            }
+        })
     }
 
     /// Declares a use by the work on this queue.

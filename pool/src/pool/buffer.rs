@@ -234,12 +234,20 @@ impl Buffer {
         self.lease.record_use(queue.into(), self.ptr, true)
     }
 
-    /// Makes `queue` the buffer's queue, after making it wait for the present one.
+    /// Makes `queue` the buffer's queue, after making it wait for the present one. While that
+    /// one is being captured, only a buffer that was allocated in the capture can be moved.
     pub fn move_to(&mut self, queue: &Queue) -> Result<()> {
         self.lease.link().check_platform(queue.device().link())?;
         match &self.queue {
             Some(present) if present == queue => return Ok(()),
-            Some(present) => queue.wait(&present.record()?)?,
+            Some(present) => {
+                let event = present.record()?;
+                // A captured event orders the graph's work, and none from before the capture.
+                if event.is_captured() && !self.lease.is_of_graph(present, self.ptr)? {
+                    return Err(Misuse::Capturing("move a buffer from outside the graph").into());
+                }
+                queue.wait(&event)?;
+            }
             // Any queue may have been using it.
             None => self.lease.record_use(On::no_queue(), self.ptr, false)?,
         }

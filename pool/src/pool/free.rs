@@ -98,7 +98,7 @@ impl Core {
         let mut fences = Fences::from(fence);
         if let Some(view) = view {
             let born = self.add_ties(&lane, block.addr, &mut fences)?;
-            fences.extend(site.before_capture(born));
+            fences.extend(site.outside_capture(born).map(|outside| outside.fence));
             // The free's own fence stands for all that its queue is ordered after.
             fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
         }
@@ -218,7 +218,11 @@ impl Core {
                 true => site.declare()?,
                 false => Use { fence: site.stamp()?, until_free },
             };
-            self.add_use(lane.tie(id), declared);
+            let ties = lane.tie(id);
+            self.add_use(ties, declared);
+            if let Some(outside) = site.outside_capture(ties.born) {
+                self.add_use(ties, Use { until_free: until_free && outside.until_free, ..outside });
+            }
             drop(lane);
             if is_diverted() {
                 self.use_watched(&site, DevicePtr::new(block.addr));

@@ -5,7 +5,7 @@ use crate::backend::{DriverErrorKind, ForeignBlock, MemorySpec};
 use crate::link::Link;
 use crate::order::{Fences, Use};
 use crate::sync::{Arc, Lock};
-use crate::{Device, DevicePtr, Error, Event, MemoryKind, Misuse, On, Ownership, Result};
+use crate::{Device, DevicePtr, Error, Event, MemoryKind, Misuse, On, Ownership, Queue, Result};
 
 /// Keeps a pool alive for one queue's buffers, in a cache line that other queues never write.
 /// A wrapped buffer has one of its own.
@@ -62,6 +62,14 @@ impl Lease {
                 Ok(())
             }
         }
+    }
+
+    /// Whether the block was allocated in the graph that `queue` is capturing.
+    pub fn is_of_graph(&self, queue: &Queue, ptr: DevicePtr) -> Result<bool> {
+        let Some(core) = self.core().filter(|_| !ptr.is_null()) else { return Ok(ptr.is_null()) };
+        let site = queue.site()?;
+        let (lane, _, block) = core.locate(ptr, None)?;
+        Ok(site.owns(lane.books.ties.get(&block.addr).and_then(|ties| ties.born)))
     }
 
     /// Declares a use by all work now on `user`, with no driver call that could fail.

@@ -33,8 +33,10 @@ impl Machine<'_> {
         // With no device-wide events the pool synchronises on a thread, which must be told to stop.
         let announce = announce || self.lacks(Without::DeviceEvents);
         // Under pressure it fences the legacy stream, which ends a blocking stream's capture, and a
-        // request on another queue may synchronise the device, which ends any.
-        let protected = announce || self.is_plentiful();
+        // request on another queue may synchronise the device, which ends any. So does the driver's
+        // free of a block that was passed through.
+        let passes_through = self.pools.iter().any(|it| it.spec.passthrough);
+        let protected = announce || self.is_plentiful() && !passes_through;
         // A stream that may be captured with no announcement must be bare.
         let capturable = |lane: &Lane| {
             let unfit = lane.is_legacy()
@@ -64,10 +66,16 @@ impl Machine<'_> {
                 inputs.insert(0, self.take(pool, &origin, size));
             }
         }
-        if !inputs.is_empty() {
-            family.last_replay.inspect(|event| origin.wait(event));
+        let allocated = (!inputs.is_empty()).then(|| {
+            let allocated = origin.record();
+            // Work from before the capture, which only the pool can make another queue's free await.
+            for block in inputs.iter().flatten() {
+                self.sim.kernel(origin.stream(), block.ptr, 1);
+            }
+            family.last_replay.take().inspect(|event| origin.wait(event));
             family.last_replay = Some(origin.record());
-        }
+            allocated
+        });
 
         let announcement = (family.memory.as_ref())
             .map(|it| self.faults.insist(|| it.announce(origin.queue.as_ref().unwrap())));
@@ -102,7 +110,7 @@ impl Machine<'_> {
                     if let Some(other) = freed_on {
                         self.faults.insist(|| pool.record_use(origin.on(), block.ptr));
                         lane = self.lane_outside(other, &device, &joined);
-                        lane.wait(family.last_replay.as_ref().unwrap());
+                        lane.wait(allocated.as_ref().unwrap());
                     }
                     self.give(block, &lane);
                 }

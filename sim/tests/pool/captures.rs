@@ -130,6 +130,21 @@ fn running_out_during_a_capture_leaves_it_valid() {
 }
 
 #[test]
+fn a_request_in_a_capture_that_needs_the_cache_leaves_it_valid() {
+    for backing in [Backing::Pages, Backing::Slabs] {
+        let rig = Rig::new(stalled().memory(256 * MIB), |pool| pool.backing(backing));
+        let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+        rig.cycle(&queue, 200 * MIB);
+        rig.device.synchronize().unwrap();
+        rig.capture(&memory, &queue, CaptureMode::Global, || {
+            // Pages are used again. The slab would have to be freed, which a capture forbids.
+            assert_eq!(rig.try_alloc(&queue, 230 * MIB).is_ok(), backing == Backing::Pages);
+        });
+        assert!(backing == Backing::Pages || rig.try_alloc(&queue, 230 * MIB).is_ok());
+    }
+}
+
+#[test]
 fn running_out_beside_an_unannounced_capture_leaves_it_valid() {
     let rig = Rig::new(stalled(), |pool| pool.limit(64 * MIB));
     let [captured, other] = [(); 2].map(|()| rig.sim.create_stream(0));

@@ -33,6 +33,36 @@ fn a_use_declared_before_a_capture_covers_the_graph() {
 }
 
 #[test]
+fn a_use_declared_in_a_capture_covers_the_queues_work_before_it() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let ([home, user], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+    let block = rig.alloc(&home, 8 * MIB);
+    user.wait(&home.record().unwrap()).unwrap();
+    rig.sim.kernel(&user, block.ptr, block.len);
+    let declare = || rig.pool.record_use(&user, block.ptr).unwrap();
+    drop(rig.capture(&memory, &user, Global, declare));
+    // With no replay, the graph's end says nothing of that kernel.
+    memory.release(&home).unwrap();
+    rig.free(&home, block);
+    home.synchronize().unwrap();
+    assert!(!rig.alloc(&home, 8 * MIB).overlaps(block));
+}
+
+#[test]
+fn a_capture_moves_only_its_own_buffers_to_another_queue() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let ([trunk, branch], memory) = (rig.queues(), GraphMemory::new(&rig.device));
+    let mut outside = rig.pool.alloc(&trunk, MIB).unwrap();
+    rig.capture(&memory, &trunk, Global, || {
+        assert!(matches!(outside.move_to(&branch), Err(Error::Misuse(Misuse::Capturing(_)))));
+        let mut inside = rig.pool.alloc(&trunk, MIB).unwrap();
+        inside.move_to(&branch).unwrap();
+        inside.move_to(&trunk).unwrap();
+    });
+    assert_eq!(outside.queue(), Some(&trunk));
+}
+
+#[test]
 fn captures_at_one_time_each_have_their_own_memory() {
     let rig = Rig::new(stalled(), |pool| pool);
     let ([a, b], memories) = (rig.queues(), [(); 2].map(|()| GraphMemory::new(&rig.device)));
