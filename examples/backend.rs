@@ -121,7 +121,9 @@ unsafe impl Driver for Immediate {
 }
 
 fn main() -> streampool::Result<()> {
-    let platform = Platform::new("immediate", vec![Arc::new(Immediate(AtomicUsize::new(1)))]);
+    // SAFETY: it has one device.
+    let platform =
+        unsafe { Platform::new("immediate", vec![Arc::new(Immediate(AtomicUsize::new(1)))]) };
     let device = platform.device(0)?;
     let (pool, queue) = (device.default_pool(MemoryKind::Device)?, device.create_queue()?);
 

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::OnceLock;
 
 use crate::{Device, Error, Platform, Result};
 
@@ -49,9 +48,12 @@ impl Backend {
     pub fn platform(self) -> Result<Platform> {
         match self {
             Self::Host => crate::host::platform(),
+            #[cfg(feature = "sim")]
             Self::Sim => {
-                static PLATFORM: OnceLock<Platform> = OnceLock::new();
-                Ok(PLATFORM.get_or_init(|| crate::sim::Sim::new().platform()).clone())
+                use std::sync::LazyLock;
+                static PLATFORM: LazyLock<Platform> =
+                    LazyLock::new(|| crate::sim::Sim::new().platform());
+                Ok(PLATFORM.clone())
             }
             #[cfg(feature = "cuda")]
             Self::Cuda => crate::cuda::platform(),

@@ -33,8 +33,8 @@
 //! | Share a block with another process | [`Buffer::export`], [`Device::open`] |
 //! | Add a back end | [`backend`] |
 //!
-//! Each GPU back end has a Cargo feature of its name, on by default. None needs an SDK to build,
-//! and drivers are found at run time. The `cudarc` feature adds a module of that name, with pooled
+//! Each back end but `host` has a Cargo feature of its name, on by default. None needs an SDK to
+//! build, and drivers are found at run time. The `cudarc` feature adds a module of that name, with pooled
 //! slices for programs that use that crate.
 
 #[cfg(feature = "cudarc")]
@@ -51,6 +51,7 @@ pub use streampool_level_zero as level_zero;
 #[cfg(feature = "opencl")]
 pub use streampool_opencl as opencl;
 pub use streampool_pool::*;
+#[cfg(feature = "sim")]
 pub use streampool_sim as sim;
 
 pub use crate::discovery::{Backend, default_device};

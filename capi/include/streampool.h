@@ -22,7 +22,11 @@
  * How a call ended. After a failure the pool stays usable and has lost nothing. Later versions
  * may add failures.
  */
-typedef enum streampool_status_t {
+enum streampool_status_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * The call did its work.
      */
@@ -103,12 +107,23 @@ typedef enum streampool_status_t {
      * Sharing failed in another way, as when the other process has gone.
      */
     STREAMPOOL_SHARE_ERROR = 19,
-} streampool_status_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_status_t streampool_status_t;
+#else
+typedef int32_t streampool_status_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Whether a queue runs its work in the order of submission.
  */
-typedef enum streampool_order_t {
+enum streampool_order_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * In order for a new queue, and what the driver says for a wrapped one.
      */
@@ -121,12 +136,23 @@ typedef enum streampool_order_t {
      * Only events order work.
      */
     STREAMPOOL_OUT_OF_ORDER = 2,
-} streampool_order_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_order_t streampool_order_t;
+#else
+typedef int32_t streampool_order_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Who destroys a wrapped handle.
  */
-typedef enum streampool_ownership_t {
+enum streampool_ownership_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * The caller does, after the wrapper is gone.
      */
@@ -135,12 +161,23 @@ typedef enum streampool_ownership_t {
      * The wrapper does, when it is destroyed.
      */
     STREAMPOOL_OWNED = 1,
-} streampool_ownership_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_ownership_t streampool_ownership_t;
+#else
+typedef int32_t streampool_ownership_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Where memory lives, and who can reach it.
  */
-typedef enum streampool_kind_t {
+enum streampool_kind_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * On the device.
      */
@@ -153,12 +190,23 @@ typedef enum streampool_kind_t {
      * Managed: the driver migrates it between host and device.
      */
     STREAMPOOL_KIND_SHARED = 2,
-} streampool_kind_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_kind_t streampool_kind_t;
+#else
+typedef int32_t streampool_kind_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * What a pool's memory is made of. Later versions may add others.
  */
-typedef enum streampool_backing_t {
+enum streampool_backing_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * Physical pages that move to where they are needed.
      */
@@ -167,12 +215,23 @@ typedef enum streampool_backing_t {
      * Plain driver allocations.
      */
     STREAMPOOL_BACKING_SLABS = 2,
-} streampool_backing_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_backing_t streampool_backing_t;
+#else
+typedef int32_t streampool_backing_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Why a hint was ignored. Later versions may add reasons.
  */
-typedef enum streampool_reason_t {
+enum streampool_reason_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * It was not: there is no warning.
      */
@@ -197,12 +256,23 @@ typedef enum streampool_reason_t {
      * The queue is capturing a graph.
      */
     STREAMPOOL_REASON_CAPTURING = 5,
-} streampool_reason_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_reason_t streampool_reason_t;
+#else
+typedef int32_t streampool_reason_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Where a prefetch moves shared memory.
  */
-typedef enum streampool_destination_t {
+enum streampool_destination_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * The queue's device.
      */
@@ -211,12 +281,23 @@ typedef enum streampool_destination_t {
      * The host.
      */
     STREAMPOOL_TO_HOST = 1,
-} streampool_destination_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_destination_t streampool_destination_t;
+#else
+typedef int32_t streampool_destination_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Hints about shared memory, with Unified Runtime's meanings and values. Join them with `|`.
  */
-typedef enum streampool_advice_t {
+enum streampool_advice_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * Clears all earlier advice.
      */
@@ -285,7 +366,14 @@ typedef enum streampool_advice_t {
      * Undoes `SET_NON_COHERENT_MEMORY`.
      */
     STREAMPOOL_ADVICE_CLEAR_NON_COHERENT_MEMORY = (1 << 16),
-} streampool_advice_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum streampool_advice_t streampool_advice_t;
+#else
+typedef int32_t streampool_advice_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * What a `cudaStream_t` points to.
@@ -378,7 +466,7 @@ typedef struct streampool_queue_options_t {
     /**
      * Whether the queue orders its own work.
      */
-    enum streampool_order_t order;
+    streampool_order_t order;
     /**
      * Record an event at each free, rather than when another queue wants the memory. Set it for
      * a queue that blocks on future work, such as a collective, where a late event can deadlock.
@@ -398,13 +486,13 @@ typedef struct streampool_pool_options_t {
     /**
      * The kind of memory.
      */
-    enum streampool_kind_t kind;
+    streampool_kind_t kind;
     /**
      * A hint that kernels never write the pool's memory. Fills and copies still may.
      */
     bool read_only;
     /**
-     * The most bytes that the pool ever holds, or 0 to leave that to `settings`.
+     * The most bytes that the pool ever holds. It overrides `settings`, unless it is 0.
      */
     size_t limit;
     /**
@@ -454,7 +542,7 @@ typedef struct streampool_request_t {
      */
     bool zeroed;
     /**
-     * Give the block pages or a slab of its own, so that an export shows no other block.
+     * Give the block zeroed pages or a slab of its own, so that an export shows no other block.
      */
     bool isolated;
 } streampool_request_t;
@@ -478,11 +566,15 @@ typedef struct streampool_pool_info_t {
     /**
      * The kind of its memory.
      */
-    enum streampool_kind_t kind;
+    streampool_kind_t kind;
     /**
      * Whether it is on pages or slabs.
      */
-    enum streampool_backing_t backing;
+    streampool_backing_t backing;
+    /**
+     * The most bytes that it may hold, or `SIZE_MAX`.
+     */
+    size_t limit;
     /**
      * Whether its blocks can be exported.
      */
@@ -520,7 +612,7 @@ typedef struct streampool_block_info_t {
     /**
      * Where it lives.
      */
-    enum streampool_kind_t kind;
+    streampool_kind_t kind;
 } streampool_block_info_t;
 
 /**
@@ -630,7 +722,7 @@ typedef struct streampool_warning_t {
     /**
      * Why the hint was ignored, if it was.
      */
-    enum streampool_reason_t reason;
+    streampool_reason_t reason;
     /**
      * The flags of the advice that were not applied, or 0 for a prefetch.
      */
@@ -670,7 +762,7 @@ typedef struct streampool_share_info_t {
     /**
      * Where the block lives.
      */
-    enum streampool_kind_t kind;
+    streampool_kind_t kind;
 } streampool_share_info_t;
 
 /**
@@ -720,15 +812,15 @@ typedef struct streampool_backend_t {
     /**
      * Allocates a slab, best aligned to 256 bytes or more. A kind that it lacks is unsupported.
      */
-    int (*alloc)(void *context, enum streampool_kind_t kind, size_t size, void **ptr);
+    int (*alloc)(void *context, streampool_kind_t kind, size_t size, void **ptr);
     /**
      * Frees a slab that no work can touch. May wait for the device if `free_waits` is set.
      */
-    int (*free)(void *context, enum streampool_kind_t kind, void *ptr, size_t size);
+    int (*free)(void *context, streampool_kind_t kind, void *ptr, size_t size);
     /**
      * Says how many bytes of a kind could still be allocated, and how many there are in all.
      */
-    int (*memory_info)(void *context, enum streampool_kind_t kind, size_t *available, size_t *total);
+    int (*memory_info)(void *context, streampool_kind_t kind, size_t *available, size_t *total);
     /**
      * Makes an event.
      */
@@ -789,7 +881,7 @@ typedef struct streampool_backend_t {
     /**
      * Lets the device with ordinal `peer` reach all slabs of a kind, present and future.
      */
-    int (*allow_peer)(void *context, enum streampool_kind_t kind, size_t peer);
+    int (*allow_peer)(void *context, streampool_kind_t kind, size_t peer);
     /**
      * The smallest page of device memory, a power of two; or 0 for slabs alone. Pages make all
      * free memory usable, and need the seven callbacks below.
@@ -843,7 +935,7 @@ typedef struct streampool_backend_t {
                     void *queue,
                     const void *ptr,
                     size_t size,
-                    enum streampool_destination_t to);
+                    streampool_destination_t to);
     /**
      * The `streampool_advice_t` flags that `advise` takes.
      */
@@ -881,55 +973,55 @@ const char *streampool_version(void);
  * Counts the devices of a back end: "host", "sim", "cuda", "hip", "level-zero" or "opencl".
  * With none, the status is `STREAMPOOL_UNAVAILABLE`, the count 0, and the message says why.
  */
-enum streampool_status_t streampool_device_count(const char *backend, size_t *count);
+streampool_status_t streampool_device_count(const char *backend, size_t *count);
 
 /**
  * Gets a back end's device by the vendor's ordinal. The first call starts the driver.
  */
-enum streampool_status_t streampool_device_get(const char *backend,
-                                               size_t ordinal,
-                                               struct streampool_device_t **device);
+streampool_status_t streampool_device_get(const char *backend,
+                                          size_t ordinal,
+                                          struct streampool_device_t **device);
 
 /**
  * Gets the first real GPU, or else the host.
  */
-enum streampool_status_t streampool_default_device(struct streampool_device_t **device);
+streampool_status_t streampool_default_device(struct streampool_device_t **device);
 
 /**
  * Describes a device.
  */
-enum streampool_status_t streampool_device_info(const struct streampool_device_t *device,
-                                                struct streampool_device_info_t *info);
+streampool_status_t streampool_device_info(const struct streampool_device_t *device,
+                                           struct streampool_device_info_t *info);
 
 /**
  * Blocks until all work on the device is done. Its pools then return what is above their release
  * thresholds, and destroyed pools what they have left.
  */
-enum streampool_status_t streampool_device_synchronize(const struct streampool_device_t *device);
+streampool_status_t streampool_device_synchronize(const struct streampool_device_t *device);
 
 /**
  * Sends failures of `device`'s back end that have no caller, as in a destroy, to `handler` rather
  * than to standard error. It runs on any thread, with no lock held. It replaces the last handler,
  * and null removes that; a call that another thread has begun may still reach it.
  */
-enum streampool_status_t streampool_on_error(const struct streampool_device_t *device,
-                                             void (*handler)(void *user,
-                                                             enum streampool_status_t status,
-                                                             const char *message),
-                                             void *user);
+streampool_status_t streampool_on_error(const struct streampool_device_t *device,
+                                        void (*handler)(void *user,
+                                                        streampool_status_t status,
+                                                        const char *message),
+                                        void *user);
 
 /**
  * Makes a registered, in-order queue.
  */
-enum streampool_status_t streampool_queue_create(const struct streampool_device_t *device,
-                                                 struct streampool_queue_t **queue);
+streampool_status_t streampool_queue_create(const struct streampool_device_t *device,
+                                            struct streampool_queue_t **queue);
 
 /**
  * Makes a registered queue with options.
  */
-enum streampool_status_t streampool_queue_create_with(const struct streampool_device_t *device,
-                                                      const struct streampool_queue_options_t *options,
-                                                      struct streampool_queue_t **queue);
+streampool_status_t streampool_queue_create_with(const struct streampool_device_t *device,
+                                                 const struct streampool_queue_options_t *options,
+                                                 struct streampool_queue_t **queue);
 
 /**
  * Registers a stream that was made elsewhere: a `CUstream`, `hipStream_t`, immediate command list
@@ -937,11 +1029,11 @@ enum streampool_status_t streampool_queue_create_with(const struct streampool_de
  *
  * The stream must outlive the handle, and any graph capture that it joins must be announced.
  */
-enum streampool_status_t streampool_queue_wrap(const struct streampool_device_t *device,
-                                               void *stream,
-                                               enum streampool_ownership_t ownership,
-                                               const struct streampool_queue_options_t *options,
-                                               struct streampool_queue_t **queue);
+streampool_status_t streampool_queue_wrap(const struct streampool_device_t *device,
+                                          void *stream,
+                                          streampool_ownership_t ownership,
+                                          const struct streampool_queue_options_t *options,
+                                          struct streampool_queue_t **queue);
 
 /**
  * Names a stream without registering it, and makes no driver call. Null is the legacy default
@@ -950,86 +1042,84 @@ enum streampool_status_t streampool_queue_wrap(const struct streampool_device_t 
  * The stream need only be alive during calls that take the handle. It may be captured with no
  * announcement, and may be the per-thread default stream. Each free on it records an event.
  */
-enum streampool_status_t streampool_queue_bare(const struct streampool_device_t *device,
-                                               void *stream,
-                                               struct streampool_queue_t **queue);
+streampool_status_t streampool_queue_bare(const struct streampool_device_t *device,
+                                          void *stream,
+                                          struct streampool_queue_t **queue);
 
 /**
  * Gets the handle that stands for no queue, which need not be destroyed. A block allocated on it
  * can be used at once by anything, and a free takes effect after all work already on the device.
  */
-enum streampool_status_t streampool_no_queue(const struct streampool_device_t *device,
-                                             struct streampool_queue_t **queue);
+streampool_status_t streampool_no_queue(const struct streampool_device_t *device,
+                                        struct streampool_queue_t **queue);
 
 /**
  * Destroys a queue's handle, and its stream if it owns one. Does not wait, and its blocks stay
  * valid.
  */
-enum streampool_status_t streampool_queue_destroy(struct streampool_queue_t *queue);
+streampool_status_t streampool_queue_destroy(struct streampool_queue_t *queue);
 
 /**
  * Gets the vendor's handle of a queue, to launch work on. It stays the queue's.
  */
-enum streampool_status_t streampool_queue_native(const struct streampool_queue_t *queue,
-                                                 void **stream);
+streampool_status_t streampool_queue_native(const struct streampool_queue_t *queue, void **stream);
 
 /**
  * Blocks until all work on the queue is done, or with no queue, all work on the device.
  */
-enum streampool_status_t streampool_queue_synchronize(const struct streampool_queue_t *queue);
+streampool_status_t streampool_queue_synchronize(const struct streampool_queue_t *queue);
 
 /**
  * Gets the pool that everything using this copy of the library shares for one kind of a device's
  * memory. It is made on first use, with the settings in the `STREAMPOOL` environment variable,
  * and need not be destroyed.
  */
-enum streampool_status_t streampool_default_pool(const struct streampool_device_t *device,
-                                                 enum streampool_kind_t kind,
-                                                 struct streampool_pool_t **pool);
+streampool_status_t streampool_default_pool(const struct streampool_device_t *device,
+                                            streampool_kind_t kind,
+                                            struct streampool_pool_t **pool);
 
 /**
  * Makes a pool of the caller's own.
  */
-enum streampool_status_t streampool_pool_create(const struct streampool_device_t *device,
-                                                const struct streampool_pool_options_t *options,
-                                                struct streampool_pool_t **pool);
+streampool_status_t streampool_pool_create(const struct streampool_device_t *device,
+                                           const struct streampool_pool_options_t *options,
+                                           struct streampool_pool_t **pool);
 
 /**
  * Destroys a pool, and does not wait. Live blocks stay valid and can still be freed; memory goes
  * back to the driver as their frees complete. A default pool is left as it is.
  */
-enum streampool_status_t streampool_pool_destroy(struct streampool_pool_t *pool);
+streampool_status_t streampool_pool_destroy(struct streampool_pool_t *pool);
 
 /**
  * Returns completed frees to the driver until at most `keep` bytes are held, and says how many
  * bytes that was. It waits for no pending free, but a driver may wait to free a slab.
  */
-enum streampool_status_t streampool_pool_trim(const struct streampool_pool_t *pool,
-                                              size_t keep,
-                                              size_t *released);
+streampool_status_t streampool_pool_trim(const struct streampool_pool_t *pool,
+                                         size_t keep,
+                                         size_t *released);
 
 /**
  * Sets the limit, trimming if need be, or removes it with `SIZE_MAX`. If the pool still holds
  * more, that is an error and the old limit stays.
  */
-enum streampool_status_t streampool_pool_set_limit(const struct streampool_pool_t *pool,
-                                                   size_t limit);
+streampool_status_t streampool_pool_set_limit(const struct streampool_pool_t *pool, size_t limit);
 
 /**
  * Lets `peer` reach all of the pool's memory, present and future.
  */
-enum streampool_status_t streampool_pool_allow_peer(const struct streampool_pool_t *pool,
-                                                    const struct streampool_device_t *peer);
+streampool_status_t streampool_pool_allow_peer(const struct streampool_pool_t *pool,
+                                               const struct streampool_device_t *peer);
 
 /**
  * Allocates `size` bytes, for work put on `queue` from now on and for queues that are ordered
  * after that. Does not wait for the device, but for a last attempt before running out of memory.
  * Size 0 gives a null pointer, and so does a failure.
  */
-enum streampool_status_t streampool_alloc(const struct streampool_pool_t *pool,
-                                          const struct streampool_queue_t *queue,
-                                          size_t size,
-                                          void **ptr);
+streampool_status_t streampool_alloc(const struct streampool_pool_t *pool,
+                                     const struct streampool_queue_t *queue,
+                                     size_t size,
+                                     void **ptr);
 
 /**
  * Frees a block of any pool of the queue's back end, after the work already on `queue` and after
@@ -1037,185 +1127,183 @@ enum streampool_status_t streampool_alloc(const struct streampool_pool_t *pool,
  *
  * `queue` must be ordered after the allocation, and after all undeclared work on the block.
  */
-enum streampool_status_t streampool_free(const struct streampool_queue_t *queue, void *ptr);
+streampool_status_t streampool_free(const struct streampool_queue_t *queue, void *ptr);
 
 /**
  * As `streampool_alloc`, with more than a size to ask for.
  */
-enum streampool_status_t streampool_alloc_with(const struct streampool_pool_t *pool,
-                                               const struct streampool_queue_t *queue,
-                                               const struct streampool_request_t *request,
-                                               void **ptr);
+streampool_status_t streampool_alloc_with(const struct streampool_pool_t *pool,
+                                          const struct streampool_queue_t *queue,
+                                          const struct streampool_request_t *request,
+                                          void **ptr);
 
 /**
  * As `streampool_alloc` on a bare stream of the pool's device, with no handle to make.
  * `alignment` is a power of two, or 0 for the pool's.
  */
-enum streampool_status_t streampool_alloc_bare(const struct streampool_pool_t *pool,
-                                               void *stream,
-                                               size_t size,
-                                               size_t alignment,
-                                               void **ptr);
+streampool_status_t streampool_alloc_bare(const struct streampool_pool_t *pool,
+                                          void *stream,
+                                          size_t size,
+                                          size_t alignment,
+                                          void **ptr);
 
 /**
  * As `streampool_free` on a bare stream of `device`, with no handle to make.
  */
-enum streampool_status_t streampool_free_bare(const struct streampool_device_t *device,
-                                              void *stream,
-                                              void *ptr);
+streampool_status_t streampool_free_bare(const struct streampool_device_t *device,
+                                         void *stream,
+                                         void *ptr);
 
 /**
  * Frees a block that any queue can have at once, but for its declared uses and graphs. Its queue
  * must have passed the allocation, and all undeclared work on it must have finished.
  */
-enum streampool_status_t streampool_free_idle(const struct streampool_device_t *device, void *ptr);
+streampool_status_t streampool_free_idle(const struct streampool_device_t *device, void *ptr);
 
 /**
  * Declares that `queue`, of any device of the back end, uses the block that holds `ptr`. The
  * block's free then also waits for that queue: for its work up to the free if it is registered,
  * and up to now if it is bare. A null `ptr` does nothing.
  */
-enum streampool_status_t streampool_record_use(const struct streampool_queue_t *queue,
-                                               const void *ptr);
+streampool_status_t streampool_record_use(const struct streampool_queue_t *queue, const void *ptr);
 
 /**
  * Makes an event that finishes after all work now on the queue.
  */
-enum streampool_status_t streampool_event_record(const struct streampool_queue_t *queue,
-                                                 struct streampool_event_t **event);
+streampool_status_t streampool_event_record(const struct streampool_queue_t *queue,
+                                            struct streampool_event_t **event);
 
 /**
  * Wraps a vendor's event that has been recorded. It must outlive the handle and the waits for it.
  */
-enum streampool_status_t streampool_event_wrap(const struct streampool_device_t *device,
-                                               void *native,
-                                               enum streampool_ownership_t ownership,
-                                               struct streampool_event_t **event);
+streampool_status_t streampool_event_wrap(const struct streampool_device_t *device,
+                                          void *native,
+                                          streampool_ownership_t ownership,
+                                          struct streampool_event_t **event);
 
 /**
  * Destroys an event, finished or not. Waits for it stay in force.
  */
-enum streampool_status_t streampool_event_destroy(struct streampool_event_t *event);
+streampool_status_t streampool_event_destroy(struct streampool_event_t *event);
 
 /**
  * Gets the vendor's handle, which stays the event's: wait for it or query it, but never record it.
  */
-enum streampool_status_t streampool_event_native(const struct streampool_event_t *event,
-                                                 void **native);
+streampool_status_t streampool_event_native(const struct streampool_event_t *event, void **native);
 
 /**
  * Says whether the work before an event has finished. Does not wait.
  */
-enum streampool_status_t streampool_event_is_complete(const struct streampool_event_t *event,
-                                                      bool *complete);
+streampool_status_t streampool_event_is_complete(const struct streampool_event_t *event,
+                                                 bool *complete);
 
 /**
  * Blocks until the work before an event has finished.
  */
-enum streampool_status_t streampool_event_synchronize(const struct streampool_event_t *event);
+streampool_status_t streampool_event_synchronize(const struct streampool_event_t *event);
 
 /**
  * Makes later work on the queue wait for an event. The pool remembers it, and lets this queue
  * reuse what was freed before the event.
  */
-enum streampool_status_t streampool_queue_wait(const struct streampool_queue_t *queue,
-                                               const struct streampool_event_t *event);
+streampool_status_t streampool_queue_wait(const struct streampool_queue_t *queue,
+                                          const struct streampool_event_t *event);
 
 /**
  * As `streampool_alloc_with`, after making the queue wait for `count` events. `wait` may be null
  * if there are none. The new event finishes when the block is ready for other queues.
  */
-enum streampool_status_t streampool_alloc_after(const struct streampool_pool_t *pool,
-                                                const struct streampool_queue_t *queue,
-                                                const struct streampool_request_t *request,
-                                                struct streampool_event_t *const *wait,
-                                                size_t count,
-                                                void **ptr,
-                                                struct streampool_event_t **event);
+streampool_status_t streampool_alloc_after(const struct streampool_pool_t *pool,
+                                           const struct streampool_queue_t *queue,
+                                           const struct streampool_request_t *request,
+                                           struct streampool_event_t *const *wait,
+                                           size_t count,
+                                           void **ptr,
+                                           struct streampool_event_t **event);
 
 /**
  * As `streampool_free`, after making the queue wait for `count` events. `wait` may be null if
  * there are none. The new event finishes when the queue has passed the free.
  */
-enum streampool_status_t streampool_free_after(const struct streampool_queue_t *queue,
-                                               void *ptr,
-                                               struct streampool_event_t *const *wait,
-                                               size_t count,
-                                               struct streampool_event_t **event);
+streampool_status_t streampool_free_after(const struct streampool_queue_t *queue,
+                                          void *ptr,
+                                          struct streampool_event_t *const *wait,
+                                          size_t count,
+                                          struct streampool_event_t **event);
 
 /**
  * Enqueues setting `size` bytes to `byte`, on a registered queue.
  */
-enum streampool_status_t streampool_fill(const struct streampool_queue_t *queue,
-                                         void *dst,
-                                         uint8_t byte,
-                                         size_t size);
+streampool_status_t streampool_fill(const struct streampool_queue_t *queue,
+                                    void *dst,
+                                    uint8_t byte,
+                                    size_t size);
 
 /**
  * Enqueues a copy between ranges that do not overlap, on a registered queue.
  */
-enum streampool_status_t streampool_copy(const struct streampool_queue_t *queue,
-                                         void *dst,
-                                         const void *src,
-                                         size_t size);
+streampool_status_t streampool_copy(const struct streampool_queue_t *queue,
+                                    void *dst,
+                                    const void *src,
+                                    size_t size);
 
 /**
  * Copies from the host's own memory in the order of a registered queue, and waits for that.
  */
-enum streampool_status_t streampool_write(const struct streampool_queue_t *queue,
-                                          void *dst,
-                                          const void *src,
-                                          size_t size);
+streampool_status_t streampool_write(const struct streampool_queue_t *queue,
+                                     void *dst,
+                                     const void *src,
+                                     size_t size);
 
 /**
  * Copies to the host's own memory in the order of a registered queue, and waits for that.
  */
-enum streampool_status_t streampool_read(const struct streampool_queue_t *queue,
-                                         void *dst,
-                                         const void *src,
-                                         size_t size);
+streampool_status_t streampool_read(const struct streampool_queue_t *queue,
+                                    void *dst,
+                                    const void *src,
+                                    size_t size);
 
 /**
  * Enqueues `kernel(user)` on a registered queue of the host back end. It may allocate and free,
  * but must not wait for its own queue or for later work.
  */
-enum streampool_status_t streampool_host_launch(const struct streampool_queue_t *queue,
-                                                void (*kernel)(void *user),
-                                                void *user);
+streampool_status_t streampool_host_launch(const struct streampool_queue_t *queue,
+                                           void (*kernel)(void *user),
+                                           void *user);
 
 /**
  * Calls `submit` at once with a registered queue's native handle. Level Zero forbids concurrent
  * appends, so this is how to put work on a list that streampool made: other threads are kept off
  * it meanwhile. `submit` must not call streampool.
  */
-enum streampool_status_t streampool_queue_submit(const struct streampool_queue_t *queue,
-                                                 void (*submit)(void *user, void *stream),
-                                                 void *user);
+streampool_status_t streampool_queue_submit(const struct streampool_queue_t *queue,
+                                            void (*submit)(void *user, void *stream),
+                                            void *user);
 
 /**
  * Describes a pool.
  */
-enum streampool_status_t streampool_pool_info(const struct streampool_pool_t *pool,
-                                              struct streampool_pool_info_t *info);
+streampool_status_t streampool_pool_info(const struct streampool_pool_t *pool,
+                                         struct streampool_pool_info_t *info);
 
 /**
  * Describes the live block that holds `ptr`, in any pool of `device`'s back end. If there is none,
  * the status is `STREAMPOOL_FOREIGN_POINTER` or `STREAMPOOL_DOUBLE_FREE`.
  */
-enum streampool_status_t streampool_find(const struct streampool_device_t *device,
-                                         const void *ptr,
-                                         struct streampool_block_info_t *info);
+streampool_status_t streampool_find(const struct streampool_device_t *device,
+                                    const void *ptr,
+                                    struct streampool_block_info_t *info);
 
 /**
  * Gets a pool's figures. Makes no driver call.
  */
-enum streampool_status_t streampool_pool_stats(const struct streampool_pool_t *pool,
-                                               struct streampool_stats_t *stats);
+streampool_status_t streampool_pool_stats(const struct streampool_pool_t *pool,
+                                          struct streampool_stats_t *stats);
 
 /**
  * Sets a pool's peaks to the present values.
  */
-enum streampool_status_t streampool_pool_reset_peaks(const struct streampool_pool_t *pool);
+streampool_status_t streampool_pool_reset_peaks(const struct streampool_pool_t *pool);
 
 /**
  * Starts to write a trace for `streampool replay`: every allocation, free, declared use, event
@@ -1225,183 +1313,182 @@ enum streampool_status_t streampool_pool_reset_peaks(const struct streampool_poo
  * ends. It fails with `STREAMPOOL_BAD_SETTING` if the file exists or cannot be made, or if a
  * recording is in progress.
  */
-enum streampool_status_t streampool_start_recording(const char *path);
+streampool_status_t streampool_start_recording(const char *path);
 
 /**
  * Ends the recording, if there is one, whoever started it. It fails with
  * `STREAMPOOL_BAD_SETTING` if a failed write ended it early.
  */
-enum streampool_status_t streampool_stop_recording(void);
+streampool_status_t streampool_stop_recording(void);
 
 /**
  * Advises the driver about `size` bytes of shared memory, a pool's or anyone's. `advice` is made
  * of `streampool_advice_t` flags. Those that cannot be applied are a success with a warning, and
  * the others still are applied. A pool's block loses its advice when it is freed.
  */
-enum streampool_status_t streampool_advise(const struct streampool_queue_t *queue,
-                                           const void *ptr,
-                                           size_t size,
-                                           uint32_t advice,
-                                           struct streampool_warning_t *warning);
+streampool_status_t streampool_advise(const struct streampool_queue_t *queue,
+                                      const void *ptr,
+                                      size_t size,
+                                      uint32_t advice,
+                                      struct streampool_warning_t *warning);
 
 /**
  * Enqueues moving `size` bytes of shared memory, a pool's or anyone's. If they cannot be moved,
  * that is a success with a warning.
  */
-enum streampool_status_t streampool_prefetch(const struct streampool_queue_t *queue,
-                                             const void *ptr,
-                                             size_t size,
-                                             enum streampool_destination_t to,
-                                             struct streampool_warning_t *warning);
+streampool_status_t streampool_prefetch(const struct streampool_queue_t *queue,
+                                        const void *ptr,
+                                        size_t size,
+                                        streampool_destination_t to,
+                                        struct streampool_warning_t *warning);
 
 /**
  * Also sends the warnings of `device`'s back end to `handler`, on any thread and with no lock
  * held. It hears of each flag or direction once for each reason and device. It replaces the last
  * handler, and null removes that; a call that another thread has begun may still reach it.
  */
-enum streampool_status_t streampool_on_warning(const struct streampool_device_t *device,
-                                               void (*handler)(void *user,
-                                                               const struct streampool_warning_t *warning),
-                                               void *user);
+streampool_status_t streampool_on_warning(const struct streampool_device_t *device,
+                                          void (*handler)(void *user,
+                                                          const struct streampool_warning_t *warning),
+                                          void *user);
 
 /**
  * Sets whether, on `device`'s back end, a hint that would give a warning does nothing and fails
  * with `STREAMPOOL_ADAPTER_SPECIFIC`. The default is `strict` in `STREAMPOOL`, or else false.
  */
-enum streampool_status_t streampool_set_strict(const struct streampool_device_t *device,
-                                               bool strict);
+streampool_status_t streampool_set_strict(const struct streampool_device_t *device, bool strict);
 
 /**
  * Pins the block that holds `ptr`, as NCCL and RDMA registrations need. The block can still be
  * freed, and its addresses reused.
  */
-enum streampool_status_t streampool_pin_create(const struct streampool_device_t *device,
-                                               const void *ptr,
-                                               struct streampool_pin_t **pin);
+streampool_status_t streampool_pin_create(const struct streampool_device_t *device,
+                                          const void *ptr,
+                                          struct streampool_pin_t **pin);
 
 /**
  * Ends a pin, before or after its block's free.
  */
-enum streampool_status_t streampool_pin_destroy(struct streampool_pin_t *pin);
+streampool_status_t streampool_pin_destroy(struct streampool_pin_t *pin);
 
 /**
  * Makes memory for graphs on a device. It holds nothing yet. Captures on bare streams need none.
  */
-enum streampool_status_t streampool_graph_memory_create(const struct streampool_device_t *device,
-                                                        struct streampool_graph_memory_t **memory);
+streampool_status_t streampool_graph_memory_create(const struct streampool_device_t *device,
+                                                   struct streampool_graph_memory_t **memory);
 
 /**
  * Lets the memory go after the work now on `queue`, where the last replay has been put. Does not
  * wait. Its graphs must not be replayed afterwards, but it can serve new captures.
  */
-enum streampool_status_t streampool_graph_memory_release(const struct streampool_graph_memory_t *memory,
-                                                         const struct streampool_queue_t *queue);
+streampool_status_t streampool_graph_memory_release(const struct streampool_graph_memory_t *memory,
+                                                    const struct streampool_queue_t *queue);
 
 /**
  * Destroys the handle, and releases what it still holds after all work now on the device.
  */
-enum streampool_status_t streampool_graph_memory_destroy(struct streampool_graph_memory_t *memory);
+streampool_status_t streampool_graph_memory_destroy(struct streampool_graph_memory_t *memory);
 
 /**
  * Announces a capture on a registered queue. Call it before the vendor's call that begins the
  * capture. Other queues and threads carry on.
  */
-enum streampool_status_t streampool_capture_announce(const struct streampool_graph_memory_t *memory,
-                                                     const struct streampool_queue_t *queue,
-                                                     struct streampool_capture_t **capture);
+streampool_status_t streampool_capture_announce(const struct streampool_graph_memory_t *memory,
+                                                const struct streampool_queue_t *queue,
+                                                struct streampool_capture_t **capture);
 
 /**
  * Ends the announcement and destroys its handle, after the vendor's call that ends the capture.
  */
-enum streampool_status_t streampool_capture_end(struct streampool_capture_t *capture);
+streampool_status_t streampool_capture_end(struct streampool_capture_t *capture);
 
 /**
  * Exports the block that starts at `ptr`, of a pool that is `shareable`. Whoever opens it is
  * ordered after the work now on `queue`. Does not wait. Its free withdraws the handle, and its
  * memory is not reused until every importer has closed it.
  */
-enum streampool_status_t streampool_share_export(const struct streampool_queue_t *queue,
-                                                 void *ptr,
-                                                 struct streampool_share_handle_t *handle);
+streampool_status_t streampool_share_export(const struct streampool_queue_t *queue,
+                                            void *ptr,
+                                            struct streampool_share_handle_t *handle);
 
 /**
  * Makes a handle of this pool stale. Those who have it open keep it.
  */
-enum streampool_status_t streampool_share_withdraw(const struct streampool_pool_t *pool,
-                                                   const struct streampool_share_handle_t *handle);
+streampool_status_t streampool_share_withdraw(const struct streampool_pool_t *pool,
+                                              const struct streampool_share_handle_t *handle);
 
 /**
  * Says whether anyone has a handle of this pool open.
  */
-enum streampool_status_t streampool_share_is_open(const struct streampool_pool_t *pool,
-                                                  const struct streampool_share_handle_t *handle,
-                                                  bool *open);
+streampool_status_t streampool_share_is_open(const struct streampool_pool_t *pool,
+                                             const struct streampool_share_handle_t *handle,
+                                             bool *open);
 
 /**
  * Checks and describes a handle. It starts the handle's back end, but does not ask the exporter.
  */
-enum streampool_status_t streampool_share_info(const struct streampool_share_handle_t *handle,
-                                               struct streampool_share_info_t *info);
+streampool_status_t streampool_share_info(const struct streampool_share_handle_t *handle,
+                                          struct streampool_share_info_t *info);
 
 /**
  * Opens an exported block of the queue's device. Later work on `queue` waits for the work before
  * the export; with no queue, the host waits. Opens are counted, and give the same address. Only
  * the export and the close are ordered between the processes.
  */
-enum streampool_status_t streampool_share_open(const struct streampool_queue_t *queue,
-                                               const struct streampool_share_handle_t *handle,
-                                               void **ptr);
+streampool_status_t streampool_share_open(const struct streampool_queue_t *queue,
+                                          const struct streampool_share_handle_t *handle,
+                                          void **ptr);
 
 /**
  * Undoes one open, after the work already on `queue`. Does not wait.
  */
-enum streampool_status_t streampool_share_close(const struct streampool_queue_t *queue, void *ptr);
+streampool_status_t streampool_share_close(const struct streampool_queue_t *queue, void *ptr);
 
 /**
  * Gets the vendor's handle or ordinal for a device, and the context that its queues and memory
  * belong to, which stays the back end's.
  */
-enum streampool_status_t streampool_device_native(const struct streampool_device_t *device,
-                                                  size_t *native,
-                                                  void **context);
+streampool_status_t streampool_device_native(const struct streampool_device_t *device,
+                                             size_t *native,
+                                             void **context);
 
 /**
  * Gets the device with a vendor's handle or ordinal, working in `context`: the same handle each
  * time. On OpenCL and Level Zero that may be a context of the caller's, which then has pools of
  * its own and must never be destroyed. On CUDA and HIP it is the device's primary context.
  */
-enum streampool_status_t streampool_device_wrap(const char *backend,
-                                                size_t native,
-                                                void *context,
-                                                struct streampool_device_t **device);
+streampool_status_t streampool_device_wrap(const char *backend,
+                                           size_t native,
+                                           void *context,
+                                           struct streampool_device_t **device);
 
 /**
  * Gets this thread's current device of "cuda" or "hip", as `cudaGetDevice` and `hipGetDevice` do.
  */
-enum streampool_status_t streampool_current_device(const char *backend,
-                                                   struct streampool_device_t **device);
+streampool_status_t streampool_current_device(const char *backend,
+                                              struct streampool_device_t **device);
 
 /**
  * As `cudaMallocAsync`, from the default pool of the stream's device; for a default stream, that
  * is the current device. `streampool_cuda.h` wraps it with CUDA's types and error codes.
  */
-enum streampool_status_t streampool_cuda_alloc(void **ptr, size_t size, void *stream);
+streampool_status_t streampool_cuda_alloc(void **ptr, size_t size, void *stream);
 
 /**
  * As `cudaFreeAsync`, for a block of any of streampool's CUDA pools.
  */
-enum streampool_status_t streampool_cuda_free(void *ptr, void *stream);
+streampool_status_t streampool_cuda_free(void *ptr, void *stream);
 
 /**
  * As `hipMallocAsync`, from the default pool of the stream's device; for a default stream, that
  * is the current device. `streampool_hip.h` wraps it with HIP's types and error codes.
  */
-enum streampool_status_t streampool_hip_alloc(void **ptr, size_t size, void *stream);
+streampool_status_t streampool_hip_alloc(void **ptr, size_t size, void *stream);
 
 /**
  * As `hipFreeAsync`, for a block of any of streampool's HIP pools.
  */
-enum streampool_status_t streampool_hip_free(void *ptr, void *stream);
+streampool_status_t streampool_hip_free(void *ptr, void *stream);
 
 /**
  * The `device_alloc` of cuDSS's and cuQuantum's memory handlers. `context` is a pool, or null for
@@ -1444,10 +1531,10 @@ void streampool_torch_empty_cache(void);
  * `devices`. The table is copied. The callbacks and contexts must stay valid as long as the
  * process, and can end the back end's life by returning `STREAMPOOL_SHUT_DOWN`.
  */
-enum streampool_status_t streampool_backend_create(const struct streampool_backend_t *backend,
-                                                   void *const *contexts,
-                                                   size_t count,
-                                                   struct streampool_device_t **devices);
+streampool_status_t streampool_backend_create(const struct streampool_backend_t *backend,
+                                              void *const *contexts,
+                                              size_t count,
+                                              struct streampool_device_t **devices);
 
 #ifdef __cplusplus
 }  // extern "C"

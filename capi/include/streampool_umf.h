@@ -48,7 +48,7 @@ typedef struct streampool_umf_calls_t {
     umf_result_t (*name)(umf_memory_provider_handle_t, const char **);
 } streampool_umf_calls_t;
 
-streampool_status_t streampool_umf_pool_create(const streampool_device_t *device,
+streampool_status_t streampool_umf_detail_create(const streampool_device_t *device,
                                                const streampool_umf_calls_t *calls,
                                                const streampool_pool_options_t *options,
                                                streampool_pool_t **pool);
@@ -135,7 +135,7 @@ static inline streampool_status_t streampool_pool_create_umf(
     const streampool_device_t *device, umf_memory_provider_handle_t provider,
     const streampool_pool_options_t *options, streampool_pool_t **pool) {
     streampool_umf_calls_t calls = streampool_umf_calls(provider);
-    return streampool_umf_pool_create(device, &calls, options, pool);
+    return streampool_umf_detail_create(device, &calls, options, pool);
 }
 
 #ifdef __cplusplus

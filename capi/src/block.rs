@@ -81,7 +81,7 @@ pub struct streampool_request_t {
     pub alignment: usize,
     /// Fill the block with zeros in queue order, whether it is new or reused.
     pub zeroed: bool,
-    /// Give the block pages or a slab of its own, so that an export shows no other block.
+    /// Give the block zeroed pages or a slab of its own, so that an export shows no other block.
     pub isolated: bool,
 }
 

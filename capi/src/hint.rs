@@ -12,7 +12,7 @@ use crate::queue::streampool_queue_t;
 use crate::status::{boundary, c_text, streampool_status_t};
 
 /// Hints about shared memory, with Unified Runtime's meanings and values. Join them with `|`.
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_advice_t {
     /// Clears all earlier advice.
     STREAMPOOL_ADVICE_DEFAULT = 1 << 0,
@@ -51,7 +51,7 @@ pub enum streampool_advice_t {
 }
 
 /// Where a prefetch moves shared memory.
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_destination_t {
     /// The queue's device.
     STREAMPOOL_TO_DEVICE = 0,
@@ -61,7 +61,7 @@ pub enum streampool_destination_t {
 
 /// Why a hint was ignored. Later versions may add reasons.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_reason_t {
     /// It was not: there is no warning.
     STREAMPOOL_REASON_NONE = 0,

@@ -11,7 +11,7 @@ use crate::pool::{kind_for_c, streampool_kind_t, streampool_pool_t};
 use crate::status::{boundary, streampool_status_t};
 
 /// What a pool's memory is made of. Later versions may add others.
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_backing_t {
     /// Physical pages that move to where they are needed.
     STREAMPOOL_BACKING_PAGES = 1,
@@ -32,6 +32,8 @@ pub struct streampool_pool_info_t {
     pub kind: streampool_kind_t,
     /// Whether it is on pages or slabs.
     pub backing: streampool_backing_t,
+    /// The most bytes that it may hold, or `SIZE_MAX`.
+    pub limit: usize,
     /// Whether its blocks can be exported.
     pub shareable: bool,
 }
@@ -53,6 +55,7 @@ pub unsafe extern "C" fn streampool_pool_info(
                 Backing::Pages => streampool_backing_t::STREAMPOOL_BACKING_PAGES,
                 _ => streampool_backing_t::STREAMPOOL_BACKING_SLABS,
             },
+            limit: pool.pool.limit().unwrap_or(usize::MAX),
             shareable: pool.pool.is_shareable(),
         };
         // SAFETY: the caller passes such a struct.

@@ -60,7 +60,7 @@ unsafe fn in_context(
     static WRAPPED: Mutex<Vec<&[streampool_device_t]>> = Mutex::new(Vec::new());
     let name = |raw| Native::new(backend.name(), raw);
     let among = |all: &'static [streampool_device_t]| {
-        let found = all[0].device.platform().wrap_context(name(context.addr()), name(native))?;
+        let found = all[0].device.platform().wrap_context(name(native), name(context.addr()))?;
         Ok(&all[found.ordinal()])
     };
     let built_in = devices(backend).and_then(among);

@@ -25,7 +25,7 @@ impl streampool_pool_t {
 
 /// Where memory lives, and who can reach it.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_kind_t {
     /// On the device.
     STREAMPOOL_KIND_DEVICE = 0,
@@ -74,7 +74,7 @@ pub struct streampool_pool_options_t {
     pub kind: MaybeUninit<streampool_kind_t>,
     /// A hint that kernels never write the pool's memory. Fills and copies still may.
     pub read_only: bool,
-    /// The most bytes that the pool ever holds, or 0 to leave that to `settings`.
+    /// The most bytes that the pool ever holds. It overrides `settings`, unless it is 0.
     pub limit: usize,
     /// Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
     /// backing, check, headroom, initial_size, limit, passthrough, pending_budget,

@@ -60,7 +60,7 @@ impl streampool_queue_t {
 }
 
 /// Whether a queue runs its work in the order of submission.
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_order_t {
     /// In order for a new queue, and what the driver says for a wrapped one.
     STREAMPOOL_ORDER_DEFAULT = 0,
@@ -71,7 +71,7 @@ pub enum streampool_order_t {
 }
 
 /// Who destroys a wrapped handle.
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_ownership_t {
     /// The caller does, after the wrapper is gone.
     STREAMPOOL_BORROWED = 0,

@@ -14,7 +14,7 @@ pub use self::streampool_status_t::*;
 /// How a call ended. After a failure the pool stays usable and has lost nothing. Later versions
 /// may add failures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
+#[repr(i32)]
 pub enum streampool_status_t {
     /// The call did its work.
     STREAMPOOL_SUCCESS = 0,
@@ -153,7 +153,6 @@ pub(crate) fn status_of(error: &Error) -> streampool_status_t {
         },
         Error::Driver(error) => match error.kind {
             DriverErrorKind::OutOfMemory => STREAMPOOL_OUT_OF_MEMORY,
-            DriverErrorKind::Unsupported => STREAMPOOL_UNSUPPORTED,
             DriverErrorKind::DeviceLost => STREAMPOOL_DEVICE_LOST,
             DriverErrorKind::ShutDown => STREAMPOOL_SHUT_DOWN,
             _ => STREAMPOOL_DRIVER_ERROR,

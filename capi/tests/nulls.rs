@@ -50,7 +50,7 @@ fn valid(parameter: &str) -> String {
 fn a_null_argument_is_an_error_that_names_it() {
     let header = std::fs::read_to_string(root("capi/include/streampool.h")).unwrap();
     let mut calls = String::new();
-    for declaration in header.split("\nenum streampool_status_t ").skip(1) {
+    for declaration in header.split("\nstreampool_status_t ").skip(1) {
         let (function, list) = declaration.split_once(");\n").unwrap().0.split_once('(').unwrap();
         let list = parameters(list);
         for null in list.iter().filter(|it| it.contains('*') && !may_be_null(function, it)) {

@@ -71,7 +71,9 @@ unsafe impl Driver for Liar {
 fn run(lies: bool, checker: bool) -> Outcome {
     // Work runs only when something waits for it, so queues overtake each other.
     let sim = Sim::builder().pace(Pace::Manual).build();
-    let platform = Platform::new("liar", vec![Arc::new(Liar { inner: sim.driver(0), lies })]);
+    // SAFETY: it has one device.
+    let platform =
+        unsafe { Platform::new("liar", vec![Arc::new(Liar { inner: sim.driver(0), lies })]) };
     let pool = Pool::builder(&platform.device(0).unwrap()).backing(Backing::Slabs).build().unwrap();
     let options = Options {
         seed: 1,

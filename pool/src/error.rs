@@ -22,7 +22,7 @@ pub enum Error {
     Misuse(#[from] Misuse),
     /// A driver call failed.
     #[error(transparent)]
-    Driver(#[from] DriverError),
+    Driver(DriverError),
     /// A handle could not be made, read or opened.
     #[error(transparent)]
     Share(#[from] crate::ShareError),
@@ -51,6 +51,15 @@ pub enum Error {
     /// This process was forked after the back end had started.
     #[error("the back end was started before this process was forked; spawn the process instead")]
     Forked,
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        match error.kind {
+            DriverErrorKind::Unsupported => Self::Unsupported(error.to_string()),
+            _ => Self::Driver(error),
+        }
+    }
 }
 
 impl Error {
@@ -143,6 +152,9 @@ pub enum Misuse {
     /// The per-thread default stream was wrapped as one queue.
     #[error("the per-thread default stream is a different queue on each thread; pass it bare")]
     PerThreadQueue,
+    /// An event was recorded or awaited with [no queue](crate::On::no_queue).
+    #[error("events need a queue")]
+    NoQueue,
     /// No import starts at the address.
     #[error("{0} is not open: it has been closed already, or did not come from a handle")]
     NotOpen(DevicePtr),
@@ -178,7 +190,7 @@ impl Misuse {
     }
 }
 
-/// The state of a pool that could not serve a request. All figures are bytes.
+/// The state of a pool that could not serve a request. Its figures are bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -202,6 +214,8 @@ pub struct OutOfMemory {
     pub limit: Option<usize>,
     /// What the driver says is free.
     pub device_free: Option<usize>,
+    /// Whether a graph capture may be open, during which the pool neither waits nor frees slabs.
+    pub capturing: bool,
 }
 
 impl OutOfMemory {
@@ -212,6 +226,7 @@ impl OutOfMemory {
             (true, "free blocks or ask for less"),
             (at_limit, "raise the pool's limit"),
             (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
+            (self.capturing && self.pending + self.cached > 0, "trim the pool before a capture"),
             (self.pinned > 0, "unpin blocks"),
             (self.graph_owned > 0, "release graphs' memory"),
             (self.exported > 0, "close exported blocks in the processes that opened them"),

@@ -66,7 +66,7 @@ impl Platform {
 
     /// As [`wrap_device`](Self::wrap_device), if the device works in `context`, which stays the
     /// platform's. Another context needs a platform of its own, where the back end offers that.
-    pub fn wrap_context(&self, context: Native, device: Native) -> Result<Device> {
+    pub fn wrap_context(&self, device: Native, context: Native) -> Result<Device> {
         let (raw, device) = (context.raw_for(self)?, self.wrap_device(device)?);
         if device.native_context()?.raw != raw {
             return Err(Misuse::UnknownHandle { what: "context", raw }.into());

@@ -26,7 +26,11 @@ pub(crate) struct PlatformState {
 
 impl Platform {
     /// Makes a platform of `drivers`, whose positions are their ordinals. Makes no driver call.
-    pub fn new(name: &str, drivers: Vec<Arc<dyn Driver>>) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// The drivers are devices of one back end, which understand each other's events and addresses.
+    pub unsafe fn new(name: &str, drivers: Vec<Arc<dyn Driver>>) -> Self {
         crate::sync::prepare();
         let reports = Arc::new(Reports::new(name));
         let link = |(ordinal, driver)| Arc::new(Link::new(driver, ordinal, reports.clone()));

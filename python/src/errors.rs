@@ -36,7 +36,6 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     let name = match error {
         Error::OutOfMemory(_) => "OutOfMemoryError",
         Error::Misuse(_) => "MisuseError",
-        Error::Driver(error) if error.kind == DriverErrorKind::Unsupported => "UnsupportedError",
         Error::Driver(_) => "DriverError",
         Error::Share(_) => "ShareError",
         Error::Unavailable { .. } => "UnavailableError",

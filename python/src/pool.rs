@@ -14,8 +14,8 @@ use crate::queue::Queue;
 
 /// Queue-ordered allocation of one kind of one device's memory, from any thread.
 ///
-/// This makes a pool of your own; `Device.default_pool` is the shared one. The settings are those
-/// of the `STREAMPOOL` variable, and sizes may be text such as "8GiB".
+/// This makes a pool of your own; `Device.default_pool` is the one that all may use. The settings
+/// are those of the `STREAMPOOL` variable, and sizes may be text such as "8GiB".
 #[pyclass(module = "streampool", frozen, eq, hash)]
 pub struct Pool(Detached<streampool::Pool>);
 
@@ -109,6 +109,12 @@ impl Pool {
     #[getter]
     fn backing(&self) -> String {
         self.0.backing().to_string()
+    }
+
+    /// The most bytes that it may hold, or `None`.
+    #[getter]
+    fn limit(&self, py: Python<'_>) -> Option<usize> {
+        py.detach(|| self.0.limit())
     }
 
     /// Whether its buffers can be exported.

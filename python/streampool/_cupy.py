@@ -27,7 +27,6 @@ class _PeerPools(DevicePools):
 
 
 _pools = _PeerPools("hip" if runtime.is_hip else "cuda")
-_limits: dict[int, int] = {}
 _ERROR_MEMORY_ALLOCATION = 2
 
 
@@ -109,10 +108,9 @@ class MemoryPool(cuda.MemoryPool):
                 raise ValueError("give either a size, or a fraction from 0 to 1")
             size = int(pool.device.total_memory * fraction)
         pool.set_limit(size or None)
-        _limits[pool.device.ordinal] = size or 0
 
     def get_limit(self) -> int:
-        return _limits.get(runtime.getDevice(), 0)
+        return _pools[runtime.getDevice()].limit or 0
 
 
 @cache

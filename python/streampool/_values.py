@@ -41,7 +41,7 @@ class Stats:
     reserved: int
     """All bytes held from the back end."""
     pinned: int
-    """Bytes in pinned pages or slabs."""
+    """Bytes in pinned pages or slabs, whatever they hold."""
     graph_owned: int
     """The part of ``used`` and ``pending`` that graphs hold."""
     exported: int
@@ -61,9 +61,9 @@ class Stats:
     completed_hits: int
     """Allocations served by frees that were complete, or ordered before their queue."""
     moves: int
-    """Allocations for which pages moved."""
+    """Allocations for which pages moved, whether or not the pool also grew."""
     growths: int
-    """Allocations for which the pool grew."""
+    """Allocations for which the pool grew and no page moved."""
     inserted_waits: int
     """Times that the pool made one queue wait for another."""
     host_waits: int

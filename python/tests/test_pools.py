@@ -95,7 +95,9 @@ def test_a_limit_can_be_changed_and_running_out_loses_nothing(device):
     assert type(pickle.loads(pickle.dumps(caught.value))) is streampool.OutOfMemoryError
     with pytest.raises(streampool.SettingError, match="cannot release"):
         pool.set_limit(2 * MIB)
+    assert pool.limit == 8 * MIB
     pool.set_limit(None)
+    assert pool.limit is None
     assert pool.alloc(queue, 6 * MIB).ptr != kept.ptr
 
 

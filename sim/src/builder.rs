@@ -31,12 +31,12 @@ pub struct SimBuilder {
     pub(crate) stream_ids: bool,
     pub(crate) default_streams: bool,
     pub(crate) device_events: bool,
-    pub(crate) late_fencing: bool,
+    pub(crate) late_fences: bool,
     pub(crate) captures: bool,
     pub(crate) hints: bool,
     pub(crate) free_waits: bool,
     pub(crate) max_alloc: usize,
-    pub(crate) overcommit: bool,
+    pub(crate) overcommits: bool,
     pub(crate) patience: Duration,
 }
 
@@ -52,12 +52,12 @@ impl Default for SimBuilder {
             stream_ids: true,
             default_streams: true,
             device_events: true,
-            late_fencing: true,
+            late_fences: true,
             captures: true,
             hints: true,
             free_waits: true,
             max_alloc: usize::MAX,
-            overcommit: false,
+            overcommits: false,
             patience: Duration::from_secs(10),
         }
     }
@@ -94,7 +94,7 @@ impl SimBuilder {
         /// Whether one event can cover all work on a device.
         device_events: bool,
         /// Whether queues say that events may be recorded on them at any time.
-        late_fencing: bool,
+        late_fences: bool,
         /// Whether the driver reports graph captures.
         captures: bool,
         /// Whether the driver takes advice and prefetches.
@@ -104,7 +104,7 @@ impl SimBuilder {
         /// The largest slab or page.
         max_alloc: usize,
         /// Whether the driver grants more memory than it has, which the checker then reports.
-        overcommit: bool,
+        overcommits: bool,
         /// How long a thread blocks behind its own [`Sim::hold`] before that counts as a deadlock.
         patience: Duration,
     }

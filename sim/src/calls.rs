@@ -29,7 +29,7 @@ calls! {
     CreateQueue "create_queue",
     DestroyQueue "destroy_queue",
     DescribeQueue "describe_queue",
-    Identify "identify",
+    IdentifyQueue "identify_queue",
     IsIdle "is_idle",
     CreateEvent "create_event",
     DestroyEvent "destroy_event",

@@ -81,7 +81,8 @@ impl Sim {
     /// Makes a platform over these devices. Call it once and keep the result: each platform has
     /// default pools and queue records of its own.
     pub fn platform(&self) -> Platform {
-        Platform::new("sim", self.drivers())
+        // SAFETY: the devices are of one simulator.
+        unsafe { Platform::new("sim", self.drivers()) }
     }
 
     /// One device's driver.
@@ -109,8 +110,12 @@ impl Sim {
     }
 
     /// Destroys a stream. Its work still runs, and the next stream gets its handle.
+    ///
+    /// # Safety
+    ///
+    /// No registered queue that works on host or shared memory still stands for the stream.
     #[track_caller]
-    pub fn destroy_stream(&self, stream: RawQueue) {
+    pub unsafe fn destroy_stream(&self, stream: RawQueue) {
         self.act("destroy_stream", |world| world.destroy_queue(stream));
     }
 
@@ -266,8 +271,13 @@ impl Drop for Hold {
 /// Graphs.
 impl Sim {
     /// Starts to capture a stream. Others join by waiting for an event recorded in the capture.
+    ///
+    /// # Safety
+    ///
+    /// If a registered queue that works on host or shared memory takes part, the capture has been
+    /// announced. Otherwise the pool would take captured work for work that has run.
     #[track_caller]
-    pub fn begin_capture(&self, stream: impl Into<Stream>, mode: CaptureMode) {
+    pub unsafe fn begin_capture(&self, stream: impl Into<Stream>, mode: CaptureMode) {
         self.act_on("begin_capture", stream.into(), |world, id| world.begin_capture(id, mode));
     }
 

@@ -9,12 +9,12 @@ use streampool_pool::backend::{
 };
 use streampool_pool::{DevicePtr, Order};
 
+use crate::Call;
 use crate::events::Event;
 use crate::provider::SimProvider;
 use crate::queues::{LEGACY, PER_THREAD, Sort};
 use crate::work::{Task, Work};
 use crate::world::{Guard, Shared};
-use crate::{Call, Sim};
 
 /// One simulated device. A dead handle or a bad device address gives an error and a
 /// [`Violation`](crate::Violation), never undefined behaviour.
@@ -25,11 +25,6 @@ pub struct SimDriver {
 }
 
 impl SimDriver {
-    /// The simulator that this device is part of.
-    pub fn sim(&self) -> Sim {
-        Sim { shared: self.shared.clone() }
-    }
-
     pub(crate) fn enter(&self, call: Call) -> DriverResult<Guard<'_>> {
         self.shared.enter(self.ordinal, call)
     }
@@ -86,7 +81,7 @@ unsafe impl Driver for SimDriver {
         let fencing = match queue.handle {
             LEGACY => Fencing::Barrier,
             PER_THREAD => Fencing::PerThread,
-            _ if self.shared.config.late_fencing => Fencing::Late,
+            _ if self.shared.config.late_fences => Fencing::Late,
             _ => Fencing::InCall,
         };
         Ok(QueueInfo::new(queue.device, queue.order, fencing))
@@ -178,8 +173,8 @@ unsafe impl Driver for SimDriver {
         self.submit(Call::Download, queue, Work { ptr: src, len, task })
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
-        let mut world = self.enter(Call::Identify)?;
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
+        let mut world = self.enter(Call::IdentifyQueue)?;
         let id = world.resolve(self.ordinal, queue)?;
         world.forbid_capturing(id)?;
         Ok(match world.queues.get(id).sort {

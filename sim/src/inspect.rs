@@ -103,6 +103,7 @@ impl Sim {
     }
 
     /// As [`host_waits`](Self::host_waits), for the calling thread and over all simulators.
+    #[doc(hidden)]
     pub fn host_waits_of_this_thread() -> u64 {
         HOST_WAITS.get()
     }
@@ -159,6 +160,7 @@ impl Sim {
     }
 
     /// The size of a page, if there is one with that handle.
+    #[doc(hidden)]
     pub fn page_size(&self, page: streampool_pool::backend::RawPage) -> Option<usize> {
         self.shared.lock().memory.pages.get(&page.0).map(|page| page.size)
     }

@@ -164,7 +164,7 @@ impl World {
         }
         let free = self.config.memory.saturating_sub(self.memory.held_of(device, kind));
         if size > free {
-            if !self.config.overcommit || size > ADDRESSES.len() {
+            if !self.config.overcommits || size > ADDRESSES.len() {
                 return self.out_of_memory("out of memory");
             }
             self.report(Overcommit, format_args!("{size} bytes were taken with {free} free"));

@@ -71,7 +71,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn overcommits(&self) -> bool {
-        self.driver.shared.config.overcommit
+        self.driver.shared.config.overcommits
     }
 
     fn host_accessible(&self) -> bool {

@@ -34,7 +34,8 @@ pub enum ViolationKind {
 pub struct Violation {
     /// Which rule.
     pub kind: ViolationKind,
-    /// What happened. For a race, both uses, each with its queue and source line.
+    /// What happened. For a race, both uses, each with its queue, and its source line unless it
+    /// was a driver call such as a fill.
     pub message: String,
 }
 

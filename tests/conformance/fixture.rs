@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use streampool::backend::{Driver, DriverError, DriverErrorKind, MemorySpec, Provider};
+use streampool::backend::{Driver, MemorySpec, Provider};
 use streampool::internal::{DeviceInternals, PoolInternals};
 use streampool::{Backing, Device, DevicePtr, Error, MemoryKind, Pool, PoolBuilder};
 
@@ -44,9 +44,6 @@ pub fn needs(has: bool, otherwise: &str) -> Outcome {
 pub fn supported<T>(result: Result<T, impl Into<Error>>) -> Outcome<T> {
     match result.map_err(Into::into) {
         Err(Error::Unsupported(reason)) => Err(Stop::Skip(reason)),
-        Err(Error::Driver(DriverError { kind: DriverErrorKind::Unsupported, message, .. })) => {
-            Err(Stop::Skip(message.into()))
-        }
         result => Ok(result?),
     }
 }

@@ -156,7 +156,8 @@ fn a_capture_survives_and_its_graph_poisons_nothing() {
         unsafe { beside.write(weights, &[7; 64]) }.unwrap();
 
         let capture = announced.then(|| memory.announce(&queue).unwrap());
-        sim.begin_capture(stream, CaptureMode::Global);
+        // SAFETY: the test has only device memory.
+        unsafe { sim.begin_capture(stream, CaptureMode::Global) };
         let [scratch, output] = [(); 2].map(|()| pool.alloc_raw(on, 64).unwrap());
         // SAFETY: both blocks are live, and all their work is in the capture or done.
         unsafe { pool.free_raw(on, scratch).and(pool.free_raw(on, weights)) }.unwrap();

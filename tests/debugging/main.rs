@@ -33,7 +33,7 @@ impl Rig {
     /// A simulator that runs nothing until it must.
     fn stalled(sim: SimBuilder, settings: &str) -> Self {
         let sim = sim.pace(Pace::Manual).build();
-        Self::on(Platform::new("sim", sim.drivers()), Some(sim), settings)
+        Self::on(sim.platform(), Some(sim), settings)
     }
 
     fn host(settings: &str) -> Self {

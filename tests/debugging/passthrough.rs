@@ -86,7 +86,8 @@ fn a_capture_survives_and_keeps_its_blocks() {
     let rig = Rig::stalled(Sim::builder(), PASS);
     let ([queue, beside], sim, memory) = (rig.queues(), rig.sim(), GraphMemory::new(&rig.device));
     let capture = memory.announce(&queue).unwrap();
-    sim.begin_capture(&queue, CaptureMode::Global);
+    // SAFETY: the test has only device memory.
+    unsafe { sim.begin_capture(&queue, CaptureMode::Global) };
     rig.pool.alloc(&queue, 1000).unwrap().fill(1).unwrap();
     rig.pool.alloc(&beside, 24).unwrap().fill(1).unwrap();
     let graph = sim.end_capture(&queue).unwrap_or_else(|| panic!("{:?}", sim.check()));

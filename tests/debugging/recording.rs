@@ -98,7 +98,8 @@ fn every_sort_of_queue_has_its_stream() {
 
         let ([queue], memory) = (rig.queues(), GraphMemory::new(device));
         let _capture = memory.announce(&queue).unwrap();
-        sim.begin_capture(&queue, CaptureMode::Global);
+        // SAFETY: the test has only device memory.
+        unsafe { sim.begin_capture(&queue, CaptureMode::Global) };
         cycle((&queue).into());
         assert!(sim.end_capture(&queue).is_some());
     });

@@ -49,7 +49,8 @@ fn fail_each_call(backing: Backing) {
 /// One call fails at most, so each step that fails must work when it is tried again.
 fn share(sim: &Sim, backing: Backing) {
     let [exporter, importer] = [(); 2].map(|()| {
-        let platform = Platform::new("sim", vec![sim.driver(0)]);
+        // SAFETY: it has one device.
+        let platform = unsafe { Platform::new("sim", vec![sim.driver(0)]) };
         platform.on_error(|_| {});
         platform.device(0).unwrap()
     });

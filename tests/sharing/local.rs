@@ -81,7 +81,8 @@ fn a_handle_names_its_device_by_uuid() {
         assert!(matches!(opened, Err(Error::Share(ShareError::Foreign { .. }))), "{opened:?}");
     }
     // As in a process that sees only that device.
-    let renumbered = streampool::Platform::new("sim", vec![sim.driver(1)]);
+    // SAFETY: it has one device.
+    let renumbered = unsafe { streampool::Platform::new("sim", vec![sim.driver(1)]) };
     assert!(handle.is_for(&renumbered.device(0).unwrap()));
 }
 
@@ -172,7 +173,8 @@ fn a_capture_refuses_exports_and_opens_and_survives() {
     let handle = buffer.export().unwrap();
     let memory = streampool::GraphMemory::new(pool.device());
     let announced = memory.announce(&queue).unwrap();
-    sim.begin_capture(&queue, CaptureMode::Global);
+    // SAFETY: the test has only device memory.
+    unsafe { sim.begin_capture(&queue, CaptureMode::Global) };
     assert!(matches!(buffer.export(), Err(Error::Misuse(Misuse::Capturing(_)))));
     assert!(matches!(open(&queue, &handle), Err(Error::Misuse(Misuse::Capturing(_)))));
     assert!(sim.end_capture(&queue).is_some());

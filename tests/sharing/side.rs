@@ -85,9 +85,13 @@ impl Stage {
         let here = |platform: Platform| Place::Here(Box::new(Actor::new(&platform)));
         let place = match self.venue {
             Venue::Processes(backend) => Place::Apart(Process::start(backend)),
-            Venue::Sim => here(Platform::new("sim", vec![self.sim.driver(0)])),
+            // SAFETY: it has one device.
+            Venue::Sim => here(unsafe { Platform::new("sim", vec![self.sim.driver(0)]) }),
             Venue::HipRig(platform) => here(platform().unwrap()),
-            Venue::LevelZeroRig => here(Platform::new("level-zero", level_zero_drivers())),
+            Venue::LevelZeroRig => {
+                // SAFETY: the devices share a context.
+                here(unsafe { Platform::new("level-zero", level_zero_drivers()) })
+            }
         };
         let side = Side(RefCell::new(place));
         side.tell(Command::Pool(format!("shareable=true,backing={},{settings}", self.backing)));

@@ -212,7 +212,7 @@ unsafe impl Driver for CudaDriver {
         self.enter_stream(queue, |stream| unsafe { cu!(cuMemcpyAsync(dst, src, len, stream)) })
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         if is_legacy(queue) {
             return Ok(Identity::Legacy);
         }

@@ -41,5 +41,6 @@ pub fn platform() -> Result<Platform> {
         .map_err(|reason| Error::Unavailable { backend: "cuda".into(), reason: reason.into() })?;
     let drivers =
         library.contexts.iter().map(|context| Arc::new(CudaDriver { library, context }) as _);
-    Ok(PLATFORM.get_or_init(|| Platform::new("cuda", drivers.collect())).clone())
+    // SAFETY: one driver serves every device.
+    Ok(PLATFORM.get_or_init(|| unsafe { Platform::new("cuda", drivers.collect()) }).clone())
 }

@@ -204,7 +204,7 @@ unsafe impl Driver for HipDevice {
         })
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         if stream(queue) == NULL_STREAM {
             return Ok(Identity::Legacy);
         }

@@ -90,5 +90,6 @@ unsafe fn devices(find: &dyn Fn(&str) -> *const c_void) -> Result<Platform, Box<
         return Err(format!("HIP {major}.{minor} found no device").into());
     }
     let driver = |ordinal| HipDevice::new(hip, ordinal).map(|it| Arc::new(it) as Arc<dyn Driver>);
-    Ok(Platform::new(NAME, (0..count).map(driver).collect::<Result<_, _>>()?))
+    // SAFETY: one runtime serves every device.
+    Ok(unsafe { Platform::new(NAME, (0..count).map(driver).collect::<Result<_, _>>()?) })
 }

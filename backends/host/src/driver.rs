@@ -245,7 +245,7 @@ unsafe impl Driver for HostDriver {
         unsafe { self.run(queue, move || dst.as_ptr::<u8>().copy_from(src.as_ptr(), len)) }
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         if queue.0 <= LEGACY.0 {
             return Ok(Identity::Legacy);
         }

@@ -79,6 +79,7 @@ impl Options {
         let capacity = self.memory.map_or_else(os::machine_memory, Ok)?;
         let all: Arc<[_]> = (0..count).map(|at| Arc::new(Memory::new(at, capacity))).collect();
         let drivers = (0..count).map(|at| Arc::new(HostDriver::new(all.clone(), at)) as _);
-        Ok(Platform::new("host", drivers.collect()))
+        // SAFETY: the devices share their memories.
+        Ok(unsafe { Platform::new("host", drivers.collect()) })
     }
 }

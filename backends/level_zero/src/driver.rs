@@ -177,7 +177,7 @@ unsafe impl Driver for LevelZero {
         })
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         let id = self.context.lists.id(list(queue));
         if id.is_none() {
             self.context.lists.expect_foreign();

@@ -50,7 +50,9 @@ fn unavailable(reason: String) -> Error {
 /// [`Error::Unavailable`] if there is no loader or no GPU, or if either's software is too old.
 pub fn platform() -> Result<Platform> {
     static PLATFORM: OnceLock<std::result::Result<Platform, String>> = OnceLock::new();
-    let found = PLATFORM.get_or_init(|| drivers().map(|drivers| Platform::new(NAME, drivers)));
+    // SAFETY: the devices share a context.
+    let assemble = |drivers| unsafe { Platform::new(NAME, drivers) };
+    let found = PLATFORM.get_or_init(|| drivers().map(assemble));
     found.clone().map_err(unavailable)
 }
 
@@ -75,7 +77,8 @@ pub unsafe fn platform_in(
 ) -> Result<Platform> {
     // SAFETY: the caller's promise.
     let drivers = unsafe { discover::drivers_in(context, devices, ownership == Ownership::Owned) };
-    Ok(Platform::new(NAME, drivers.map_err(unavailable)?))
+    // SAFETY: the devices share a context.
+    Ok(unsafe { Platform::new(NAME, drivers.map_err(unavailable)?) })
 }
 
 /// Gives `append` the queue's command list, and keeps other threads off it meanwhile. `append` must

@@ -211,7 +211,7 @@ unsafe impl Driver for ClDevice {
         }
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         // SAFETY: the queue is live.
         unsafe { self.queues().meet(queue) }.map(Identity::Unique)
     }

@@ -96,7 +96,8 @@ fn assemble(context: Context) -> DriverResult<Platform> {
     let context = Arc::new(context);
     let drivers = (0..context.devices.len())
         .map(|ordinal| Ok(Arc::new(ClDevice::new(context.clone(), ordinal)?) as Arc<dyn Driver>));
-    Ok(Platform::new(NAME, drivers.collect::<DriverResult<_>>()?))
+    // SAFETY: the devices share a context.
+    Ok(unsafe { Platform::new(NAME, drivers.collect::<DriverResult<_>>()?) })
 }
 
 /// Nothing here panics between two steps of a change, so a poisoned lock is still sound.

@@ -183,7 +183,7 @@ tests! {
 
     fn a_queue_that_the_user_released_is_waited_for_and_then_let_go(own, driver) {
         let (event, (queue, raw)) = (driver.create_event()?, own.queue()?);
-        driver.identify(raw)?;
+        driver.identify_queue(raw)?;
         let gate = own.hold(raw);
         drop(queue);
         assert!(driver.record_device(event)? && own.is_stuck(event));
@@ -194,7 +194,7 @@ tests! {
         let before = own.context.reference_count()?;
         for _ in 0..100 {
             let (_queue, raw) = own.queue()?;
-            driver.identify(raw)?;
+            driver.identify_queue(raw)?;
         }
         let deadline = Instant::now() + Duration::from_secs(10);
         while own.context.reference_count()? > before {

@@ -126,7 +126,7 @@ unsafe impl Driver for CallbackDriver {
         call!(self.runtime, copy(pointer(queue.0), dst.as_ptr(), src.as_ptr(), len))
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         if self.runtime.table.identify_queue.is_none() {
             return Ok(Identity::Unknown);
         }

@@ -337,6 +337,7 @@ pub unsafe extern "C" fn streampool_backend_create(
         };
         let all = starting(|| {
             let drivers = (0..count).map(driver).collect::<DriverResult<_>>()?;
+            // One table of callbacks serves every device.
             Ok(streampool_device_t::all_of(&Platform::new(&name, drivers)))
         })?;
         all.iter().enumerate().for_each(|(at, device)| devices.add(at).write(lend(device)));

@@ -32,7 +32,7 @@ const UNKNOWN: Status = 0x7fff_fffe;
 
 /// The body of the header's `streampool_pool_create_umf`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn streampool_umf_pool_create(
+unsafe extern "C" fn streampool_umf_detail_create(
     device: Option<&streampool_device_t>,
     calls: *const Calls,
     options: *const streampool_pool_options_t,

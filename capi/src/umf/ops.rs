@@ -66,7 +66,7 @@ fn exact_status(error: &Error) -> Option<Status> {
         Error::Misuse(Misuse::BadAlignment(_)) => Some(INVALID_ALIGNMENT),
         Error::Misuse(Misuse::SizeOverflow(_)) => Some(OUT_OF_HOST_MEMORY),
         Error::OutOfMemory(_) => from_provider.filter(|&status| status == PROVIDER_SPECIFIC),
-        Error::Driver(_) => from_provider,
+        Error::Driver(_) | Error::Unsupported(_) => from_provider,
         _ => None,
     }
 }

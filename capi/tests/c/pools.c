@@ -126,6 +126,9 @@ static void limits(void) {
     CHECK(spare == NULL);
     FAILS(streampool_alloc(pool, queue, 48 * MIB, &ptr), OUT_OF_MEMORY, "raise the pool's limit");
     FAILS(streampool_pool_set_limit(pool, MIB), BAD_SETTING, "cannot release");
+    streampool_pool_info_t limited = {.struct_size = sizeof limited};
+    OK(streampool_pool_info(pool, &limited));
+    CHECK(limited.limit == 64 * MIB);
     OK(streampool_pool_set_limit(pool, SIZE_MAX));
     OK(streampool_free(queue, alloc(pool, queue, 48 * MIB)));
     OK(streampool_free(queue, second));

@@ -116,7 +116,7 @@ impl Setup {
             device: self.device,
             device_name: device.info().name,
             backing: pool.backing().to_string(),
-            limit_bytes: limit,
+            limit_bytes: pool.limit(),
         };
         Ok(Target { pool, sim, place })
     }
@@ -126,7 +126,7 @@ impl Setup {
             Choice::Named(Backend::Sim) => {
                 let pace = self.sim_lag.filter(|_| self.lags()).map_or(Pace::AtOnce, Pace::Lag);
                 let sim = Sim::builder().devices(self.sim_devices.unwrap_or(1)).pace(pace).build();
-                return Ok((Platform::new("sim", sim.drivers()), Some(sim)));
+                return Ok((sim.platform(), Some(sim)));
             }
             _ if self.sim_lag.is_some() || self.sim_devices.is_some() => {
                 return Err(Failure::Input("the --sim- flags need --backend sim".into()));

@@ -144,7 +144,7 @@ impl World {
             invalid_unless(alignment == 0 || alignment.is_power_of_two()),
             invalid_unless(size.max(alignment) <= 1 << 61),
             (size >= 1 << 49).then_some(STREAMPOOL_OUT_OF_MEMORY),
-            needs_a_queue.then_some(STREAMPOOL_UNSUPPORTED),
+            invalid_unless(!needs_a_queue),
         ];
         // A pool over the caller's memory has nothing to isolate.
         let allowed = [STREAMPOOL_OUT_OF_MEMORY, STREAMPOOL_UNSUPPORTED];

@@ -189,7 +189,7 @@ pub unsafe trait Driver: Any + Send + Sync {
     }
 
     /// Tells apart queues that have had the same handle. Never called while it is capturing.
-    unsafe fn identify(&self, _queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, _queue: RawQueue) -> DriverResult<Identity> {
         Ok(Identity::Unknown)
     }
 

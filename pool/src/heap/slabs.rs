@@ -117,7 +117,8 @@ impl SlabStore {
         frugal: bool,
     ) -> Result<bool> {
         // Two units hold a whole one, even if the slab is aligned worse than any before it.
-        let least = (wanted.size + self.padding(wanted.align)).max(if unit > 256 { 2 * unit } else { 0 });
+        let least =
+            (wanted.size + self.padding(wanted.align)).max(if unit > 256 { 2 * unit } else { 0 });
         let largest = self.provider.max_alloc();
         if least > largest {
             return Err(Error::Unsupported(format!(

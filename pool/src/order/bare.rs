@@ -58,7 +58,7 @@ impl Timelines {
         let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
         let same = matches!(capture, None | Some(Ok(None)))
             // SAFETY: the stream is alive, and is not capturing.
-            && matches!(unsafe { link.driver.identify(raw) }, Ok(Identity::Unique(now)) if now == id);
+            && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(Identity::Unique(now)) if now == id);
         same.then(|| &**self.get(slot))
     }
 

@@ -76,7 +76,7 @@ impl<'a> Site<'a> {
             return Self::capturing(timelines, link, raw, capture, None);
         }
         // SAFETY: the caller holds the stream alive, and it is not capturing.
-        let (timeline, kind) = match unsafe { link.call().identify(raw) }? {
+        let (timeline, kind) = match unsafe { link.call().identify_queue(raw) }? {
             Identity::Unique(id) => {
                 let hold = timelines.bare(link, raw, id)?;
                 (timelines.get(hold.slot), Kind::Bare { _hold: hold })

@@ -35,7 +35,7 @@ pub(crate) enum Status {
     Live,
     /// Live, with an entry in `ties`.
     Tied,
-    Cached,
+    Bucketed,
 }
 
 impl Block {

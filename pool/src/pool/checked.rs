@@ -230,7 +230,7 @@ impl Core {
     /// Whether work can be put on `site` without joining or ending a capture.
     fn may_add_work(&self, site: &Site) -> bool {
         // SAFETY: the queue is alive for this call, and is not capturing.
-        let identity = |raw| site.link().note(unsafe { site.link().call().identify(raw) });
+        let identity = |raw| site.link().note(unsafe { site.link().call().identify_queue(raw) });
         let is_legacy = || site.raw.and_then(identity) == Some(Identity::Legacy);
         !(site.is_capturing() || self.timelines.may_be_capturing(site.link()) && is_legacy())
     }

@@ -102,7 +102,7 @@ impl Core {
                 if let State::Used(slot) = state { look(slot.index(), base) } else { None }
             }
         };
-        let holds = |b: &Block| b.status != Status::Cached && ptr.addr() - b.addr < b.size;
+        let holds = |b: &Block| b.status != Status::Bucketed && ptr.addr() - b.addr < b.size;
         found.filter(|(_, _, block)| holds(block)).ok_or(Misuse::DoubleFree(ptr))
     }
 

@@ -194,7 +194,7 @@ impl OpenLane<'_> {
             books.bucket_bytes += block.size;
             block.next = std::mem::replace(&mut books.buckets[block.class as usize], id);
         }
-        (block.status, block.word) = (Status::Cached, epoch);
+        (block.status, block.word) = (Status::Bucketed, epoch);
         true
     }
 
@@ -248,11 +248,11 @@ impl OpenLane<'_> {
 
     /// The blocks that have not been freed.
     pub fn live(&self) -> impl Iterator<Item = &Block> {
-        self.books.blocks.iter().filter(|block| block.status != Status::Cached)
+        self.books.blocks.iter().filter(|block| block.status != Status::Bucketed)
     }
 
     /// The size and fence of each cached block.
-    pub fn cached(&self) -> impl Iterator<Item = (usize, Fence)> {
+    pub fn bucketed(&self) -> impl Iterator<Item = (usize, Fence)> {
         let Books { blocks, buckets, recent, .. } = &*self.books;
         let get = |id| blocks.get(id);
         let bucket = move |&head: &BlockId| std::iter::successors(get(head), move |b| get(b.next));

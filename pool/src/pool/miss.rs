@@ -56,7 +56,7 @@ impl Core {
 }
 
 type Found = Result<Option<crate::heap::NodeId>>;
-type Supply = Result<Option<(Taken, Served)>>;
+type Offer = Result<Option<(Taken, Served)>>;
 
 fn in_place(taken: Taken) -> (Taken, Served) {
     (taken, Served::InPlace)
@@ -220,7 +220,7 @@ impl Miss<'_> {
         done.map(|_| None)
     }
 
-    fn take_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Supply {
+    fn take_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Offer {
         let reach = self.reach(true, thorough);
         match self.take_run(heap, reach) {
             None => self.supply(heap, reach, effort),
@@ -241,7 +241,7 @@ impl Miss<'_> {
         self.claim(heap, supplied)
     }
 
-    fn supply(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Supply {
+    fn supply(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Offer {
         let peak = heap.tuning.peak_live;
         heap.tuning.peak_live = peak.max(self.demand);
         let supplied = heap.supply(self.wanted, reach, effort, &self.pool);

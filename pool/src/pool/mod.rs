@@ -102,7 +102,7 @@ struct Handle {
 }
 
 impl Pool {
-    /// Starts a pool of the user's own. [`Device::default_pool`] is the shared one.
+    /// Starts a pool of the user's own. [`Device::default_pool`] is the one that all may use.
     pub fn builder(device: &Device) -> PoolBuilder {
         PoolBuilder::new(device)
     }
@@ -301,6 +301,11 @@ impl Pool {
             core.heap.lock().tuning.restart(core.used());
         }
         Ok(released)
+    }
+
+    /// The most that it may hold, if that is set.
+    pub fn limit(&self) -> Option<usize> {
+        self.core.heap.lock().budget.limit
     }
 
     /// Sets or removes the limit, trimming if need be. If the pool still holds more, that is an

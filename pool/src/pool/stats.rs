@@ -72,7 +72,7 @@ impl Core {
             stats.driver_calls += lane.books.driver_calls;
             stats.frees += lane.books.frees;
             stats.bucket_hits += lane.lane.allocs() - lane.books.misses;
-            for (size, fence) in lane.cached().filter(|&(_, f)| !self.timelines.is_complete(f)) {
+            for (size, fence) in lane.bucketed().filter(|&(_, f)| !self.timelines.is_complete(f)) {
                 stats.pending += size;
                 stats.graph_owned += if held(fence) { size } else { 0 };
             }
@@ -120,6 +120,7 @@ impl Core {
     pub(super) fn out_of_memory(&self, size: usize) -> OutOfMemory {
         let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
             self.stats();
+        let capturing = self.timelines.may_be_capturing(&self.link);
         let mut heap = self.heap.lock();
         let provider = heap.provider().cloned();
         let info = provider.and_then(|provider| self.link.note(heap.budget.look(&*provider)));
@@ -135,6 +136,7 @@ impl Core {
             reserved,
             limit,
             device_free,
+            capturing,
         }
     }
 
@@ -143,7 +145,7 @@ impl Core {
         let in_lanes = self
             .lanes
             .iter()
-            .map(|lane| lane.used() + lane.open().cached().map(|(size, _)| size).sum::<usize>());
+            .map(|lane| lane.used() + lane.open().bucketed().map(|(size, _)| size).sum::<usize>());
         let (in_lanes, handed_out) = (in_lanes.sum::<usize>(), self.heap.lock().validate()?);
         let in_lanes = in_lanes + self.heap.lock().lent().withheld;
         if in_lanes != handed_out {

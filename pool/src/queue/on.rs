@@ -7,7 +7,7 @@ use crate::debug::with_recording;
 use crate::link::Link;
 use crate::order::{Site, Timelines};
 use crate::sync::Arc;
-use crate::{Device, Error, Event, Queue, Result};
+use crate::{Device, Event, Misuse, Queue, Result};
 
 /// What a raw call is ordered on: a registered queue, a bare stream handle, or no queue.
 ///
@@ -104,7 +104,7 @@ impl<'a> On<'a> {
         match self.0 {
             Target::Queue(queue) => Ok((queue.device(), queue.raw())),
             Target::Bare(device, raw) => Ok((device, raw)),
-            Target::NoQueue => Err(Error::Unsupported("events need a queue".to_owned())),
+            Target::NoQueue => Err(Misuse::NoQueue.into()),
         }
     }
 

@@ -141,7 +141,7 @@ impl Drop for Import {
         // could outlast that, so during a capture it stays open for good.
         if !device.link().is_capturing() {
             let idle = device.timelines().defer_device_fence(device.link());
-            reports.report(device.sharing().close_after(self.ptr, [idle].into_iter()));
+            reports.report(device.sharing().close_after(self.ptr, [idle]));
         }
         reports.report::<()>(Err(error));
     }

@@ -61,7 +61,7 @@ api! {
     }
 
     fn hipStreamGetId(stream: usize, id: *mut u64) {
-        *id = match driver().identify(queue(stream)?)? {
+        *id = match driver().identify_queue(queue(stream)?)? {
             Identity::Unique(id) => id,
             _ => u64::MAX,
         };

@@ -71,13 +71,13 @@ fn devices_are_described() {
 fn streams_have_ids_only_where_the_runtime_has_them() {
     // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<6, 3>(), 0, |driver, queue| unsafe {
-        assert_eq!(driver.identify(queue)?, Identity::Unknown);
-        assert_eq!(driver.identify(RawQueue(0))?, Identity::Legacy);
+        assert_eq!(driver.identify_queue(queue)?, Identity::Unknown);
+        assert_eq!(driver.identify_queue(RawQueue(0))?, Identity::Legacy);
         Ok(())
     });
     // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<7, 1>(), 0, |driver, queue| unsafe {
-        assert!(matches!(driver.identify(queue)?, Identity::Unique(_)));
+        assert!(matches!(driver.identify_queue(queue)?, Identity::Unique(_)));
         Ok(())
     });
 }
@@ -330,7 +330,8 @@ fn a_pool_serves_a_capture_on_a_stream_with_earlier_frees() -> streampool_pool::
         scratch()?;
         let memory = GraphMemory::new(&device);
         let capture = announce.then(|| memory.announce(&queue)).transpose()?;
-        sim().begin_capture(queue.raw(), CaptureMode::Global);
+        // SAFETY: the test has only device memory.
+        unsafe { sim().begin_capture(queue.raw(), CaptureMode::Global) };
         scratch().and_then(|()| scratch())?;
         let graph = sim().end_capture(queue.raw()).unwrap();
         drop(capture);

@@ -9,7 +9,7 @@ use streampool_sim::{CaptureMode, Graph, Pace, Sim};
 use crate::{PAGE, Rig};
 
 fn capture(rig: &Rig, body: impl FnOnce()) -> Option<Graph> {
-    rig.sim.begin_capture(rig.a, CaptureMode::Global);
+    raw!(rig.sim.begin_capture(rig.a, CaptureMode::Global));
     body();
     rig.sim.end_capture(rig.a)
 }
@@ -26,7 +26,7 @@ fn captured_work_runs_only_at_a_replay() {
 #[test]
 fn forbidden_calls_invalidate_a_capture() {
     let calls: [fn(&Rig) -> bool; 7] = [
-        |rig| raw!(rig.driver.identify(rig.a).is_err()),
+        |rig| raw!(rig.driver.identify_queue(rig.a).is_err()),
         |rig| raw!(rig.driver.describe_queue(rig.a).is_err()),
         |rig| raw!(rig.driver.wait(rig.a, rig.record(rig.b)).is_err()),
         |rig| raw!(rig.driver.is_complete(rig.record(rig.a)).is_err()),
@@ -48,7 +48,7 @@ fn the_mode_decides_whose_frees_are_forbidden() {
         [(Global, [false; 2]), (ThreadLocal, [false, true]), (Relaxed, [true; 2])]
     {
         let rig = Rig::new();
-        rig.sim.begin_capture(rig.a, mode);
+        raw!(rig.sim.begin_capture(rig.a, mode));
         let free = || raw!(rig.provider.free(rig.provider.alloc(1).unwrap(), 1).is_ok());
         assert_eq!(
             [free(), std::thread::scope(|scope| scope.spawn(free).join().unwrap())],
@@ -62,7 +62,7 @@ fn the_legacy_stream_may_not_meet_a_blocking_capture() {
     let rig = Rig::new();
     let legacy = rig.driver.default_queue(DefaultQueue::Legacy).unwrap();
     capture(&rig, || rig.sim.kernel(legacy, rig.slab, 1)).unwrap();
-    rig.sim.begin_capture(rig.sim.create_blocking_stream(0), CaptureMode::Relaxed);
+    raw!(rig.sim.begin_capture(rig.sim.create_blocking_stream(0), CaptureMode::Relaxed));
     assert!(!raw!(rig.driver.is_idle(legacy).unwrap()));
     rig.clean();
     rig.sim.kernel(legacy, rig.slab, 1);

@@ -113,10 +113,10 @@ fn an_out_of_order_queue_orders_only_by_events() {
 #[test]
 fn a_reused_handle_is_another_queue() {
     let rig = Rig::new();
-    let identify = || raw!(rig.driver.identify(rig.a).unwrap());
+    let identify = || raw!(rig.driver.identify_queue(rig.a).unwrap());
     let old = identify();
     rig.use_once(rig.a, rig.slab);
-    rig.sim.destroy_stream(rig.a);
+    raw!(rig.sim.destroy_stream(rig.a));
     assert_eq!(rig.sim.create_stream(0), rig.a);
     assert!(matches!(old, Identity::Unique(_)) && identify() != old);
     rig.use_once(rig.a, rig.slab);
@@ -243,7 +243,7 @@ fn overcommitting_is_granted_and_reported() {
     let honest = Rig::with(Sim::builder().memory(PAGE));
     honest.provider.alloc(1).unwrap_err();
     honest.clean();
-    let rig = Rig::with(Sim::builder().memory(PAGE).overcommit(true));
+    let rig = Rig::with(Sim::builder().memory(PAGE).overcommits(true));
     rig.provider.alloc(1).unwrap();
     rig.caught(Overcommit);
 }
@@ -256,7 +256,7 @@ fn leaks_are_listed() {
         rig.sim.finish().unwrap_err().message,
         "slabs and mappings: 1, queues: 2, events: 1"
     );
-    [rig.a, rig.b].into_iter().for_each(|stream| rig.sim.destroy_stream(stream));
+    [rig.a, rig.b].into_iter().for_each(|stream| raw!(rig.sim.destroy_stream(stream)));
     raw! {
         rig.driver.destroy_event(event).unwrap();
         rig.provider.free(rig.slab, PAGE).unwrap();
@@ -289,7 +289,7 @@ fn a_destroyed_queues_wait_for_another_device_counts_when_its_own_is_synchronise
         peer.record(event, other).unwrap();
         rig.driver.wait(rig.a, event).unwrap();
     }
-    rig.sim.destroy_stream(rig.a);
+    raw!(rig.sim.destroy_stream(rig.a));
     rig.driver.synchronize().unwrap();
     raw!(rig.provider.free(rig.slab, PAGE).unwrap());
     rig.clean();

@@ -38,7 +38,7 @@ fn a_hold_stops_its_queue_and_its_waiters_until_dropped() {
     let hold = rig.sim.hold(rig.a);
     assert!(rig.is_complete(rig.record(rig.b)));
     rig.order(rig.a, rig.b);
-    rig.sim.destroy_stream(rig.a);
+    raw!(rig.sim.destroy_stream(rig.a));
     let event = rig.record(rig.b);
     std::thread::scope(|scope| {
         scope.spawn(|| rig.driver.synchronize().unwrap());

@@ -50,7 +50,7 @@ impl Program {
         };
         let mut dice = roll(0, 0);
         dice.shift = dice.pick(&[3, 3, 2, 0]);
-        let lacks = [Pages, StreamIds, DeviceEvents, LateFencing, WaitingFrees, Honesty];
+        let lacks = [Pages, StreamIds, DeviceEvents, LateFences, WaitingFrees, Honesty];
         Self {
             seed: dice.below(256) as u64,
             pace: dice.pace(),

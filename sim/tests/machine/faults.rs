@@ -96,8 +96,8 @@ impl Faults {
         let owed = || {
             let excused = match blow {
                 Some(Blow::Exhaustion) => Call::ALL,
-                Some(_) => &[Call::Identify, Call::CaptureId],
-                None => &[Call::Identify, Call::CaptureId, Call::Alloc, Call::Create],
+                Some(_) => &[Call::IdentifyQueue, Call::CaptureId],
+                None => &[Call::IdentifyQueue, Call::CaptureId, Call::Alloc, Call::Create],
             };
             sim.failed_calls() - excused.iter().map(|&call| sim.failures(call)).sum::<u64>()
         };

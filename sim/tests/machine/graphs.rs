@@ -79,7 +79,8 @@ impl Machine<'_> {
 
         let announcement = (family.memory.as_ref())
             .map(|it| self.faults.insist(|| it.announce(origin.queue.as_ref().unwrap())));
-        self.sim.begin_capture(origin.stream(), mode);
+        // SAFETY: it is announced, or only bare streams take part.
+        unsafe { self.sim.begin_capture(origin.stream(), mode) };
         let (mut live, mut joined) = (Vec::new(), vec![origin.raw]);
         for &step in body {
             match step {

@@ -80,7 +80,8 @@ impl Lane {
     pub fn destroy(self) {
         self.faults.dispose(self.queue);
         if matches!(self.sort, Sort::Borrowed | Sort::Bare | Sort::BareBlocking) {
-            self.faults.sim.destroy_stream(self.raw);
+            // SAFETY: its wrapper, if it had one, is gone.
+            unsafe { self.faults.sim.destroy_stream(self.raw) };
         }
     }
 }

@@ -95,9 +95,9 @@ impl<'a> Machine<'a> {
             .pages(has(Without::Pages))
             .stream_ids(has(Without::StreamIds))
             .device_events(has(Without::DeviceEvents))
-            .late_fencing(has(Without::LateFencing))
+            .late_fences(has(Without::LateFences))
             .free_waits(has(Without::WaitingFrees))
-            .overcommit(!has(Without::Honesty))
+            .overcommits(!has(Without::Honesty))
             .build();
         let platform = sim.platform();
         let mut machine = Self {

@@ -13,7 +13,7 @@ pub enum Without {
     Pages,
     StreamIds,
     DeviceEvents,
-    LateFencing,
+    LateFences,
     WaitingFrees,
     /// It overcommits.
     Honesty,

@@ -122,7 +122,8 @@ fn a_failed_drop_does_not_wait_for_a_device_that_never_had_the_block() {
 fn a_tight_slab_that_is_badly_aligned_is_not_freed_behind_a_wait() {
     let slabs = PoolSpec { slabs: true, ..PoolSpec::default() };
     let pool = PoolSpec { threshold_mib: Some(0), alignment: Some(8192), ..slabs };
-    let other = PoolSpec { limit_mib: Some(27), threshold_mib: Some(40), slack: Some(0.0), ..slabs };
+    let other =
+        PoolSpec { limit_mib: Some(27), threshold_mib: Some(40), slack: Some(0.0), ..slabs };
     let small = Alloc { pool: 1, lane: 0, size: 1647, extra: Plain, make: Raw };
     let ops = vec![NewPool(other), alloc(0, 6925941), small, alloc(0, 17)];
     run(&Program { memory_mib: Some(9), pool, ..program(ops) });

@@ -1,7 +1,7 @@
 //! Allocating and freeing around graph capture.
 
 use streampool_pool::{Backing, GraphMemory, Ownership, Queue, QueueOptions};
-use streampool_sim::{Call, CaptureMode, Graph, Sim};
+use streampool_sim::{Call, CaptureMode, Graph, Sim, Stream};
 
 use crate::{MIB, Rig, replay, stalled};
 
@@ -9,6 +9,12 @@ const MODES: [CaptureMode; 3] =
     [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
 
 impl Rig {
+    #[track_caller]
+    pub fn begin_capture(&self, stream: impl Into<Stream>, mode: CaptureMode) {
+        // SAFETY: these tests announce the captures of queues that work on host memory.
+        unsafe { self.sim.begin_capture(stream, mode) }
+    }
+
     pub fn capture(
         &self,
         memory: &GraphMemory,
@@ -17,7 +23,7 @@ impl Rig {
         body: impl FnOnce(),
     ) -> Graph {
         let _announced = memory.announce(queue).unwrap();
-        self.sim.begin_capture(queue, mode);
+        self.begin_capture(queue, mode);
         body();
         self.sim.end_capture(queue).unwrap_or_else(|| panic!("{:?}", self.sim.check()))
     }
@@ -88,7 +94,7 @@ fn a_block_used_in_a_capture_is_not_reused_while_the_graph_may_touch_it() {
         } else {
             (bare, crate::Target::on(bare, &rig.device))
         };
-        rig.sim.begin_capture(stream, CaptureMode::ThreadLocal);
+        rig.begin_capture(stream, CaptureMode::ThreadLocal);
         rig.sim.kernel(stream, block.ptr, block.len);
         rig.pool.record_use(on, block.ptr).unwrap();
         rig.free(&a, block);
@@ -106,7 +112,7 @@ fn an_unannounced_capture_returns_its_memory_when_the_graph_is_gone() {
     let rig = Rig::new(stalled(), |pool| pool);
     let stream = rig.sim.create_stream(0);
     rig.cycle(stream, 8 * MIB);
-    rig.sim.begin_capture(stream, CaptureMode::Global);
+    rig.begin_capture(stream, CaptureMode::Global);
     rig.cycle(stream, 8 * MIB);
     let graph = rig.sim.end_capture(stream).unwrap();
     rig.drain_and_trim();
@@ -138,7 +144,12 @@ fn a_request_in_a_capture_that_needs_the_cache_leaves_it_valid() {
         rig.device.synchronize().unwrap();
         rig.capture(&memory, &queue, CaptureMode::Global, || {
             // Pages are used again. The slab would have to be freed, which a capture forbids.
-            assert_eq!(rig.try_alloc(&queue, 230 * MIB).is_ok(), backing == Backing::Pages);
+            match backing {
+                Backing::Pages => _ = rig.alloc(&queue, 230 * MIB),
+                _ => {
+                    assert!(rig.refusal(&queue, 230 * MIB).to_string().contains("before a capture"))
+                }
+            }
         });
         assert!(backing == Backing::Pages || rig.try_alloc(&queue, 230 * MIB).is_ok());
     }
@@ -149,7 +160,7 @@ fn running_out_beside_an_unannounced_capture_leaves_it_valid() {
     let rig = Rig::new(stalled(), |pool| pool.limit(64 * MIB));
     let [captured, other] = [(); 2].map(|()| rig.sim.create_stream(0));
     let block = rig.alloc(captured, 64 * MIB);
-    rig.sim.begin_capture(captured, CaptureMode::Global);
+    rig.begin_capture(captured, CaptureMode::Global);
     // This free wants an event on the whole device, which would end the capture.
     rig.free(captured, block);
     rig.refusal(other, 64 * MIB);
@@ -165,7 +176,7 @@ fn a_wrapper_that_is_dropped_in_a_capture_records_nothing_there() {
     let wrapper = unsafe { rig.device.wrap_queue(stream, Ownership::Borrowed, options) }.unwrap();
     rig.cycle(&wrapper, 8 * MIB);
     let announced = memory.announce(&origin).unwrap();
-    rig.sim.begin_capture(stream, CaptureMode::Global);
+    rig.begin_capture(stream, CaptureMode::Global);
     let records = rig.sim.calls(Call::Record);
     drop(wrapper);
     assert_eq!(rig.sim.calls(Call::Record), records);
@@ -179,7 +190,7 @@ fn a_free_in_a_capture_also_waits_for_the_work_before_it() {
     let rig = Rig::new(stalled(), |pool| pool);
     let [captured, other] = [(); 2].map(|()| rig.sim.create_stream(0));
     let block = rig.alloc(captured, 8 * MIB);
-    rig.sim.begin_capture(captured, CaptureMode::Global);
+    rig.begin_capture(captured, CaptureMode::Global);
     rig.free(captured, block);
     // The graph goes with no replay, so nothing else shows that the first kernel has run.
     drop(rig.sim.end_capture(captured));

@@ -115,7 +115,8 @@ fn bare_streams_that_are_gone_are_forgotten() {
     for _ in 0..700 {
         let stream = rig.sim.create_stream(0);
         rig.cycle(stream, 256);
-        rig.sim.destroy_stream(stream);
+        // SAFETY: the test has only device memory.
+        unsafe { rig.sim.destroy_stream(stream) };
     }
     assert!(rig.sim.usage().events <= 300, "{:?}", rig.sim.usage());
 }

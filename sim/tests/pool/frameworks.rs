@@ -106,7 +106,7 @@ fn captured_and_plain_work_share_an_arena_and_a_captured_use_ends_with_the_relea
 
     let memory = GraphMemory::new(&rig.device);
     let announced = memory.announce(&a).unwrap();
-    rig.sim.begin_capture(&a, CaptureMode::Global);
+    rig.begin_capture(&a, CaptureMode::Global);
     assert_eq!(private.alloc(&a, 16 * MIB), warm_up);
     private.use_on(&b, &a, &warm_up);
     private.free(&warm_up);

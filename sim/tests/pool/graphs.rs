@@ -218,7 +218,7 @@ fn a_capture_that_runs_out_frees_no_slab() {
     let stream = rig.sim.create_stream(0);
     rig.cycle(stream, 32 * MIB);
     rig.device.synchronize().unwrap();
-    rig.sim.begin_capture(stream, Global);
+    rig.begin_capture(stream, Global);
     rig.refusal(stream, 48 * MIB);
     assert!(rig.sim.end_capture(stream).is_some());
 }
@@ -231,7 +231,7 @@ fn debugging_modes_leave_a_capture_valid() {
         let legacy = rig.device.default_queue().unwrap();
         let blocks = [rig.alloc(other, MIB), rig.alloc(&legacy, MIB), rig.alloc(captured, MIB)];
         rig.device.synchronize().unwrap();
-        rig.sim.begin_capture(captured, Relaxed);
+        rig.begin_capture(captured, Relaxed);
         let fills = rig.sim.calls(Call::Fill);
         rig.free(captured, blocks[2]);
         rig.sim.freed(blocks[1].ptr);

@@ -180,7 +180,7 @@ fn a_capture_ignores_hints_and_survives_the_free_of_an_advised_block() {
     let ptr = buffer.ptr();
     buffer.advise(0, SIZE, FLAGS, &[]).unwrap();
     let _announced = memory.announce(&queue).unwrap();
-    rig.sim.begin_capture(&queue, CaptureMode::Global);
+    rig.begin_capture(&queue, CaptureMode::Global);
     let warning = buffer.prefetch(0, SIZE, Destination::Device, &[]).unwrap().warning;
     assert_eq!(warning.unwrap().reason, Reason::Capturing);
     buffer.free().unwrap();

@@ -69,7 +69,7 @@ fn a_refused_growth_keeps_nothing() {
 #[test]
 fn a_driver_that_overcommits_is_not_asked_to() {
     for backing in [Backing::Pages, Backing::Slabs] {
-        let rig = Rig::new(Sim::builder().memory(30 * GIB).overcommit(true), |pool| {
+        let rig = Rig::new(Sim::builder().memory(30 * GIB).overcommits(true), |pool| {
             pool.backing(backing)
         });
         let [queue] = rig.queues();
@@ -92,7 +92,7 @@ fn a_request_past_the_largest_allocation_is_built_from_pages_or_told_apart() {
 
 #[test]
 fn a_pending_slab_survives_pressure_from_another_queue() {
-    let sim = stalled().pages(false).late_fencing(false).free_waits(false).memory(GIB);
+    let sim = stalled().pages(false).late_fences(false).free_waits(false).memory(GIB);
     let rig = Rig::new(sim, |pool| pool);
     let [a, b] = rig.queues();
     let pending = rig.cycle(&a, 600 * MIB);

@@ -71,7 +71,7 @@ fn the_host_is_refused_a_graphs_block_until_the_release() {
     let rig = Rig::new(stalled(), |pool| pool.kind(MemoryKind::Host));
     let ([queue], memory) = (rig.queues(), GraphMemory::new(&rig.device));
     let announced = memory.announce(&queue).unwrap();
-    rig.sim.begin_capture(&queue, CaptureMode::Global);
+    rig.begin_capture(&queue, CaptureMode::Global);
     let mut buffer = rig.pool.alloc(&queue, 100).unwrap();
     buffer.fill(7).unwrap();
     assert!(matches!(buffer.bytes(), Err(Error::Misuse(Misuse::Capturing(_)))));

@@ -97,7 +97,7 @@ fn an_alignment_far_above_the_limit_costs_only_addresses() {
 #[test]
 fn memory_that_others_have_taken_since_the_last_growth_is_not_counted_on() {
     for (overcommit, headroom) in [(true, 0), (false, 64 * MIB)] {
-        let sim = stalled().memory(8 * GIB).overcommit(overcommit);
+        let sim = stalled().memory(8 * GIB).overcommits(overcommit);
         let rig = Rig::new(sim, |pool| pool.headroom(headroom).backing(Backing::Slabs));
         let [queue] = rig.queues();
         rig.alloc(&queue, 16 * MIB);

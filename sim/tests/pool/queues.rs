@@ -60,7 +60,8 @@ fn a_recycled_handle_does_not_inherit_pending_frees() {
         let rig = Rig::new(stalled().stream_ids(ids), |pool| pool);
         let old = rig.sim.create_stream(0);
         let first = rig.cycle(old, MIB);
-        rig.sim.destroy_stream(old);
+        // SAFETY: the test has only device memory.
+        unsafe { rig.sim.destroy_stream(old) };
         let new = rig.sim.create_stream(0);
         assert_eq!(new, old);
         assert!(!rig.alloc(new, MIB).overlaps(first));

@@ -47,7 +47,8 @@ unsafe impl Driver for Asked {
 #[test]
 fn a_pool_asks_for_read_only_memory_only_when_told() {
     let driver = Arc::new(Asked(Sim::new().driver(0), Mutex::default()));
-    let device = Platform::new("asked", vec![driver.clone()]).device(0).unwrap();
+    // SAFETY: it has one device.
+    let device = unsafe { Platform::new("asked", vec![driver.clone()]) }.device(0).unwrap();
     for kind in [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared] {
         device.default_pool(kind).unwrap();
         Pool::builder(&device).kind(kind).read_only(true).build().unwrap();

@@ -67,7 +67,7 @@ fn queue_ids_are_never_reused(t: &Fixture) -> Outcome {
     for _ in 0..16 {
         let lane = t.lane(Kind::Bare)?;
         // SAFETY: the queue is live.
-        let identify = || unsafe { t.driver().identify(lane.raw) };
+        let identify = || unsafe { t.driver().identify_queue(lane.raw) };
         let id = identify()?;
         needs(id != Identity::Unknown, "no queue ids")?;
         assert_eq!(identify()?, id);

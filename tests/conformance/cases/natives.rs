@@ -52,9 +52,9 @@ fn a_context_is_known_by_its_handle(t: &Fixture) -> Outcome {
     let (platform, device, context) =
         (t.device.platform(), t.device.native()?, t.device.native_context()?);
     assert_eq!(context, t.device.native_context()?);
-    assert_eq!(platform.wrap_context(context, device)?, t.device);
+    assert_eq!(platform.wrap_context(device, context)?, t.device);
     let raw = context.raw() + 1;
-    let other = platform.wrap_context(Native::new(platform.name(), raw), device);
+    let other = platform.wrap_context(device, Native::new(platform.name(), raw));
     assert_eq!(misuse(other), Misuse::UnknownHandle { what: "context", raw });
     Ok(())
 }
@@ -72,7 +72,7 @@ fn another_back_ends_handle_is_a_mismatch(t: &Fixture) -> Outcome {
     let refusals = unsafe {
         [
             misuse(platform.wrap_device(device.native()?)),
-            misuse(platform.wrap_context(device.native_context()?, t.device.native()?)),
+            misuse(platform.wrap_context(t.device.native()?, device.native_context()?)),
             misuse(t.device.wrap_queue(queue.native(), Borrowed, QueueOptions::new())),
             misuse(t.device.wrap_event(event.native()?, Borrowed)),
             misuse(t.device.wrap_buffer(buffer.native(), Borrowed, None)),

@@ -115,7 +115,7 @@ fn native_handles_are_cudas(t: &Fixture) -> Outcome {
     let (mut context, mut event) = (null_mut(), null_mut());
     cu!(cuCtxGetCurrent(&mut context));
     let (context, device) = (Native::new("cuda", context.addr()), Native::new("cuda", 0));
-    assert_eq!(t.device.platform().wrap_context(context, device)?, t.device);
+    assert_eq!(t.device.platform().wrap_context(device, context)?, t.device);
 
     let ours = queue.record()?;
     let ours = std::ptr::with_exposed_provenance_mut(ours.native()?.raw());

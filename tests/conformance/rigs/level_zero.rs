@@ -21,7 +21,9 @@ struct LevelZero {
 /// Each case has a context of its own, so that the loader can count what it leaves behind.
 pub fn open() -> Result<Box<dyn Rig>, String> {
     let test_driver = TestDriver::start(Config { memory: 4 << 30, ..Config::default() });
-    let platform = Platform::new("level-zero", streampool::level_zero::internal::drivers()?);
+    // SAFETY: the devices share a context.
+    let platform =
+        unsafe { Platform::new("level-zero", streampool::level_zero::internal::drivers()?) };
     Ok(Box::new(LevelZero { platform, test_driver, event_pools: Mutex::default() }))
 }
 

@@ -16,7 +16,7 @@ pub fn open() -> Result<Box<dyn Rig>, String> {
 /// With the least that a driver may offer.
 pub fn open_minimal() -> Result<Box<dyn Rig>, String> {
     let builder = Sim::builder().stream_ids(false).default_streams(false).device_events(false);
-    build(builder.late_fencing(false).captures(false).hints(false))
+    build(builder.late_fences(false).captures(false).hints(false))
 }
 
 fn build(builder: SimBuilder) -> Result<Box<dyn Rig>, String> {

@@ -101,7 +101,8 @@ pub struct Rig {
 impl Rig {
     pub fn new(pace: Pace, blocks: usize) -> Arc<Self> {
         let model = Arc::new(Model { pace, state: Mutex::default(), memory: UnsafeCell::new(()) });
-        let device = Platform::new("model", vec![model.clone()]).device(0).unwrap();
+        // SAFETY: it has one device.
+        let device = unsafe { Platform::new("model", vec![model.clone()]) }.device(0).unwrap();
         // SAFETY: nothing reads or writes the addresses.
         let pool = unsafe { Pool::builder(&device).over(DevicePtr::new(BASE), blocks * BLOCK) };
         let queues = [(); 2].map(|()| device.create_queue().unwrap());
@@ -186,7 +187,7 @@ unsafe impl Driver for Model {
         Ok(QueueInfo::new(0, Order::InOrder, Fencing::Late))
     }
 
-    unsafe fn identify(&self, queue: RawQueue) -> DriverResult<Identity> {
+    unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {
         Ok(Identity::Unique(queue.0 as u64))
     }
 

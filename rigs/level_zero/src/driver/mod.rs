@@ -206,7 +206,7 @@ impl Rig {
             .devices(config.devices.max(1))
             .memory(config.memory)
             .max_alloc(config.max_alloc)
-            .overcommit(true)
+            .overcommits(true)
             .free_waits(false)
             .build();
         Self { sim, config, state: Mutex::default(), _libraries }

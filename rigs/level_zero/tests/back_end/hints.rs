@@ -43,7 +43,8 @@ rig_tests! {
 
     fn of_those_two_in_one_call_the_one_left_out_is_named(_rig) {
         let [driver] = devices();
-        let device = Platform::new("level-zero", vec![driver]).device(0).unwrap();
+        // SAFETY: it has one device.
+        let device = unsafe { Platform::new("level-zero", vec![driver]) }.device(0).unwrap();
         let pool = device.default_pool(MemoryKind::Shared).unwrap();
         let buffer = pool.alloc(&device.create_queue().unwrap(), MIB).unwrap();
         let both = Advice::SET_READ_MOSTLY | Advice::SET_PREFERRED_LOCATION;

@@ -14,7 +14,8 @@ use crate::{GIB, MIB};
 const BACKINGS: [Backing; 2] = [Backing::Slabs, Backing::Pages];
 
 fn device() -> Device {
-    Platform::new("level-zero", streampool_level_zero::internal::drivers().unwrap())
+    // SAFETY: the devices share a context.
+    unsafe { Platform::new("level-zero", streampool_level_zero::internal::drivers().unwrap()) }
         .device(0)
         .unwrap()
 }

@@ -38,11 +38,11 @@ rig_tests! {
         let info = QueueInfo::new(1, Order::OutOfOrder, Fencing::Late);
         assert_eq!(first.describe_queue(list.raw).unwrap(), info);
 
-        let (raw, id) = (list.raw, second.identify(list.raw).unwrap());
+        let (raw, id) = (list.raw, second.identify_queue(list.raw).unwrap());
         drop(list);
         let next = List::new(&second);
         assert_eq!(next.raw, raw, "the driver reuses the handle");
-        assert!(matches!(id, Identity::Unique(_)) && second.identify(raw).unwrap() != id);
+        assert!(matches!(id, Identity::Unique(_)) && second.identify_queue(raw).unwrap() != id);
     }
 
     fn destroying_a_busy_list_does_not_wait(rig) {
@@ -91,7 +91,7 @@ rig_tests! {
             let list = List { device: &other, raw: RawQueue(User::beside(&*other).list(flags).0) };
             let info = QueueInfo::new(1, order, Fencing::InCall);
             assert_eq!(device.describe_queue(list.raw).unwrap(), info);
-            assert_eq!(other.identify(list.raw).unwrap(), Identity::Unknown);
+            assert_eq!(other.identify_queue(list.raw).unwrap(), Identity::Unknown);
         }
     }
 
