@@ -31,6 +31,8 @@ pub struct Usage {
     pub queues: usize,
     /// Events.
     pub events: usize,
+    /// Graphs. A destroyed one counts until its callbacks have run.
+    pub graphs: usize,
 }
 
 /// The checker's verdict.
@@ -110,7 +112,7 @@ impl Sim {
 
     /// What the driver has given out, and what was needed.
     pub fn usage(&self) -> Usage {
-        let World { memory, queues, events, checker, .. } = &mut *self.shared.lock();
+        let World { memory, queues, events, graphs, checker, .. } = &mut *self.shared.lock();
         checker.demand.settle(queues);
         let mappings = memory.regions.values().filter(|region| region.page.is_some()).count();
         Usage {
@@ -124,6 +126,8 @@ impl Sim {
             slabs: memory.regions.len() - mappings,
             queues: queues.handles.len(),
             events: events.all.len(),
+            graphs: graphs.live.len()
+                + graphs.dying.iter().filter(|it| !it.on_gone.is_empty()).count(),
         }
     }
 

@@ -132,7 +132,9 @@ impl Machine<'_> {
     /// Nobody tells the pool when an unannounced capture ends, so it counts until its graph is gone.
     pub fn may_be_capturing(&self, device: &Device) -> bool {
         let is_near = |it: &Family| it.device == *device || self.crossed;
-        self.capturing || self.families.iter().any(|it| is_near(it) && it.memory.is_none())
+        let kept: usize = self.families.iter().map(|it| it.graphs.len()).sum();
+        let is_still_replaying = self.sim.usage().graphs > kept;
+        self.capturing || is_still_replaying || self.families.iter().any(|it| is_near(it) && it.memory.is_none())
     }
 
     /// A lane that can work while `joined` are capturing.
