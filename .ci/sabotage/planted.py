@@ -29,11 +29,12 @@ def main() -> None:
         plant(number, bug)
     [machine] = sabotaged.build("machine")
     for test in sorted({bug["test"] for bug in bugs}):
-        if said := sabotaged.run(machine, test, {}, 60):
+        if said := sabotaged.run(machine, ["--exact", test], {}, 60):
             raise SystemExit(f"{test} fails with no bug:\n{said}")
     missed = 0
     for number, bug in enumerate(bugs):
-        said = sabotaged.run(machine, bug["test"], {"BUG": str(number)}, 60) or "nothing"
+        test = ["--exact", bug["test"]]
+        said = sabotaged.run(machine, test, {"BUG": str(number)}, 60) or "nothing"
         report = re.search(rf"({bug['report']}).{{0,60}}", said)
         missed += not report
         verdict = f"caught: {report[0]}" if report else f"MISSED: {said[:400]}"
