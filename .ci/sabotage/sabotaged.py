@@ -30,7 +30,9 @@ pub(crate) fn bug(ids: &[usize]) -> usize {
         return place + 1;
     }
     SEEN[ids[0]].store(true, Relaxed);
-    if let Ok(path) = env::var("REACHED") && let Ok(mut file) = fs::File::options().append(true).open(path) {
+    if let Ok(path) = env::var("REACHED")
+        && let Ok(mut file) = fs::File::options().append(true).open(path)
+    {
         _ = file.write_all(ids.iter().map(|id| format!("{id}\\n")).collect::<String>().as_bytes());
     }
     0

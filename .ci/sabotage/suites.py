@@ -80,7 +80,7 @@ class Suite:
 def survey(programs: list[Path]) -> list[Suite]:
     suites = [Suite("seeds", programs[0], True, [])]
     suites[0].survey([str(seed) for seed in range(SEEDS)])
-    for name, program in zip(NAMES, programs):
+    for name, program in zip(NAMES, programs, strict=True):
         listed = subprocess.check_output([program, "--list"], text=True)
         units = (re.match(UNITS.get(name, ".*"), it) for it in re.findall(r"(.*): test", listed))
         suites.append(Suite(name, program, False, []))

@@ -81,13 +81,16 @@ fn sixteen_threads_stay_out_of_the_driver_and_give_way(t: &Fixture) -> Outcome {
 fn fresh_memory_keeps_its_writes_through_trims(t: &Fixture) -> Outcome {
     const SIZE: usize = 64 * MIB;
     let on_hip = std::env::var(crate::REQUIRE).is_ok_and(|names| names.contains("hip"));
-    let (pool, [busy, other]) = (t.pool()?, t.lanes());
+    let (pool, [busy, other]) = (t.pool_with(|pool| pool.pending_budget(2 * SIZE))?, t.lanes());
     for round in 0..if on_hip { 600 } else { 4 } {
         let (byte, first) = ((round % 200 + 1) as u8, busy.alloc(&pool, SIZE));
+        let hold = t.hold(&busy);
         busy.stamp(first, SIZE, 0xFF);
         busy.free(&pool, first);
         let second = other.alloc(&pool, SIZE);
         other.stamp(second, SIZE, byte);
+        drop(hold);
+        assert_ne!(second, first, "the second block is to be a fresh mapping");
         other.synchronize();
         t.expect_stamp(second, SIZE, byte);
         other.free(&pool, second);

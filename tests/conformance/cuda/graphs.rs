@@ -187,6 +187,8 @@ fn running_out_of_memory_leaves_the_capture_valid(
     let (graph, ()) = recorder.capture(mode, |lane| {
         let refusal = pool.alloc_raw(lane.on(), 28 * MIB);
         assert!(matches!(refusal, Err(Error::OutOfMemory(_))), "{refusal:?}");
+        // This fits only in memory that the other queue has freed.
+        lane.free(&pool, lane.alloc(&pool, 20 * MIB));
         add(&pool, lane, sums, SIZE, 5);
     });
     graph.launch(recorder.lane.raw);
