@@ -58,7 +58,8 @@ impl Machine<'_> {
             assert_eq!(reserved, usage.held, "reserved bytes against the driver's count");
             assert!(self.pools.len() > 1 || peak == usage.peak_held, "a peak of {peak}: {usage:?}");
             let calls = [Call::Create, Call::Map, Call::Unmap, Call::Release];
-            assert_eq!(page_calls, calls.map(|call| self.sim.calls(call)).iter().sum());
+            let made: u64 = calls.map(|call| self.sim.calls(call)).iter().sum();
+            assert_eq!(page_calls, made);
         }
     }
 
