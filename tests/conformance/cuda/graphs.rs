@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
-use streampool::{DevicePtr, Error, GraphMemory, On, Pool, Request};
+use streampool::{Backing, DevicePtr, Error, GraphMemory, On, Pool, Request};
 
 use super::sys::{Gpu, Graph, Mode, blocking_stream};
 use crate::fixture::{Case, Fixture, KIB, MIB, Outcome, cases};
@@ -187,8 +187,9 @@ fn running_out_of_memory_leaves_the_capture_valid(
     let (graph, ()) = recorder.capture(mode, |lane| {
         let refusal = pool.alloc_raw(lane.on(), 28 * MIB);
         assert!(matches!(refusal, Err(Error::OutOfMemory(_))), "{refusal:?}");
-        // This fits only in memory that the other queue has freed.
-        lane.free(&pool, lane.alloc(&pool, 20 * MIB));
+        // This fits only in memory that the other queue has freed, which slabs cannot join.
+        let size = if t.backing == Backing::Pages { 20 * MIB } else { 8 * MIB };
+        lane.free(&pool, lane.alloc(&pool, size));
         add(&pool, lane, sums, SIZE, 5);
     });
     graph.launch(recorder.lane.raw);
