@@ -134,7 +134,9 @@ impl Timeline {
 
     /// Notes that the host has seen `epoch` finish.
     pub fn complete(&self, epoch: u64) {
-        self.completed.fetch_max(epoch, Ordering::AcqRel);
+        // Not `fetch_max`, whose ordering ThreadSanitizer does not see.
+        let later = |seen: u64| Some(seen.max(epoch));
+        _ = self.completed.fetch_update(Ordering::AcqRel, Ordering::Relaxed, later);
     }
 
     /// Whether later work here is ordered after earlier work with no event.

@@ -41,7 +41,8 @@ impl<T> Table<T> {
 
     #[cold]
     fn insert(&self, index: usize, make: impl FnOnce() -> T) -> &Arc<T> {
-        self.end.fetch_max(index + 1, Ordering::AcqRel);
+        let further = |end: usize| Some(end.max(index + 1));
+        _ = self.end.fetch_update(Ordering::AcqRel, Ordering::Relaxed, further);
         let entry = self.first.get(index).unwrap_or_else(|| {
             let chunk = (index / INLINE).ilog2();
             let empty = || (0..INLINE << chunk).map(|_| Entry::default()).collect();
