@@ -196,7 +196,8 @@ fn a_wrong_free_poisons_nothing() {
 #[test]
 fn no_failed_driver_call_lets_poison_reach_the_next_owner() {
     for (nth, declared) in (0..40).flat_map(|nth| [(nth, false), (nth, true)]) {
-        let rig = Rig::stalled(Sim::builder(), CHECK);
+        // The limit leaves the next owner no other memory.
+        let rig = Rig::stalled(Sim::builder(), "check=true,limit=4MiB");
         let ([own, user], sim) = (rig.queues(), rig.sim());
         let buffer = rig.pool.alloc(&own, 2 << 20).unwrap();
         declared.then(|| buffer.record_use(&user).unwrap());

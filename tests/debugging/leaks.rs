@@ -43,6 +43,18 @@ fn live_blocks_are_listed_at_exit_by_place_and_their_guards_are_checked() {
 }
 
 #[test]
+fn every_pool_is_listed_at_exit() {
+    let leak = |kind| {
+        let (pool, queue) = default_pool(kind);
+        leak_weights(&pool, &queue);
+    };
+    let body = || [MemoryKind::Device, MemoryKind::Host].into_iter().for_each(leak);
+    if let Some(said) = apart("check=true", body).map(|ended| ended.said()) {
+        assert_eq!(said.matches("ends with 1.0 MiB in 1 block live").count(), 2, "{said}");
+    }
+}
+
+#[test]
 fn a_clean_program_says_nothing() {
     let body = || {
         let (pool, queue) = default_pool(MemoryKind::Shared);

@@ -1,6 +1,7 @@
 //! Recording, the checking mode and the pass-through mode, on the simulator and the host.
 
 mod checking;
+mod environment;
 mod leaks;
 mod passthrough;
 mod recording;

@@ -49,6 +49,35 @@ fn a_use_declared_in_a_capture_covers_the_queues_work_before_it() {
 }
 
 #[test]
+fn a_block_of_another_graph_is_from_outside() {
+    for released in [false, true] {
+        let rig = Rig::new(stalled(), |pool| pool);
+        let ([home, user], [first, second]) =
+            (rig.queues(), [(); 2].map(|()| GraphMemory::new(&rig.device)));
+        let mut buffer = None;
+        rig.capture(&first, &home, Global, || buffer = rig.pool.alloc(&home, MIB).ok());
+        if released {
+            first.release(&home).unwrap();
+            rig.device.synchronize().unwrap();
+        }
+        rig.capture(&second, &home, Global, || {
+            let moved = buffer.as_mut().unwrap().move_to(&user);
+            assert!(matches!(moved, Err(Error::Misuse(Misuse::Capturing(_)))), "{moved:?}");
+        });
+    }
+}
+
+#[test]
+fn graph_memory_that_was_never_used_goes_with_no_driver_call() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let (memory, stream) = (GraphMemory::new(&rig.device), rig.sim.create_stream(0));
+    // A device-wide event would end this capture, which the pool has not seen.
+    rig.begin_capture(stream, Global);
+    drop(memory);
+    assert!(rig.sim.end_capture(stream).is_some());
+}
+
+#[test]
 fn a_capture_moves_only_its_own_buffers_to_another_queue() {
     let rig = Rig::new(stalled(), |pool| pool);
     let ([trunk, branch], memory) = (rig.queues(), GraphMemory::new(&rig.device));

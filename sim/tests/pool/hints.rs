@@ -130,6 +130,16 @@ fn advice_and_its_end_never_reach_a_neighbour() {
 }
 
 #[test]
+fn advice_about_part_of_a_block_covers_only_its_pages() {
+    let rig = shared(stalled(), |pool| pool);
+    let buffer = rig.pool.alloc(&rig.device.create_queue().unwrap(), SIZE).unwrap();
+    buffer.advise(MIB + 10, 20, FLAGS, &[]).unwrap();
+    let advice = |offset, len| rig.advice(buffer.ptr().offset(offset), len);
+    assert_eq!(advice(MIB, 4096), FLAGS);
+    assert_eq!(advice(0, MIB) | advice(MIB + MIB / 2, MIB / 2), Advice::empty());
+}
+
+#[test]
 fn a_block_with_no_page_of_its_own_gets_a_warning() {
     let rig = shared(stalled(), |pool| pool.alignment(256));
     let buffer = rig.pool.alloc_sync(1000).unwrap();
