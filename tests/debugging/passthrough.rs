@@ -1,7 +1,10 @@
 //! Blocks as the driver's own allocations.
 
+use std::sync::Arc;
+
+use streampool::backend::{Driver, DriverResult, MemoryInfo, MemorySpec, Provider};
 use streampool::sim::{CaptureMode, Sim};
-use streampool::{Error, GraphMemory, MemoryKind, On, Pool, Request, host};
+use streampool::{DevicePtr, Error, GraphMemory, MemoryKind, On, Pool, Request, host};
 
 use crate::{Rig, apart};
 
@@ -77,6 +80,50 @@ fn alignments_limits_and_frees_with_no_queue_work_as_usual() {
         // SAFETY: the block is live, and has no work.
         unsafe { rig.pool.free_idle(ptr) }.unwrap();
         assert_eq!(rig.pool.stats().reserved, 0);
+        rig.finish();
+    }
+}
+
+#[test]
+fn a_widely_aligned_pool_does_not_claim_the_allocation_after_its_own() {
+    let rig = Rig::stalled(Sim::builder(), PASS);
+    let wide = Pool::builder(&rig.device).settings("passthrough=true,alignment=2MiB").unwrap();
+    let wide = wide.build().unwrap();
+    let (first, second) = (wide.alloc_sync(200_000).unwrap(), rig.pool.alloc_sync(256).unwrap());
+    assert!(second.ptr() < first.ptr().offset(4 << 20), "the simulator packs allocations");
+    assert_eq!(rig.device.pool_of(second.ptr()).unwrap().unwrap().id(), rig.pool.id());
+    assert!(wide.find(second.ptr()).is_none() && wide.find(first.ptr().offset(199_999)).is_some());
+}
+
+/// The simulator's memory, 16 bytes on.
+struct Askew(Arc<dyn Provider>);
+
+// SAFETY: each allocation is the end of one of the simulator's.
+unsafe impl Provider for Askew {
+    fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
+        Ok(self.0.alloc(size + 16)?.offset(16))
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        // SAFETY: this is the allocation that `ptr` came from.
+        unsafe { self.0.free(DevicePtr::new(ptr.addr() - 16), size + 16) }
+    }
+
+    fn memory_info(&self) -> DriverResult<MemoryInfo> {
+        self.0.memory_info()
+    }
+}
+
+#[test]
+fn a_block_lies_within_a_badly_aligned_allocation() {
+    for size in [10, 250, 256, 1000] {
+        let rig = Rig::stalled(Sim::builder(), "");
+        let provider = rig.sim().driver(0).provider(MemorySpec::new(MemoryKind::Device)).unwrap();
+        // SAFETY: it is the device's own memory.
+        let builder = unsafe { Pool::builder(&rig.device).provider(Arc::new(Askew(provider))) };
+        let pool = builder.settings("passthrough=true").unwrap().build().unwrap();
+        pool.alloc_sync(size).unwrap().fill(1).unwrap();
+        drop(pool);
         rig.finish();
     }
 }

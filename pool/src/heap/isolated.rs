@@ -47,7 +47,7 @@ impl Heap {
     }
 
     /// As [`Self::isolate`] on slabs, but asks the driver for exactly `size` bytes unless `align`
-    /// needs more. The slab is counted up to the next `unit`, before which no other's block can lie.
+    /// needs more. The slab is counted up to the next `unit`, where none of this heap's can lie.
     pub fn pass_through(
         &mut self,
         size: usize,
@@ -61,8 +61,23 @@ impl Heap {
             count_call();
             let base = provider.alloc(real)?.addr();
             heap.slabs().real_sizes.insert(base, real);
-            heap.lone_slab(base, (base + real).next_multiple_of(unit) - base, align, unit)
+            // Rounding must not hide that the provider aligned worse than was allowed for.
+            let fits = base.next_multiple_of(align) + size <= base + real;
+            let counted = if fits { (base + real).next_multiple_of(unit) - base } else { real };
+            heap.lone_slab(base, counted, align, unit)
         })
+    }
+
+    /// Whether `addr`, which is in a region, lies past what was really allocated for it. That memory
+    /// may be another pool's.
+    pub fn is_only_counted(&self, addr: usize) -> bool {
+        let Supply::Slabs(slabs) = &self.supply else { return false };
+        let is_past = |(&start, _)| {
+            let base = slabs.slab(start).start;
+            slabs.real_sizes.get(&base).is_some_and(|real| addr >= base + real)
+        };
+        !slabs.real_sizes.is_empty()
+            && self.ranges.regions.range(..=addr).next_back().is_some_and(is_past)
     }
 
     fn slabs(&mut self) -> &mut SlabStore {

@@ -96,7 +96,9 @@ impl Core {
             Some(found) => Some(found),
             None => {
                 let mut heap = self.heap.lock();
-                let node = heap.ranges.find(ptr.addr()).ok_or(Misuse::ForeignPointer(ptr))?;
+                let node =
+                    heap.ranges.find(ptr.addr()).filter(|_| !heap.is_only_counted(ptr.addr()));
+                let node = node.ok_or(Misuse::ForeignPointer(ptr))?;
                 let (base, state) = (heap.ranges[node].addr, heap.ranges[node].state);
                 drop(heap);
                 if let State::Used(slot) = state { look(slot.index(), base) } else { None }
