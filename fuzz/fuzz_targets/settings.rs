@@ -61,7 +61,11 @@ fn exercise(pool: &Pool, text: &str) {
     let passes_through = is("passthrough", "true");
     assert_eq!(pool.backing() == Backing::Slabs, is("backing", "slabs") || passes_through);
     assert_eq!(pool.is_shareable(), is("shareable", "true"));
-    assert!(passes_through || pool.stats().reserved >= size(text, "initial_size").unwrap_or(0));
+    // It is cut down to whole pages of a limit, and on slabs to the alignment.
+    let initial = size(text, "initial_size").unwrap_or(0);
+    let whole = if pool.backing() == Backing::Slabs { initial & !(2 * MIB - 1) } else { initial };
+    let limited = whole.min(pool.limit().unwrap_or(usize::MAX) & !(2 * MIB - 1));
+    assert!(passes_through || pool.stats().reserved >= limited);
 
     let queue = pool.device().create_queue().unwrap();
     let mut buffers = Vec::new();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rangemap::RangeMap;
+use streampool_pool::DevicePtr;
 
 use crate::machine::Machine;
 
@@ -24,10 +25,10 @@ impl Pending {
         self.0.clear();
     }
 
-    /// The bytes that `lane` is not known to be ordered after.
-    pub fn elsewhere(&self, lane: Option<usize>) -> usize {
-        let others = self.0.iter().filter(|&(_, &on)| on.is_none() || on != lane);
-        others.map(|(block, _)| block.len()).sum()
+    /// The frees that `lane` is not known to be ordered after.
+    pub fn elsewhere(&self, lane: Option<usize>) -> impl Iterator<Item = (DevicePtr, usize)> {
+        let others = self.0.iter().filter(move |&(_, &on)| on.is_none() || on != lane);
+        others.map(|(block, _)| (DevicePtr::new(block.start), block.len()))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Promises 2 to 4, judged at each allocation and free.
 
-use streampool_pool::{DevicePtr, Error, Result};
+use streampool_pool::{Backing, DevicePtr, Error, Result};
 use streampool_sim::{Call, Sim};
 
 use crate::machine::Machine;
@@ -51,9 +51,16 @@ impl Machine<'_> {
         let (blocked, ordered) = (after.0 > before.0, after.1 > before.1);
         assert!(!blocked || scarce || asked.may_block, "promise 2: the host waited needlessly");
         if ordered && !scarce && !asked.may_order {
+            let frees = member.pending.elsewhere(asked.lane);
             // A failed free waits for the whole device, and a page that moves is pending as a whole.
-            let known = after.2 == 0 && handle.stats().moves == 0;
-            let pending = if known { member.pending.elsewhere(asked.lane) } else { usize::MAX };
+            let pending = if after.2 > 0 || handle.stats().moves > 0 {
+                usize::MAX
+            } else if handle.backing() == Backing::Slabs {
+                // As the promise says, a pending free may absorb the free rest of its slab.
+                sim.footprint(frees)
+            } else {
+                frees.map(|(_, len)| len).sum()
+            };
             let pending = pending.min(held - member.used);
             let over_budget = member.budget().is_some_and(|budget| pending > budget);
             assert!(over_budget, "promise 3: a needless wait, with {pending} bytes pending");
