@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use streampool::backend::{Driver, DriverResult, MemoryInfo, MemorySpec, Provider};
 use streampool::sim::{CaptureMode, Sim};
-use streampool::{DevicePtr, Error, GraphMemory, MemoryKind, On, Pool, Request, host};
+use streampool::{Advice, DevicePtr, Error, GraphMemory, MemoryKind, On, Pool, Request, host};
 
 use crate::{Rig, apart};
 
@@ -93,6 +93,15 @@ fn a_widely_aligned_pool_does_not_claim_the_allocation_after_its_own() {
     assert!(second.ptr() < first.ptr().offset(4 << 20), "the simulator packs allocations");
     assert_eq!(rig.device.pool_of(second.ptr()).unwrap().unwrap().id(), rig.pool.id());
     assert!(wide.find(second.ptr()).is_none() && wide.find(first.ptr().offset(199_999)).is_some());
+}
+
+#[test]
+fn advice_covers_a_whole_block() {
+    let rig = Rig::stalled(Sim::builder(), "");
+    let pool = Pool::builder(&rig.device).kind(MemoryKind::Shared).settings(PASS).unwrap();
+    let buffer = pool.build().unwrap().alloc_sync(100).unwrap();
+    assert_eq!(buffer.advise(0, 100, Advice::SET_READ_MOSTLY, &[]).unwrap().warning, None);
+    assert_eq!(rig.sim().advice(buffer.ptr().offset(99)), Advice::SET_READ_MOSTLY);
 }
 
 /// The simulator's memory, 16 bytes on.

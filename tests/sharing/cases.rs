@@ -8,6 +8,7 @@ use crate::{Cases, MIB, named};
 pub const ALL: Cases<fn(&Stage)> = named![
     both_sides_see_the_same_bytes,
     a_block_of_many_pages_opens_whole,
+    a_widely_aligned_block_opens_at_its_start,
     the_importers_queue_waits_for_the_exporters_writes,
     a_freed_block_waits_for_the_close_and_the_work_before_it,
     an_open_block_stays_put_under_pressure,
@@ -39,6 +40,14 @@ fn a_block_of_many_pages_opens_whole(stage: &Stage) {
     let (exporter, importer) = (stage.side_with("slack=0"), stage.side());
     importer.open(0, &exporter.exported(0, 140 * MIB, 7));
     importer.holds(0, 7);
+}
+
+fn a_widely_aligned_block_opens_at_its_start(stage: &Stage) {
+    let (exporter, importer) = (stage.side_with("alignment=2MiB"), stage.side());
+    for name in 0..3 {
+        importer.open(name, &exporter.exported(name, 3 * MIB, 7));
+        importer.holds(name, 7);
+    }
 }
 
 fn the_importers_queue_waits_for_the_exporters_writes(stage: &Stage) {
@@ -156,6 +165,7 @@ fn a_withdrawn_or_freed_handle_is_stale(stage: &Stage) {
     importer.holds(0, 1);
 
     let freed = exporter.exported(1, 8192, 2);
+    exporter.tell(Withdraw(exporter.ask(Export(1))));
     exporter.tell(Drop(1));
     // A new block at the same address does not revive it.
     exporter.exported(1, 8192, 3);

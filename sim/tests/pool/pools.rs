@@ -95,3 +95,10 @@ fn an_isolated_slab_that_the_driver_will_not_free_is_not_reused() {
     rig.drain_and_trim();
     assert_eq!(rig.sim.usage().held, 64 * MIB);
 }
+
+#[test]
+fn a_platform_equals_only_itself() {
+    let [ours, theirs] = [(); 2].map(|()| Rig::new(stalled(), |pool| pool));
+    assert!(ours.device.platform() == ours.pool.device().platform());
+    assert!(ours.device.platform() != theirs.device.platform());
+}

@@ -146,3 +146,12 @@ fn a_checked_block_that_is_isolated_has_room_for_its_guard() {
     let rig = Rig::new(Sim::builder(), |pool| pool.settings("check=true").unwrap());
     drop(rig.pool.alloc(&rig.queues::<1>()[0], Request::new(2 * MIB).isolated()).unwrap());
 }
+
+#[test]
+fn a_buffer_is_written_and_read_in_pieces_with_a_short_last_one() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let bytes: Vec<_> = (0..2 * MIB + 77).map(|at| (at % 251) as u8).collect();
+    let (mut buffer, mut found) = (rig.pool.alloc_sync(bytes.len()).unwrap(), vec![0; bytes.len()]);
+    buffer.write(0, &bytes).and_then(|()| buffer.read(0, &mut found)).unwrap();
+    assert!(found == bytes);
+}
