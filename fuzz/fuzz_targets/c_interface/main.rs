@@ -38,8 +38,6 @@ enum Step {
     Share { block: u8, lane: u8, damage: Option<u8>, withdraw: bool },
     Announce(u8),
     Synchronize(u8),
-    // A step of its own, since reading the figures is the slowest call under the fuzzer.
-    Audit,
 }
 
 fuzz_target!(|steps: Vec<Step>| {
@@ -68,9 +66,8 @@ fuzz_target!(|steps: Vec<Step>| {
             }
             Step::Announce(lane) => world.announce(lane),
             Step::Synchronize(lane) => world.synchronize(lane),
-            Step::Audit => world.check(),
         }
+        world.check();
     }
-    world.check();
     world.finish();
 });
