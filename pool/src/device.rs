@@ -112,8 +112,7 @@ impl Device {
     /// The legacy default queue. Since an event on it holds up other queues, the pool records one
     /// only when it is short of memory.
     pub fn default_queue(&self) -> Result<Queue> {
-        let legacy = || Ok(Queue::legacy(self, self.default_handle(DefaultQueue::Legacy)?));
-        self.link().delivering(legacy)
+        Queue::legacy(self, false)
     }
 
     pub(crate) fn default_handle(&self, which: DefaultQueue) -> Result<RawQueue> {

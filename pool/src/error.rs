@@ -228,7 +228,7 @@ impl OutOfMemory {
             (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
             (self.capturing && self.pending + self.cached > 0, "trim the pool before a capture"),
             (self.pinned > 0, "unpin blocks"),
-            (self.graph_owned > 0, "release graphs' memory"),
+            (self.graph_owned > 0, "release graphs' memory and private pools"),
             (self.exported > 0, "close exported blocks in the processes that opened them"),
             (stranded, "use pages with a smaller `slack`, as the cached bytes are in pieces"),
         ];
@@ -242,7 +242,8 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory: asked for {}; the pool holds {} ({} live, {} pending, {} cached; \
-             {} pinned, {} held for graphs, {} exported); limit {}; free on the device {}. Try: {}",
+             {} pinned, {} held for graphs or private pools, {} exported); limit {}; \
+             free on the device {}. Try: {}",
             size(self.size),
             size(self.reserved),
             size(self.used),

@@ -63,7 +63,7 @@ impl GraphMemory {
             if site.is_capturing() || Arc::strong_count(&self.0) > 1 {
                 return Err(Misuse::Capturing("release a graph's memory").into());
             }
-            self.0.release(site.stamp()?);
+            self.0.release(site.stamp_free()?);
             Ok(())
         })
     }
@@ -72,7 +72,7 @@ impl GraphMemory {
 impl Holder {
     fn release(&self, after: Fence) {
         let timelines = self.device.timelines();
-        timelines.get(after.slot).fence_early(after.epoch);
+        timelines.fence_early(after);
         timelines.release(&self.graph, Some(after));
         self.device.link().reports.deliver();
     }

@@ -32,6 +32,8 @@ pub(crate) struct Link {
     pub ordinal: usize,
     /// Announced captures in progress. While there is one, no late fence is recorded.
     pub announced: AtomicUsize,
+    /// Streams in captures that nobody announced, until those are seen to have ended.
+    pub unannounced: AtomicUsize,
     /// Calls in progress that would end a capture.
     pub calm_calls: AtomicUsize,
     pub reports: Arc<Reports>,
@@ -41,8 +43,8 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(driver: Arc<dyn Driver>, ordinal: usize, reports: Arc<Reports>) -> Self {
         let process = Process::current();
-        let (announced, calm_calls) = Default::default();
-        Self { driver, ordinal, announced, calm_calls, reports, process }
+        let (announced, unannounced, calm_calls) = Default::default();
+        Self { driver, ordinal, announced, unannounced, calm_calls, reports, process }
     }
 
     /// The driver, for one counted call.

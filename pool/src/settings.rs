@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytesize::ByteSize;
 
@@ -10,8 +11,9 @@ use crate::sync::OnceLock;
 use crate::{Error, Result};
 
 const VARIABLE: &str = "STREAMPOOL";
-const NAMES: &str = "alignment, backing, check, headroom, initial_size, late_fences, limit, \
-                     passthrough, pending_budget, record, release_threshold, shareable, slack and strict";
+const NAMES: &str = "alignment, backing, check, device_events, headroom, initial_size, late_fences, \
+                     limit, passthrough, pending_budget, record, release_threshold, shareable, slack, \
+                     strict and undeclared_uses";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,6 +61,8 @@ pub(crate) struct Settings {
     pub backing: Option<Backing>,
     pub slack: Option<Option<f64>>,
     pub late_fences: Option<bool>,
+    pub undeclared_uses: Option<bool>,
+    pub device_events: Option<bool>,
     pub strict: Option<bool>,
     pub shareable: Option<bool>,
     pub check: Option<bool>,
@@ -112,6 +116,8 @@ impl Settings {
                 self.slack = Some(Some(fraction));
             }
             "late_fences" => self.late_fences = switch()?,
+            "undeclared_uses" => self.undeclared_uses = switch()?,
+            "device_events" => self.device_events = switch()?,
             "shareable" => self.shareable = switch()?,
             "strict" => self.strict = switch()?,
             "check" => self.check = switch()?,
@@ -135,6 +141,8 @@ impl Settings {
             backing: self.backing.or(defaults.backing),
             slack: self.slack.or(defaults.slack),
             late_fences: self.late_fences.or(defaults.late_fences),
+            undeclared_uses: self.undeclared_uses.or(defaults.undeclared_uses),
+            device_events: self.device_events.or(defaults.device_events),
             strict: self.strict.or(defaults.strict),
             shareable: self.shareable.or(defaults.shareable),
             check: self.check.or(defaults.check),
@@ -165,11 +173,39 @@ impl Settings {
     }
 }
 
+/// The variable as it was when the first queue was met. All queues must go by the same rules.
+#[inline]
+fn for_queues() -> Result<&'static Settings> {
+    static SETTINGS: OnceLock<Result<Settings>> = OnceLock::new();
+    SETTINGS.get_or_init(Settings::from_environment).as_ref().map_err(Error::clone)
+}
+
 /// Whether queues are fenced late unless their options say otherwise.
 pub(crate) fn late_fences_allowed() -> Result<bool> {
-    static ALLOWED: OnceLock<Result<bool>> = OnceLock::new();
-    let read = || Ok(Settings::from_environment()?.late_fences.unwrap_or(true));
-    ALLOWED.get_or_init(read).clone()
+    Ok(for_queues()?.late_fences.unwrap_or(true))
+}
+
+/// Whether a queue's frees may have undeclared uses. The variable overrides what was `asked` for.
+#[inline]
+pub(crate) fn has_undeclared_uses(asked: bool) -> Result<bool> {
+    Ok(for_queues()?.undeclared_uses.unwrap_or(asked))
+}
+
+/// Whether the driver's device-wide events are used, where it has them.
+pub(crate) fn device_events_allowed() -> bool {
+    for_queues().is_ok_and(|settings| settings.device_events != Some(false))
+}
+
+static SHARING_PREFERRED: AtomicBool = AtomicBool::new(false);
+
+/// Makes this process's later pools of device memory shareable, where their back end can share and
+/// their settings do not say.
+pub fn prefer_sharing() {
+    SHARING_PREFERRED.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn is_sharing_preferred() -> bool {
+    SHARING_PREFERRED.load(Ordering::Relaxed)
 }
 
 /// Whether warnings are errors on platforms that have not been told.
@@ -208,6 +244,7 @@ mod tests {
             ("slack=-0.1", "slack"),
             ("alignment=100", "alignment"),
             ("late_fences=maybe", "late_fences"),
+            ("undeclared_uses=some", "undeclared_uses"),
             ("strict=1", "strict"),
             ("check=yes", "check"),
             ("record=", "record"),

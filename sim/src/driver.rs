@@ -213,6 +213,10 @@ unsafe impl Driver for SimDriver {
         Ok(true)
     }
 
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
     unsafe fn gate(&self, queue: RawQueue) -> DriverResult<GateOpener> {
         self.close_gate(queue)
     }

@@ -214,3 +214,35 @@ fn no_failed_driver_call_lets_poison_reach_the_next_owner() {
         sim.check().unwrap();
     }
 }
+
+#[test]
+fn poison_and_the_next_guard_wait_for_undeclared_uses_and_an_overrun_is_still_found() {
+    for device_events in [true, false] {
+        let rig = Rig::stalled(Sim::builder().device_events(device_events), "check=true");
+        let options = streampool::QueueOptions::new().undeclared_uses(true);
+        let (owner, [reader]) = (rig.device.create_queue_with(options).unwrap(), rig.queues());
+        let (mut block, copy) =
+            (rig.pool.alloc(&owner, 1000).unwrap(), rig.pool.alloc(&reader, 1000).unwrap());
+        let ptr = block.ptr();
+        block.fill(7).unwrap();
+        // SAFETY: the guard is there.
+        unsafe { owner.fill(ptr.offset(1000), 1, 1).unwrap() };
+        owner.synchronize().unwrap();
+        let hold = rig.sim().hold(&reader);
+        // SAFETY: the owner's rule covers this read.
+        unsafe { reader.copy(copy.ptr(), ptr, 1000).unwrap() };
+        drop(block);
+        // Its guard would lie inside the freed block.
+        let next = rig.pool.alloc(&owner, 900).unwrap();
+        owner.synchronize().unwrap();
+        drop(hold);
+
+        let mut read = [0; 1000];
+        copy.read(0, &mut read).unwrap();
+        assert_eq!(read, [7; 1000]);
+        rig.device.synchronize().unwrap();
+        assert_eq!(rig.overruns(), [(ptr, 1000, 1000)]);
+        drop((next, copy, owner, reader));
+        rig.finish();
+    }
+}

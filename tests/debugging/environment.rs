@@ -1,9 +1,10 @@
-//! Which pools the `STREAMPOOL` variable applies to.
+//! Which pools and queues the `STREAMPOOL` variable applies to.
 
-use streampool::sim::Sim;
-use streampool::{MemoryKind, Pool};
+use streampool::internal::{DeviceInternals, Guest};
+use streampool::sim::{Call, Sim};
+use streampool::{MemoryKind, On, Pool, QueueOptions};
 
-use crate::apart;
+use crate::{Rig, apart};
 
 #[test]
 fn the_variable_limits_device_memory_alone_and_a_builder_overrides_it() {
@@ -16,4 +17,53 @@ fn the_variable_limits_device_memory_alone_and_a_builder_overrides_it() {
         assert_eq!(Pool::builder(&device).limit(4 << 20).build().unwrap().limit(), Some(4 << 20));
     };
     apart("limit=8MiB", body).inspect(|ended| assert_eq!(ended.said(), ""));
+}
+
+/// For a plain queue, one that asked, the legacy one, a bare stream and a guest's: whether another
+/// queue is kept from its free while an unrelated one is busy.
+fn kept_from_others(rig: &Rig) -> [bool; 5] {
+    let ([plain, busy, other], device) = (rig.queues(), &rig.device);
+    let asked = device.create_queue_with(QueueOptions::new().undeclared_uses(true)).unwrap();
+    let (legacy, stream) = (device.default_queue().unwrap(), rig.sim().create_stream(0));
+    // SAFETY: the stream outlives both.
+    let (bare, guest) =
+        unsafe { (On::bare(device, stream), device.guest_stream(stream, Guest::CuPy)) };
+    [On::queue(&plain), On::queue(&asked), On::queue(&legacy), bare, guest].map(|on| {
+        let (pool, _hold) = (Pool::builder(device).build().unwrap(), rig.sim().hold(&busy));
+        let ptr = pool.alloc_raw(on, 32 << 20).unwrap();
+        // SAFETY: no work touches it.
+        unsafe { pool.free_raw(on, ptr).unwrap() };
+        pool.alloc_raw(&other, 32 << 20).unwrap() != ptr
+    })
+}
+
+fn expect_kept(settings: &str, expected: [bool; 5]) {
+    let body = || {
+        let sim = Sim::new();
+        let rig = Rig::on(sim.platform(), Some(sim), "");
+        assert_eq!(kept_from_others(&rig), expected);
+        let has_events = expected.contains(&true) && !settings.contains("device_events");
+        assert_eq!(rig.sim().calls(Call::RecordDevice) > 0, has_events);
+    };
+    apart(settings, body).inspect(|ended| assert_eq!(ended.said(), ""));
+}
+
+#[test]
+fn by_default_undeclared_uses_are_for_guests_and_queues_that_ask() {
+    expect_kept("", [false, true, false, false, true]);
+}
+
+#[test]
+fn the_variable_gives_undeclared_uses_to_every_queue() {
+    expect_kept("undeclared_uses=true", [true; 5]);
+}
+
+#[test]
+fn the_variable_takes_undeclared_uses_from_every_queue() {
+    expect_kept("undeclared_uses=false", [false; 5]);
+}
+
+#[test]
+fn a_thread_can_stand_in_for_the_drivers_device_wide_events() {
+    expect_kept("undeclared_uses=true,device_events=false", [true; 5]);
 }

@@ -103,6 +103,11 @@ unsafe impl Provider for CudaProvider {
         Ok(MemoryInfo::new(free, total))
     }
 
+    /// That of `cuMemAlloc`, on which programs count for textures.
+    fn alignment(&self) -> usize {
+        512
+    }
+
     fn free_waits(&self) -> bool {
         true
     }

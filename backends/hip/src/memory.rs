@@ -101,6 +101,11 @@ unsafe impl Provider for Memory {
         Ok(MemoryInfo::new(free, total))
     }
 
+    /// Programs that were written for CUDA count on it, and PyTorch and CuPy give it here too.
+    fn alignment(&self) -> usize {
+        512
+    }
+
     fn free_waits(&self) -> bool {
         true
     }

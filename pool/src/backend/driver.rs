@@ -209,6 +209,12 @@ pub unsafe trait Driver: Any + Send + Sync {
         Ok(false)
     }
 
+    /// Whether runs must repeat exactly, as on a simulator. The pool then starts no thread to look
+    /// out for work that has finished.
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
     /// Holds back all later work on `queue`, which is not capturing, until the result is called.
     /// Where that is unsupported, opening a block that is still being written blocks the host.
     unsafe fn gate(&self, _queue: RawQueue) -> DriverResult<GateOpener> {

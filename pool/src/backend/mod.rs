@@ -17,5 +17,6 @@ pub use driver::{
 };
 pub use error::{DriverError, DriverErrorKind, DriverResult};
 pub use optional::{Captures, ForeignBlock, Hints, Lack, Natives};
+pub(crate) use provider::DEFAULT_ALIGNMENT;
 pub use provider::{MemoryInfo, MemorySpec, Pages, Provider, RawPage};
 pub use sharing::{Extent, GateOpener, Parcel, Sharing};

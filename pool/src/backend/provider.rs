@@ -5,6 +5,8 @@ use std::any::Any;
 use super::{DriverError, DriverResult, Sharing};
 use crate::{DevicePtr, MemoryKind};
 
+pub(crate) const DEFAULT_ALIGNMENT: usize = 256;
+
 /// A piece of physical memory, which has no address until it is mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
@@ -70,6 +72,12 @@ pub unsafe trait Provider: Any + Send + Sync {
     /// Whether [`free`](Self::free) waits for unrelated work, as `cuMemFree` does.
     fn free_waits(&self) -> bool {
         false
+    }
+
+    /// The alignment that programs expect of the vendor's own allocations, and so a pool's default.
+    /// It is a power of two from 16 B to 2 MiB.
+    fn alignment(&self) -> usize {
+        DEFAULT_ALIGNMENT
     }
 
     /// The largest slab or page that the driver allows.

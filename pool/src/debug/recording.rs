@@ -138,7 +138,7 @@ impl Recording {
 
     /// The stream of a call on `site`, or of a free of an idle block.
     pub fn stream_at(&mut self, site: Option<&Site>) -> Stream {
-        site.map_or(Stream::Idle, |site| self.stream(site.timeline, site.raw.map(|raw| raw.0)))
+        site.map_or(Stream::Idle, |site| self.stream(site.home(), site.raw.map(|raw| raw.0)))
     }
 
     pub fn stream(&mut self, timeline: &Timeline, handle: Option<usize>) -> Stream {

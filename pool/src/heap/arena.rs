@@ -10,10 +10,19 @@ use super::{NodeId, Ranges, State, Zone};
 use crate::backend::RawQueue;
 use crate::order::{Fence, Fences, Slot};
 use crate::pool::SMALL;
+use crate::sync::{Arc, AtomicUsize, Ordering};
 use crate::{Device, DevicePtr, Misuse, On, Request, Result};
 
 /// Blocks below this share a slab, so that a run of growing requests can reuse the earlier ones.
 const LEAST_LARGE_SLAB: usize = 16 << 20;
+
+/// The slabs that arenas have from one pool, so that its figures do not call them all live.
+#[derive(Default)]
+pub(crate) struct ArenaBytes {
+    pub held: AtomicUsize,
+    /// The part in blocks.
+    pub used: AtomicUsize,
+}
 
 /// Divides slabs that its owner supplies, as a private pool of PyTorch's does.
 ///
@@ -24,6 +33,7 @@ pub struct Arena {
     device: Device,
     /// Each block is a whole slab.
     undivided: bool,
+    bytes: Arc<ArenaBytes>,
     ranges: Ranges,
     /// Each stream's shelf. These slots are the arena's own, and name no timeline.
     shelves: HashMap<RawQueue, Slot>,
@@ -44,8 +54,17 @@ fn on_shelf(slot: Slot) -> State {
 impl Arena {
     /// An arena with no slabs. If `undivided`, each block is a whole slab.
     pub fn new(device: &Device, undivided: bool) -> Self {
+        Self::counted(device, undivided, Arc::default())
+    }
+
+    pub(crate) fn counted(device: &Device, undivided: bool, bytes: Arc<ArenaBytes>) -> Self {
         let (ranges, shelves, slabs, blocks) = Default::default();
-        Self { device: device.clone(), undivided, ranges, shelves, slabs, blocks }
+        Self { device: device.clone(), undivided, bytes, ranges, shelves, slabs, blocks }
+    }
+
+    fn enter(&mut self, first: NodeId, block: Range<usize>, uses: Fences) {
+        self.bytes.used.fetch_add(block.len(), Ordering::Relaxed);
+        self.blocks.insert(block.start, (self.ranges.carve(first, block).node, uses));
     }
 
     /// A block of at least `size` bytes for work on `stream`, if a slab has room.
@@ -62,8 +81,7 @@ impl Arena {
         Ok(best.map(|id| {
             let (addr, end) = (self.ranges[id].addr, self.ranges[id].end());
             let block = addr..if self.undivided { end } else { addr + size };
-            self.blocks
-                .insert(addr, (self.ranges.carve(id, block.clone()).node, Fences::default()));
+            self.enter(id, block.clone(), Fences::default());
             block
         }))
     }
@@ -79,6 +97,7 @@ impl Arena {
         let next = Slot(self.shelves.len() as u32);
         let slot = *self.shelves.entry(stream).or_insert(next);
         self.slabs.insert(slab.start, slot);
+        self.bytes.held.fetch_add(slab.len(), Ordering::Relaxed);
         self.ranges.add_region(slab, zone_for(request), on_shelf(slot));
     }
 
@@ -91,6 +110,7 @@ impl Arena {
         self.ranges.put(whole, State::Clean);
         self.ranges.remove_region(base);
         self.slabs.remove(&base);
+        self.bytes.held.fetch_sub(end - base, Ordering::Relaxed);
         Some(base..end)
     }
 
@@ -109,7 +129,7 @@ impl Arena {
                 uses.extend(self.ranges.fences(id));
             }
         }
-        self.blocks.insert(block.start, (self.ranges.carve(first, block).node, uses));
+        self.enter(first, block, uses);
         Ok(())
     }
 
@@ -132,6 +152,7 @@ impl Arena {
     /// Frees a block, after the work already on its slab's stream and after its declared uses.
     pub fn free(&mut self, ptr: DevicePtr) -> Result<()> {
         let (node, uses) = self.blocks.remove(&ptr.addr()).ok_or(Misuse::DoubleFree(ptr))?;
+        self.bytes.used.fetch_sub(self.ranges[node].size, Ordering::Relaxed);
         match uses.as_slice() {
             [] => self.shelve(node),
             _ => self.ranges.park(node, uses),

@@ -107,7 +107,12 @@ impl Heap {
             return Ok(true);
         }
         let timelines = self.timelines.clone();
-        let reach = Reach { view: &timelines.completed_view(), waits: false, thorough: false };
+        let reach = Reach {
+            view: &timelines.completed_view(),
+            waits: false,
+            thorough: false,
+            spares_clean: false,
+        };
         let wanted = Wanted { size, align: unit, zone: Zone::Large };
         self.tuning.initial = size;
         // A slab cannot lend pages to small blocks, so they lie in it too.

@@ -57,7 +57,9 @@ impl Heap {
         let slabs = self.slabs();
         let padding = slabs.padding(align).max(align.saturating_sub(SMALL_SLAB_ALIGNMENT));
         let (provider, real) = (slabs.provider.clone(), size + padding);
-        self.lone(&*provider, real.next_multiple_of(unit), |heap| {
+        // A slab that starts between two units is counted up to a later one.
+        let most = real.next_multiple_of(unit) + unit.saturating_sub(SMALL_SLAB_ALIGNMENT);
+        self.lone(&*provider, most, |heap| {
             count_call();
             let base = provider.alloc(real)?.addr();
             heap.slabs().real_sizes.insert(base, real);

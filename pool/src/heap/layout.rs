@@ -5,6 +5,11 @@ use std::ops::Range;
 use super::{Heap, State, Zone};
 
 impl Heap {
+    /// How many free ranges there are.
+    pub fn free_ranges(&self) -> usize {
+        Zone::ALL.into_iter().map(|zone| self.ranges.free_from(zone, 0).count()).sum()
+    }
+
     /// Each run of addresses with memory behind it, in order, and whether it is for small blocks.
     pub fn segments(&self) -> Vec<(Range<usize>, bool)> {
         let mut segments = Vec::new();

@@ -23,6 +23,7 @@ mod tuning;
 mod validate;
 
 pub use arena::Arena;
+pub(crate) use arena::ArenaBytes;
 pub(crate) use budget::Budget;
 pub(crate) use growth::{Effort, Supplied};
 pub(crate) use loans::Loan;

@@ -88,18 +88,31 @@ impl Index<NodeId> for Ranges {
 
 impl Ranges {
     /// Takes the best fit among `slot`'s own and the clean ranges. Says if it was its own.
+    ///
+    /// With `own_first`, clean ranges serve only what its own could not, even taken together.
     #[inline(always)]
-    pub fn take(&mut self, zone: Zone, size: usize, slot: Slot) -> Option<(NodeId, bool)> {
+    pub fn take(
+        &mut self,
+        zone: Zone,
+        size: usize,
+        slot: Slot,
+        own_first: bool,
+    ) -> Option<(NodeId, bool)> {
         let own = match self.shelf(slot) {
             Some(shelf) => shelf.bins[zone as usize].best_fit(&self.nodes, size),
             None => None,
         };
         let id = match (own, self.clean[zone as usize].best_fit(&self.nodes, size)) {
+            _ if own_first && self.shelf(slot).is_some_and(|shelf| shelf.bytes >= size) => own?.0,
             (Some(own), Some(clean)) if clean.1 < own.1 => clean.0,
             (Some(own), _) => own.0,
             (None, clean) => clean?.0,
         };
-        let id = if self.would_spoil(id, size) { self.rather_than_island(size, slot) } else { id };
+        let id = if self.would_spoil(id, size) && !own_first {
+            self.rather_than_island(size, slot)
+        } else {
+            id
+        };
 
         let Self { nodes, clean, shelves, handed_out, .. } = self;
         let was_own = !matches!(nodes[id].state, State::Clean);

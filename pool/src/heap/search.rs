@@ -26,8 +26,10 @@ pub(crate) struct Reach<'a> {
     pub view: &'a View<'a>,
     /// Also those that the queue would have to wait for.
     pub waits: bool,
-    /// Look at every range, however small.
+    /// Memory has run out, so look at every range, however small, and wait even for the device.
     pub thorough: bool,
+    /// Prefer ranges that are still pending for everyone else.
+    pub spares_clean: bool,
 }
 
 /// Part of a stretch of addresses, and what each of its bytes costs to use.
@@ -39,15 +41,19 @@ pub(super) struct Piece {
 }
 
 impl Ranges {
-    /// How much waiting a range needs, or `None` if it is out of reach.
+    /// What a range costs to use, mostly in waiting, or `None` if it is out of reach.
     pub(super) fn price(&self, id: NodeId, reach: Reach) -> Option<u64> {
         if !self[id].is_free() {
             return None;
         }
+        if self[id].state == State::Clean {
+            return Some(reach.spares_clean.into());
+        }
         let mut pending = self.fences(id).filter(|&fence| !reach.view.is_after(fence));
         pending.try_fold(0, |price: u64, fence| {
-            let distance = reach.waits.then(|| reach.view.distance(fence)).flatten()?;
-            Some(price.max(distance.clamp(1, 1 << 16)))
+            let distance =
+                reach.waits.then(|| reach.view.distance(fence, reach.thorough)).flatten()?;
+            Some(price.max(distance.clamp(1, 1 << 16) + u64::from(reach.spares_clean)))
         })
     }
 

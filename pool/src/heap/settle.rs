@@ -26,7 +26,8 @@ impl Heap {
             self.give_back_contended(node, timeline, fence, self.tuning.epoch_bytes());
         } else {
             // Clean memory that a quiet queue takes in is one event away for the others.
-            self.ranges.shelve(node, fence, completed, !timeline.is_graph());
+            let greedy = !timeline.is_graph() && !self.tuning.spares_clean(timeline);
+            self.ranges.shelve(node, fence, completed, greedy);
         }
     }
 
@@ -34,7 +35,8 @@ impl Heap {
     pub fn give_back_consumed(&mut self, node: NodeId, timeline: &Timeline, producer: Slot) {
         let fence = timeline.open();
         if !timeline.is_contended() {
-            return self.ranges.shelve(node, fence, timeline.completed(), true);
+            let greedy = !self.tuning.spares_clean(timeline);
+            return self.ranges.shelve(node, fence, timeline.completed(), greedy);
         }
         let held = |slot| self.ranges.shelf(slot).map_or(0, |shelf| shelf.bytes);
         let batch =
@@ -57,8 +59,9 @@ impl Heap {
         if shelf.unsealed_bytes >= Tuning::eased(bytes, shelf.unasked) {
             shelf.unasked = shelf.unasked.saturating_add(1);
             (shelf.unsealed_bytes, shelf.sealed) = (0, shelf.newest);
+            let newest = timeline.fence(shelf.newest);
             // Counted here, so that the far more common frees need not be metered.
-            self.counts.driver_calls += counting_calls(|| timeline.fence_early(shelf.newest)).1;
+            self.counts.driver_calls += counting_calls(|| self.timelines.fence_early(newest)).1;
         }
     }
 
@@ -183,7 +186,7 @@ impl Heap {
             }
         }
         ranges.seams[zone as usize] = seams;
-        if timeline.is_contended() {
+        if timeline.is_contended() || self.tuning.spares_clean(timeline) {
             return;
         }
         for id in own {
@@ -200,7 +203,10 @@ impl Heap {
     /// Free bytes that `view` could have only by waiting for another queue.
     pub fn behind_waits(&self, view: &View) -> usize {
         let needs_wait = |fence: Fence| !view.is_after(fence);
-        let can_wait = |fence: Fence| !self.timelines.get(fence.slot).is_graph();
+        let can_wait = |fence: Fence| {
+            let timeline = self.timelines.get(fence.slot);
+            !(timeline.is_graph() || timeline.is_owner() && needs_wait(fence))
+        };
         let shelved = (self.ranges.stocked())
             .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf))
             .filter(|&(fence, _)| needs_wait(fence) && can_wait(fence))

@@ -4,6 +4,8 @@
 //! time. A pool starts *tight*, which suits workloads that repeat. If it keeps moving pages it
 //! becomes *wide*, with more slack and larger pages.
 
+use crate::order::{Slot, Timeline};
+
 const MIB: usize = 1 << 20;
 
 /// The slack of a tight pool and of a wide one, as parts of the peak of live bytes.
@@ -54,6 +56,9 @@ pub(crate) struct Tuning {
     pub peak_live: usize,
     /// What the pool started with, and keeps without regard to slack.
     pub initial: usize,
+    /// The first timeline that missed since the last trim, and whether another has.
+    first_user: Option<Slot>,
+    shared: bool,
 }
 
 impl Tuning {
@@ -115,6 +120,19 @@ impl Tuning {
             (self.eased_at, self.debt) = (self.peak_live, self.debt.min(self.debt * 0.75));
         }
         self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
+    }
+
+    pub fn note_miss(&mut self, user: Slot) {
+        self.shared |= *self.first_user.get_or_insert(user) != user;
+    }
+
+    /// Whether a timeline should use up its own free memory before it takes any that is clean.
+    ///
+    /// Nobody waits for an owner's frees, so whatever it touches is lost to the others for as long
+    /// as the device is busy. They would grow, and it would take that memory in its turn.
+    #[inline]
+    pub fn spares_clean(&self, timeline: &Timeline) -> bool {
+        self.shared && timeline.is_owner()
     }
 
     /// Starts afresh from `live` bytes, as after a trim.

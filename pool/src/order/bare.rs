@@ -4,12 +4,12 @@ use std::cell::RefCell;
 
 use hashbrown::HashMap;
 
-use super::{Fence, Slot, Source, Timeline, Timelines};
+use super::{Fence, Guest, Slot, Source, Timeline, Timelines};
 use crate::Result;
 use crate::backend::{DriverResult, Identity, RawQueue};
 use crate::link::Link;
-use crate::settings::late_fences_allowed;
-use crate::sync::{Arc, Lock};
+use crate::settings::{has_undeclared_uses, late_fences_allowed};
+use crate::sync::{Arc, Lock, Ordering};
 
 /// Streams that a device remembers before it lets go of those not in use.
 const MOST_STREAMS: usize = 256;
@@ -21,37 +21,55 @@ const MOST_FAMILIAR: usize = 8;
 pub(crate) struct Tenancy {
     id: u64,
     pub slot: Slot,
+    /// The owner of its frees, if they may have undeclared uses.
+    pub owner: Option<Slot>,
 }
 
 struct Familiar {
     raw: RawQueue,
+    guest: Option<Guest>,
     device: Arc<()>,
     tenancy: Arc<Tenancy>,
+}
+
+impl Familiar {
+    #[inline]
+    fn is(&self, device: &Arc<()>, raw: RawQueue, guest: Option<Guest>) -> bool {
+        self.raw == raw && self.guest == guest && Arc::ptr_eq(&self.device, device)
+    }
 }
 
 thread_local! {
     static FAMILIAR: RefCell<Vec<Familiar>> = const { RefCell::new(Vec::new()) };
 }
 
+/// A stream's id and its guest, since two libraries on one stream are two owners.
+type Key = (u64, Option<Guest>);
+
 #[derive(Default)]
 pub(super) struct BareStreams {
     /// Tells this device from all others, for as long as any thread remembers it.
     identity: Arc<()>,
-    streams: Lock<HashMap<u64, Arc<Tenancy>>>,
+    streams: Lock<HashMap<Key, Arc<Tenancy>>>,
 }
 
 impl Timelines {
-    /// The timeline of the live stream `raw`, if this thread has met it and it is not capturing.
-    /// It stays that stream's until the thread next resolves a bare stream.
+    /// The [home](super::Site::home) of `guest` on the live stream `raw`, if this thread has met
+    /// them and the stream is not capturing. It stays that stream's until the thread next resolves a bare stream.
     ///
     /// Success has made [`Timelines::FAMILIAR_CALLS`] driver calls, which the caller counts. After
     /// a failed call, the general path asks again and returns the error.
     #[inline]
-    pub fn familiar(&self, link: &Link, raw: RawQueue) -> Option<&Timeline> {
+    pub fn familiar(&self, link: &Link, raw: RawQueue, guest: Option<Guest>) -> Option<&Timeline> {
+        // The general path looks out for the end of an unannounced capture.
+        if link.unannounced.load(Ordering::Relaxed) != 0 {
+            return None;
+        }
         let identity = &self.devices[link.ordinal].bare.identity;
         let find = |known: &RefCell<Vec<Familiar>>| {
-            let is_it = |f: &&Familiar| f.raw == raw && Arc::ptr_eq(&f.device, identity);
-            known.borrow().iter().find(is_it).map(|f| (f.tenancy.id, f.tenancy.slot))
+            let known = known.borrow();
+            let tenancy = &known.iter().find(|f| f.is(identity, raw, guest))?.tenancy;
+            Some((tenancy.id, tenancy.owner.unwrap_or(tenancy.slot)))
         };
         let (id, slot) = FAMILIAR.try_with(find).ok()??;
         // SAFETY: the caller holds the stream alive.
@@ -64,11 +82,24 @@ impl Timelines {
 
     pub const FAMILIAR_CALLS: u64 = 2;
 
-    /// The slot of the live stream `raw`, whose id is `id`.
-    pub(super) fn bare(&self, link: &Arc<Link>, raw: RawQueue, id: u64) -> Result<Arc<Tenancy>> {
+    /// The slots of `guest` on the stream with this id, if they are still remembered.
+    pub(super) fn remembered(&self, link: &Link, id: u64, guest: Guest) -> Option<Arc<Tenancy>> {
+        self.devices[link.ordinal].bare.streams.lock().get(&(id, Some(guest))).cloned()
+    }
+
+    /// The slots of `guest` on the live stream `raw`, whose id is `id`.
+    pub(super) fn bare(
+        &self,
+        link: &Arc<Link>,
+        raw: RawQueue,
+        id: u64,
+        guest: Option<Guest>,
+    ) -> Result<Arc<Tenancy>> {
         let bare = &self.devices[link.ordinal].bare;
+        let undeclared = has_undeclared_uses(guest.is_some())?;
+        let key = (id, guest.filter(|_| undeclared));
         let mut streams = bare.streams.lock();
-        let tenancy = match streams.get(&id) {
+        let tenancy = match streams.get(&key) {
             Some(tenancy) => tenancy.clone(),
             None => {
                 let order = link.describe(raw)?.order;
@@ -76,20 +107,22 @@ impl Timelines {
                 if streams.len() >= MOST_STREAMS {
                     for (_, idle) in streams.extract_if(|_, held| Arc::get_mut(held).is_some()) {
                         self.retire(self.get(idle.slot));
+                        idle.owner.inspect(|&owner| self.retire_owner(self.get(owner)));
                     }
                 }
                 let slot = self.acquire(link, Source::Bare, order, exact).slot;
-                streams.entry(id).or_insert(Arc::new(Tenancy { id, slot })).clone()
+                let owner = undeclared.then(|| self.owner_for(link, order).slot);
+                streams.entry(key).or_insert(Arc::new(Tenancy { id, slot, owner })).clone()
             }
         };
         drop(streams);
         // A thread that is exiting has nowhere to remember it, which only costs time.
         _ = FAMILIAR.try_with(|known| {
             let known = &mut *known.borrow_mut();
-            known.retain(|f| f.raw != raw || !Arc::ptr_eq(&f.device, &bare.identity));
+            known.retain(|f| !f.is(&bare.identity, raw, guest));
             known.truncate(MOST_FAMILIAR - 1);
             let (device, tenancy) = (bare.identity.clone(), tenancy.clone());
-            known.insert(0, Familiar { raw, device, tenancy });
+            known.insert(0, Familiar { raw, guest, device, tenancy });
         });
         Ok(tenancy)
     }

@@ -4,8 +4,8 @@ use std::thread::ThreadId;
 
 use hashbrown::HashMap;
 
-use super::{Fence, Slot, Source, Timeline, Timelines};
-use crate::backend::{DefaultQueue, RawQueue};
+use super::{Fence, Guest, Slot, Source, Timeline, Timelines};
+use crate::backend::{DefaultQueue, DriverResult, RawQueue};
 use crate::link::{Link, count_call};
 use crate::sync::{Arc, Lock, Ordering};
 use crate::{Order, Result};
@@ -16,9 +16,25 @@ pub(crate) struct Graph {
     streams: Lock<Vec<GraphStream>>,
 }
 
+/// A capturing stream has no id to ask for. The thread tells per-thread streams apart.
+type StreamKey = (RawQueue, Option<ThreadId>);
+
+fn key_of(link: &Link, raw: RawQueue) -> StreamKey {
+    let per_thread = link.driver.default_queue(DefaultQueue::PerThread) == Some(raw);
+    (raw, per_thread.then(|| std::thread::current().id()))
+}
+
+/// Which of a stream's timelines in a graph: that of its work, or that of one owner's frees. An
+/// owner's has no events, so no other stream of the capture is ever ordered after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Work,
+    Registered(Slot),
+    Bare(Option<Guest>),
+}
+
 struct GraphStream {
-    /// A capturing stream has no id to ask for. The thread tells per-thread streams apart.
-    key: (RawQueue, Option<ThreadId>),
+    key: (StreamKey, Role),
     slot: Slot,
     /// The capture that it was last part of.
     capture: u64,
@@ -44,19 +60,57 @@ pub(super) struct CaptureTable {
     announced: Vec<Announcement>,
     /// Captures that nobody announced, until their graphs are gone.
     unannounced: HashMap<u64, Arc<Graph>>,
+    /// The streams of those that may still be in progress. The link counts them.
+    joined: HashMap<StreamKey, u64>,
+}
+
+impl CaptureTable {
+    /// Notes which unannounced capture a stream is part of, if any.
+    fn note(&mut self, link: &Link, stream: StreamKey, capture: Option<u64>) {
+        if let Some(&earlier) = self.joined.get(&stream).filter(|&&it| Some(it) != capture) {
+            self.joined.retain(|_, capture| *capture != earlier);
+        }
+        self.joined.extend(capture.map(|capture| (stream, capture)));
+        link.unannounced.store(self.joined.len(), Ordering::SeqCst);
+    }
+
+    fn forget(&mut self, link: &Link, gone: u64) -> Option<Arc<Graph>> {
+        self.joined.retain(|_, capture| *capture != gone);
+        link.unannounced.store(self.joined.len(), Ordering::SeqCst);
+        self.unannounced.remove(&gone)
+    }
 }
 
 impl Timelines {
     /// Whether a capture that we have seen can still be in progress. Nobody tells us when an
-    /// unannounced one ends, so it counts until its graph is gone.
+    /// unannounced one ends, so it counts until one of its streams is seen outside it, or its graph
+    /// is gone.
+    #[inline]
     pub fn may_be_capturing(&self, link: &Link) -> bool {
-        let table = self.devices[link.ordinal].captures.lock();
-        !table.announced.is_empty() || !table.unannounced.is_empty()
+        link.is_capturing() || link.unannounced.load(Ordering::SeqCst) != 0
+    }
+
+    /// The capture that the live stream `raw` is part of. Any that it was in before has ended.
+    #[inline]
+    pub fn capture_of(&self, link: &Link, raw: RawQueue) -> DriverResult<Option<u64>> {
+        if link.unannounced.load(Ordering::SeqCst) == 0 {
+            return link.capture_of(raw);
+        }
+        // Locked first, or the stream could join another capture before the answer is noted.
+        let mut table = self.devices[link.ordinal].captures.lock();
+        let capture = link.capture_of(raw)?;
+        let unannounced = capture.filter(|capture| table.unannounced.contains_key(capture));
+        table.note(link, key_of(link, raw), unannounced);
+        Ok(capture)
     }
 
     /// Readies a device for a capture on `origin`, which stays alive until [`Self::end_capture`].
     pub fn announce(&self, link: &Link, origin: RawQueue, graph: Arc<Graph>) {
         let device = &self.devices[link.ordinal];
+        // The capture can then have what was freed before it.
+        if self.close_owners(link) {
+            self.fence_device_late(self.whole(link).open());
+        }
         let mut table = device.captures.lock();
         table.announced.push(Announcement { origin, graph });
         if link.begin_announcement() {
@@ -89,10 +143,10 @@ impl Timelines {
         raw: RawQueue,
         capture: u64,
         order: Order,
+        role: Role,
     ) -> Result<(Arc<Graph>, &Arc<Timeline>)> {
         let graph = self.graph_of(link, raw, capture)?;
-        let per_thread = link.driver.default_queue(DefaultQueue::PerThread) == Some(raw);
-        let key = (raw, per_thread.then(|| std::thread::current().id()));
+        let key = (key_of(link, raw), role);
         let mut streams = graph.streams.lock();
         let index = streams.iter().position(|stream| stream.key == key);
         if let Some(stream) = index.map(|i| &streams[i]).filter(|s| s.capture == capture) {
@@ -133,12 +187,14 @@ impl Timelines {
         }
         let graph = Arc::new(Graph::default());
         table.unannounced.insert(capture, graph.clone());
+        table.note(link, key_of(link, raw), Some(capture));
         drop(table);
 
         let (timelines, ordinal) = (Arc::downgrade(self), link.ordinal);
         let gone = Box::new(move || {
             let Some(timelines) = timelines.upgrade() else { return };
-            let entry = timelines.devices[ordinal].captures.lock().unannounced.remove(&capture);
+            let link = &timelines.get(Slot(ordinal as u32)).link;
+            let entry = timelines.devices[ordinal].captures.lock().forget(link, capture);
             if let Some(graph) = entry {
                 timelines.release(&graph, None);
             }
@@ -147,7 +203,7 @@ impl Timelines {
         count_call();
         // SAFETY: the caller holds the queue alive.
         if let Err(error) = unsafe { driver.on_graph_gone(raw, gone) } {
-            captures.lock().unannounced.remove(&capture);
+            captures.lock().forget(link, capture);
             return Err(error.into());
         }
         Ok(graph)

@@ -1,10 +1,11 @@
-//! Fences on all work of a device, for frees that name no queue.
+//! Fences on all work of a device, for frees that name no queue or have undeclared uses.
 
 use std::thread::JoinHandle;
 
 use super::{Fence, Source, Timeline, Timelines};
 use crate::backend::{DriverError, DriverErrorKind, DriverResult};
 use crate::link::Link;
+use crate::settings::device_events_allowed;
 use crate::sync::{Arc, AtomicBool, Lock, Ordering, wait_until};
 use crate::{Misuse, Result};
 
@@ -70,8 +71,8 @@ impl Timelines {
 
     /// A fence for all work now on the device.
     ///
-    /// It is never recorded late, since a device-wide event ends any capture in error. During an
-    /// announced capture it stays open until that ends.
+    /// A device-wide event ends any capture in error, so during an announced capture the fence
+    /// stays open until that ends.
     pub fn fence_device(&self, link: &Link) -> DriverResult<Fence> {
         let whole = self.whole(link);
         let sweeper = &self.devices[link.ordinal].sweeper;
@@ -81,7 +82,8 @@ impl Timelines {
             return Ok(whole.open());
         }
         // SAFETY: the marks own the event.
-        let record = |event| unsafe { link.call().record_device(event) };
+        let record =
+            |event| Ok(device_events_allowed() && unsafe { link.call().record_device(event) }?);
         match whole.close_with(&mut state, true, record)? {
             Some(fence) => {
                 sweeper.wanted.store(false, Ordering::SeqCst);
@@ -89,6 +91,15 @@ impl Timelines {
             }
             None => sweeper.request(whole).map(|()| whole.closed()),
         }
+    }
+
+    /// Gives a device-wide `fence` an event that stays put, unless a capture may be in progress.
+    pub(super) fn fence_device_late(&self, fence: Fence) {
+        let whole = self.get(fence.slot);
+        if !self.has_event(fence) && !self.may_be_capturing(&whole.link) {
+            whole.link.note(self.fence_device(&whole.link));
+        }
+        whole.state.lock().marks.seal();
     }
 
     /// A fence for all work now on the device, left open because a capture is in progress.
@@ -111,11 +122,13 @@ impl Timelines {
         }
     }
 
-    /// Blocks until the device is idle, which completes every fence but those of graphs.
+    /// Blocks until the device is idle, which completes every fence but those of graphs, and of
+    /// owners whose memory a busy peer can reach.
     pub fn synchronize(&self, link: &Link) -> Result<()> {
         let calm = link.calm().ok_or(Misuse::Capturing("synchronise the device"))?;
+        self.close_owners(link);
         let ending = |timeline: &Timeline| match timeline.state.lock().source {
-            Source::Graph | Source::Follows(_) => None,
+            Source::Graph | Source::Follows(_) | Source::Owner => None,
             Source::Retired | Source::Bare => Some(timeline.closed()),
             _ => Some(timeline.fence(timeline.advance())),
         };
@@ -124,6 +137,10 @@ impl Timelines {
         drop(calm);
         for fence in fences {
             self.get(fence.slot).complete(fence.epoch);
+        }
+        // Those of other devices too, of which this one may be a peer.
+        for owner in self.all().filter(|timeline| timeline.is_owner()) {
+            self.settle_owner(owner, |leader| self.is_complete(leader));
         }
         for timeline in self.on_device(link).filter(|timeline| timeline.is_graph()) {
             self.poll(timeline.closed(), false);

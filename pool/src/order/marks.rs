@@ -129,10 +129,15 @@ impl Marks {
 
     /// Drops every second mark. Their fences then finish with the next one.
     pub fn thin(&mut self) {
-        let mut from_end = self.marks.len();
-        self.marks.retain(|_| {
-            from_end -= 1;
-            from_end.is_multiple_of(2)
-        });
+        thin_out(&mut self.marks);
     }
+}
+
+/// Drops every second entry, and keeps the last.
+pub(super) fn thin_out<T>(entries: &mut VecDeque<T>) {
+    let mut from_end = entries.len();
+    entries.retain(|_| {
+        from_end -= 1;
+        from_end.is_multiple_of(2)
+    });
 }

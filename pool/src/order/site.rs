@@ -1,9 +1,11 @@
 //! Where one call is ordered: its queue, resolved to a timeline.
 
 use super::bare::Tenancy;
-use super::{Fence, Fences, Graph, Signal, Source, Timeline, Timelines};
-use crate::backend::{DefaultQueue, DriverResult, Identity, RawQueue};
+use super::capture::Role;
+use super::{Fence, Fences, Graph, Guest, Signal, Source, Timeline, Timelines, View};
+use crate::backend::{DefaultQueue, DriverResult, Fencing, Identity, RawQueue};
 use crate::link::Link;
+use crate::settings::has_undeclared_uses;
 use crate::sync::Arc;
 use crate::{Order, Result};
 
@@ -12,6 +14,8 @@ pub(crate) struct Site<'a> {
     timelines: &'a Arc<Timelines>,
     /// The device-wide timeline stands in where there is no queue, or it cannot be told apart.
     pub timeline: &'a Timeline,
+    /// The [owner](super::owners) of its frees, if they may have undeclared uses.
+    pub owner: Option<&'a Timeline>,
     pub raw: Option<RawQueue>,
     kind: Kind<'a>,
 }
@@ -27,6 +31,10 @@ enum Kind<'a> {
     /// A bare stream with no id: each of its fences gets a timeline of its own.
     Anonymous,
     NoQueue,
+    /// A bare stream that may be gone, so that only its owner is known.
+    Absent {
+        _hold: Option<Arc<Tenancy>>,
+    },
     Capturing {
         graph: Arc<Graph>,
         /// The timeline of the stream's work from before the capture, if it is registered.
@@ -46,55 +54,103 @@ impl<'a> Site<'a> {
     /// A registered queue that is known not to be capturing, and can be fenced late.
     #[inline]
     pub fn late(timelines: &'a Arc<Timelines>, timeline: &'a Timeline, raw: RawQueue) -> Self {
-        Self { timelines, timeline, raw: Some(raw), kind: Kind::Late }
+        Self { timelines, timeline, owner: None, raw: Some(raw), kind: Kind::Late }
     }
 
     pub fn registered(
         timelines: &'a Arc<Timelines>,
         timeline: &'a Timeline,
+        owner: Option<&'a Timeline>,
         source: Source,
     ) -> Result<Self> {
         let raw = source.queue().expect("a registered queue has a handle");
         let link = &timeline.link;
+        let late = matches!(source, Source::Late(_)) && !link.is_capturing();
         let kind = match source {
             // It cannot be captured itself, and an event on it would end others' captures.
             Source::Barrier(_) => Kind::Late,
-            Source::Late(_) if !link.is_capturing() => Kind::Late,
-            _ => match link.capture_of(raw)? {
+            // Guests' streams get captured with no announcement, and a miss may fence the device.
+            _ if late && owner.is_none() => Kind::Late,
+            _ => match timelines.capture_of(link, raw)? {
                 Some(capture) => {
-                    return Self::capturing(timelines, link, raw, capture, Some(timeline));
+                    let role = owner.map(|owner| Role::Registered(owner.slot));
+                    return Self::capturing(timelines, link, raw, capture, Some(timeline), role);
                 }
+                None if late => Kind::Late,
                 None => Kind::Eager,
             },
         };
-        Ok(Self { timelines, timeline, raw: Some(raw), kind })
+        Ok(Self { timelines, timeline, owner, raw: Some(raw), kind })
     }
 
     #[inline]
-    pub fn bare(timelines: &'a Arc<Timelines>, link: &'a Arc<Link>, raw: RawQueue) -> Result<Self> {
-        if let Some(capture) = link.capture_of(raw)? {
-            return Self::capturing(timelines, link, raw, capture, None);
+    pub fn bare(
+        timelines: &'a Arc<Timelines>,
+        link: &'a Arc<Link>,
+        raw: RawQueue,
+        guest: Option<Guest>,
+    ) -> Result<Self> {
+        let undeclared = has_undeclared_uses(guest.is_some())?;
+        if let Some(capture) = timelines.capture_of(link, raw)? {
+            let role = undeclared.then_some(Role::Bare(guest));
+            return Self::capturing(timelines, link, raw, capture, None, role);
         }
         // SAFETY: the caller holds the stream alive, and it is not capturing.
-        let (timeline, kind) = match unsafe { link.call().identify_queue(raw) }? {
+        let (timeline, owner, kind) = match unsafe { link.call().identify_queue(raw) }? {
             Identity::Unique(id) => {
-                let hold = timelines.bare(link, raw, id)?;
-                (timelines.get(hold.slot), Kind::Bare { _hold: hold })
+                let hold = timelines.bare(link, raw, id, guest)?;
+                let owner = hold.owner.map(|owner| timelines.get(owner));
+                (timelines.get(hold.slot), owner, Kind::Bare { _hold: hold })
             }
             Identity::Legacy => {
                 let legacy = link.driver.default_queue(DefaultQueue::Legacy).unwrap_or(raw);
-                (timelines.legacy(link, legacy), Kind::Late)
+                let owner = undeclared.then(|| timelines.owner_by_handle(link, legacy, guest));
+                (timelines.legacy(link, legacy), owner, Kind::Late)
             }
             Identity::Unknown => {
-                link.describe(raw)?;
-                (timelines.whole(link), Kind::Anonymous)
+                let (info, whole) = (link.describe(raw)?, timelines.whole(link));
+                let is_one_stream =
+                    info.order == Order::InOrder && info.fencing != Fencing::PerThread;
+                // Guests' own allocators go by the handle too.
+                let owner = undeclared.then(|| match guest.is_some() && is_one_stream {
+                    true => timelines.owner_by_handle(link, raw, guest),
+                    false => timelines.unowned(link),
+                });
+                (whole, owner, Kind::Anonymous)
             }
         };
-        Ok(Self { timelines, timeline, raw: Some(raw), kind })
+        Ok(Self { timelines, timeline, owner: owner.map(|it| &**it), raw: Some(raw), kind })
     }
 
     pub fn no_queue(timelines: &'a Arc<Timelines>, link: &Link) -> Self {
-        Self { timelines, timeline: timelines.whole(link), raw: None, kind: Kind::NoQueue }
+        let timeline = timelines.whole(link);
+        Self { timelines, timeline, owner: None, raw: None, kind: Kind::NoQueue }
+    }
+
+    /// For a free by `guest` on a bare stream that may be gone, and that had this `identity`.
+    pub fn absent(
+        timelines: &'a Arc<Timelines>,
+        link: &Arc<Link>,
+        identity: Identity,
+        guest: Guest,
+    ) -> Result<Self> {
+        let no_queue = Self::no_queue(timelines, link);
+        if !has_undeclared_uses(true)? {
+            return Ok(no_queue);
+        }
+        let (owner, hold) = match identity {
+            Identity::Unique(id) => {
+                let hold = timelines.remembered(link, id, guest);
+                (hold.as_ref().and_then(|hold| hold.owner).map(|it| timelines.get(it)), hold)
+            }
+            Identity::Legacy => {
+                let legacy = link.driver.default_queue(DefaultQueue::Legacy);
+                (legacy.map(|raw| timelines.owner_by_handle(link, raw, Some(guest))), None)
+            }
+            Identity::Unknown => (None, None),
+        };
+        let owner = owner.unwrap_or_else(|| timelines.unowned(link));
+        Ok(Self { owner: Some(owner), kind: Kind::Absent { _hold: hold }, ..no_queue })
     }
 
     #[cold]
@@ -104,11 +160,26 @@ impl<'a> Site<'a> {
         raw: RawQueue,
         capture: u64,
         outside: Option<&'a Timeline>,
+        owner: Option<Role>,
     ) -> Result<Self> {
         let in_order = outside.is_none_or(Timeline::is_in_order);
         let order = if in_order { Order::InOrder } else { Order::OutOfOrder };
-        let (graph, timeline) = timelines.capturing(link, raw, capture, order)?;
-        Ok(Self { timelines, timeline, raw: Some(raw), kind: Kind::Capturing { graph, outside } })
+        let join = |role| timelines.capturing(link, raw, capture, order, role);
+        let (graph, timeline) = join(Role::Work)?;
+        let owner = owner.map(join).transpose()?.map(|(_, owner)| &**owner);
+        let kind = Kind::Capturing { graph, outside };
+        Ok(Self { timelines, timeline, owner, raw: Some(raw), kind })
+    }
+
+    /// The timeline whose lane and free ranges serve this call's allocations.
+    #[inline]
+    pub fn home(&self) -> &'a Timeline {
+        self.owner.filter(|owner| owner.is_in_order()).unwrap_or(self.timeline)
+    }
+
+    /// What it is ordered after, as of now.
+    pub fn view(&self) -> View<'a> {
+        self.timelines.view(self.timeline, self.home())
     }
 
     #[inline]
@@ -137,10 +208,16 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// [`Self::stamp`], if that takes no driver call and later work here is ordered after it.
+    /// The fence that a free here leaves with.
+    #[inline]
+    pub fn stamp_free(&self) -> DriverResult<Fence> {
+        self.owner.map_or_else(|| self.stamp(), |owner| Ok(owner.open()))
+    }
+
+    /// [`Self::stamp_free`], if that takes no driver call and later work here is ordered after it.
     pub fn late_stamp(&self) -> Option<Fence> {
         let is_late = matches!(self.kind, Kind::Late) && self.timeline.is_in_order();
-        is_late.then(|| self.timeline.open())
+        is_late.then(|| self.home().open())
     }
 
     fn close_anonymous(&self, raw: RawQueue) -> DriverResult<(Arc<Signal>, Fence)> {
@@ -202,22 +279,30 @@ impl<'a> Site<'a> {
         // Order inside a graph says nothing about real queues, nor the other way round.
         let applies = |fence: &Fence| match &self.kind {
             Kind::Capturing { graph, .. } => graph.owns(fence.slot),
-            Kind::Anonymous | Kind::NoQueue => false,
+            Kind::Anonymous | Kind::NoQueue | Kind::Absent { .. } => false,
             _ => !self.timelines.get(fence.slot).is_graph(),
         };
         let fences: Vec<_> = fences.into_iter().filter(applies).collect();
         self.timelines.learn(self.timeline, fences);
     }
 
-    /// Makes this queue wait for `fence`, which has an event unless it is complete.
-    pub fn wait_for(&self, fence: Fence) -> DriverResult<()> {
-        let raw = self.raw.expect("only queues wait");
-        if let Some((signal, closed)) = self.timelines.get(fence.slot).signal(fence.epoch) {
-            // SAFETY: the signal holds the event, and the queue is alive for this call.
-            unsafe { self.link().call().wait(raw, signal.raw) }?;
-            self.learn([closed]);
-        }
-        Ok(())
+    /// Makes this queue wait for `fence`, which has an event unless it is complete. Returns the
+    /// number of events that it waits for.
+    pub fn wait_for(&self, fence: Fence) -> DriverResult<u64> {
+        let (raw, timeline) = (self.raw.expect("only queues wait"), self.timelines.get(fence.slot));
+        let (closed, waits) = match self.timelines.leaders(timeline, fence.epoch) {
+            Some((closed, leaders)) => {
+                (closed, leaders.iter().map(|it| self.wait_for(it)).sum::<DriverResult<_>>()?)
+            }
+            None => {
+                let Some((signal, closed)) = timeline.signal(fence.epoch) else { return Ok(0) };
+                // SAFETY: the signal holds the event, and the queue is alive for this call.
+                unsafe { self.link().call().wait(raw, signal.raw) }?;
+                (closed, 1)
+            }
+        };
+        self.learn([closed]);
+        Ok(waits)
     }
 }
 
@@ -259,7 +344,8 @@ impl Timelines {
         });
         drop(state);
         if let Some((raw, capture)) = capture {
-            fences.add(Site::capturing(self, link, raw, capture, Some(timeline))?.timeline.open());
+            let site = Site::capturing(self, link, raw, capture, Some(timeline), None)?;
+            fences.add(site.timeline.open());
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use crossbeam_utils::CachePadded;
 
 use super::marks::{Marks, Signal};
+use super::owners::Leaders;
 use super::{Fence, Fences, Slot};
 use crate::Order;
 use crate::backend::{DriverResult, RawEvent, RawQueue};
@@ -27,11 +28,13 @@ pub(crate) enum Source {
     Bare,
     /// All work on the device.
     Device,
+    /// An [owner](super::owners) of frees. Its epochs follow the whole device's.
+    Owner,
     /// A stream in a graph. Nothing completes until the graph is released.
     Graph,
     /// A released graph's stream: everything completes with this fence.
     Follows(Fence),
-    /// The owner is gone, and all its epochs are closed.
+    /// Its queue or graph is gone, and all its epochs are closed.
     Retired,
 }
 
@@ -58,6 +61,7 @@ pub(crate) struct Timeline {
     completed: AtomicU64,
     in_order: AtomicBool,
     is_graph: AtomicBool,
+    is_owner: AtomicBool,
     /// Above 0 while other queues want this one's memory and find it still busy.
     contention: AtomicU8,
     pub(super) state: CachePadded<Lock<State>>,
@@ -65,19 +69,20 @@ pub(crate) struct Timeline {
 
 pub(super) struct State {
     pub source: Source,
-    /// The first epoch of the present owner.
+    /// The first epoch since it was last assigned.
     pub born: u64,
     /// Each free keeps its own event, since a later one might wait for future work.
     pub exact: bool,
     pub marks: Marks,
+    pub leaders: Leaders,
     /// Other timelines' fences that all later work here is ordered after.
     pub known: Fences,
 }
 
 impl Timeline {
     pub(super) fn new(slot: Slot, link: Arc<Link>) -> Self {
-        let (marks, known) = Default::default();
-        let state = State { source: Source::Retired, born: 1, exact: false, marks, known };
+        let (marks, leaders, known) = Default::default();
+        let state = State { source: Source::Retired, born: 1, exact: false, marks, leaders, known };
         Self {
             slot,
             link,
@@ -86,18 +91,20 @@ impl Timeline {
             completed: AtomicU64::new(0),
             in_order: AtomicBool::new(false),
             is_graph: AtomicBool::new(false),
+            is_owner: AtomicBool::new(false),
             contention: AtomicU8::new(0),
             state: CachePadded::new(Lock::new(state)),
         }
     }
 
-    /// Hands a new or finished timeline to a new owner.
+    /// Hands a new or finished timeline to a new source.
     pub(super) fn assign(&self, source: Source, order: Order, exact: bool) {
         let mut state = self.state.lock();
         (state.source, state.born, state.exact) = (source, self.open().epoch, exact);
-        state.known = Fences::default();
+        (state.known, state.leaders) = Default::default();
         self.in_order.store(order == Order::InOrder, Ordering::SeqCst);
         self.is_graph.store(source == Source::Graph, Ordering::SeqCst);
+        self.is_owner.store(source == Source::Owner, Ordering::SeqCst);
         self.contention.store(0, Ordering::Relaxed);
     }
 
@@ -148,6 +155,11 @@ impl Timeline {
     #[inline]
     pub fn is_graph(&self) -> bool {
         self.is_graph.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn is_owner(&self) -> bool {
+        self.is_owner.load(Ordering::Relaxed)
     }
 
     #[inline]
@@ -203,8 +215,7 @@ impl Timeline {
         Ok(self.close_with(state, movable, record)?.expect("queues always record"))
     }
 
-    /// Closes `epoch` before anyone asks, so that its event does not also cover later work.
-    pub fn fence_early(&self, epoch: u64) {
+    pub(super) fn fence_early(&self, epoch: u64) {
         self.fence_late(&mut self.state.lock(), epoch, false);
     }
 

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
+use hashbrown::HashMap;
+
 use super::bare::BareStreams;
 use super::capture::CaptureTable;
 use super::device_wide::Sweeper;
-use super::{Fence, Fences, Slot, Source, Timeline};
+use super::{Fence, Fences, Guest, Slot, Source, Timeline};
 use crate::backend::{DriverResult, RawQueue};
 use crate::link::Link;
 use crate::sync::{Arc, Lock, Ordering, Table, fence};
@@ -20,7 +22,7 @@ pub(crate) struct Timelines {
 
 struct Slots {
     next: u32,
-    /// For each device, slots whose owners are gone, oldest first.
+    /// For each device, slots whose queues are gone, oldest first.
     retired: Vec<VecDeque<Slot>>,
 }
 
@@ -29,8 +31,12 @@ pub(super) struct DeviceOrder {
     pub bare: BareStreams,
     pub captures: Lock<CaptureTable>,
     pub sweeper: Sweeper,
-    /// Made on first use and never retired.
+    /// These are made on first use and never retired.
     pub legacy: Lock<Option<Slot>>,
+    pub owners_by_handle: Lock<HashMap<(RawQueue, Option<Guest>), Slot>>,
+    pub unowned: Lock<Option<Slot>>,
+    /// The device-wide timelines of the other devices that may touch this one's memory.
+    pub peers: Lock<Vec<Slot>>,
 }
 
 impl Timelines {
@@ -55,11 +61,15 @@ impl Timelines {
         self.get(Slot(link.ordinal as u32))
     }
 
-    pub(super) fn on_device(&self, link: &Link) -> impl Iterator<Item = &Arc<Timeline>> {
-        self.table.iter().filter(|timeline| timeline.link.ordinal == link.ordinal)
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<Timeline>> {
+        self.table.iter()
     }
 
-    /// A timeline for a new owner.
+    pub(super) fn on_device(&self, link: &Link) -> impl Iterator<Item = &Arc<Timeline>> {
+        self.all().filter(|timeline| timeline.link.ordinal == link.ordinal)
+    }
+
+    /// A timeline for a new source of work.
     pub fn acquire(
         &self,
         link: &Arc<Link>,
@@ -67,7 +77,7 @@ impl Timelines {
         order: Order,
         exact: bool,
     ) -> &Arc<Timeline> {
-        // Two looks for each new owner drain the list faster than it can fill.
+        // Two looks for each new source drain the list faster than it can fill.
         let finished = (0..2).find_map(|_| {
             let oldest = self.get(self.slots.lock().retired[link.ordinal].pop_front()?);
             if self.poll(oldest.closed(), false) {
@@ -90,7 +100,7 @@ impl Timelines {
         timeline
     }
 
-    /// Gives up a timeline whose owner is gone. A registered queue gets a last event.
+    /// Gives up a timeline whose source is gone. A registered queue gets a last event.
     pub fn retire(&self, timeline: &Timeline) {
         let mut state = timeline.state.lock();
         let link = &timeline.link;
@@ -118,6 +128,14 @@ impl Timelines {
         self.get(*slot.get_or_insert_with(acquire))
     }
 
+    /// Gives `fence` its event before anyone asks, so that this does not also cover later work.
+    pub fn fence_early(&self, fence: Fence) {
+        match self.get(fence.slot) {
+            owner if owner.is_owner() => self.fence_owner(owner, fence.epoch),
+            timeline => timeline.fence_early(fence.epoch),
+        }
+    }
+
     /// Whether `fence` is known to be complete, without asking the driver.
     #[inline]
     pub fn is_complete(&self, fence: Fence) -> bool {
@@ -127,7 +145,13 @@ impl Timelines {
     /// Whether `fence` is complete, asking the driver if that is not known.
     pub fn poll(&self, fence: Fence, under_pressure: bool) -> bool {
         let timeline = self.get(fence.slot);
-        if fence.epoch > timeline.completed() {
+        if fence.epoch <= timeline.completed() {
+            return true;
+        }
+        if timeline.is_owner() {
+            self.fence_owner(timeline, fence.epoch);
+            self.settle_owner(timeline, |leader| self.poll(leader, false));
+        } else {
             let closed = timeline.closed();
             let leader = timeline.poll(fence.epoch, under_pressure);
             if leader.is_some_and(|leader| self.poll(leader, under_pressure)) {
@@ -143,6 +167,11 @@ impl Timelines {
             return Ok(true);
         }
         let timeline = self.get(fence.slot);
+        if let Some((_, leaders)) = self.leaders(timeline, fence.epoch) {
+            leaders.iter().try_for_each(|leader| self.block_on(leader).map(drop))?;
+            self.settle_owner(timeline, |leader| self.is_complete(leader));
+            return Ok(self.is_complete(fence));
+        }
         let source = timeline.state.lock().source;
         if let Source::Follows(leader) = source {
             return Ok(self.block_on(leader)? && self.poll(fence, true));
@@ -169,28 +198,28 @@ impl Timelines {
         known.retain(|fence| !self.is_complete(fence));
     }
 
-    /// What `timeline` is ordered after, as of now.
-    pub fn view(&self, timeline: &Timeline) -> View<'_> {
-        let own = timeline.is_in_order().then_some(timeline.slot);
+    /// What `timeline` is ordered after as of now, when it allocates for `home`.
+    pub(super) fn view(&self, timeline: &Timeline, home: &Timeline) -> View<'_> {
+        let own = [timeline, home].map(|it| it.is_in_order().then_some(it.slot));
         View { timelines: self, own, known: timeline.state.lock().known.clone() }
     }
 
     /// What a queue that is ordered after nothing can rely on.
     pub fn completed_view(&self) -> View<'_> {
-        View { timelines: self, own: None, known: Fences::default() }
+        View { timelines: self, own: [None; 2], known: Fences::default() }
     }
 }
 
 /// What one queue is ordered after.
 pub(crate) struct View<'a> {
     pub timelines: &'a Timelines,
-    own: Option<Slot>,
+    own: [Option<Slot>; 2],
     known: Fences,
 }
 
 impl View<'_> {
     pub fn is_after(&self, fence: Fence) -> bool {
-        self.own == Some(fence.slot)
+        self.own.contains(&Some(fence.slot))
             || self.timelines.is_complete(fence)
             || self.known.covers(fence)
     }
@@ -205,15 +234,16 @@ impl View<'_> {
     pub fn next_is_pending(&self, timeline: &Timeline) -> bool {
         let known = self.known.iter().find(|fence| fence.slot == timeline.slot);
         let next = timeline.completed().max(known.map_or(0, |fence| fence.epoch)) + 1;
-        timeline.fence_early(next);
+        self.timelines.fence_early(timeline.fence(next));
         (timeline.signal(next))
             .is_some_and(|(signal, _)| timeline.link.note(signal.is_complete()) == Some(false))
     }
 
-    /// How many epochs a wait for `fence` would cover, if it has an event to wait for.
-    pub fn distance(&self, fence: Fence) -> Option<u64> {
+    /// How many epochs a wait for `fence` would cover, if it has an event to wait for. An owner's
+    /// fence stands behind the whole device, so it is waited for only as a `last_resort`.
+    pub fn distance(&self, fence: Fence, last_resort: bool) -> Option<u64> {
         let timeline = self.timelines.get(fence.slot);
-        (fence.epoch <= timeline.recorded())
+        ((last_resort || !timeline.is_owner()) && self.timelines.has_event(fence))
             .then(|| fence.epoch.saturating_sub(timeline.completed()))
     }
 }

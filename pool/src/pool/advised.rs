@@ -72,7 +72,7 @@ impl Core {
         while let Some(advised) = ties.advised.last() {
             let pages = self.advisable(block);
             let follows = |site: &&Site| {
-                let view = self.timelines.view(site.timeline);
+                let view = site.view();
                 site.can_wait()
                     && Arc::ptr_eq(site.link(), &advised.link)
                     && advised.after.iter().all(|fence| view.is_after(fence))

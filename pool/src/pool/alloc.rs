@@ -16,7 +16,7 @@ impl Core {
             return self.alloc_indirect(on, request);
         };
         let shape = self.shape(request.size);
-        match self.take_ready(self.lane(queue.timeline()).open(), shape) {
+        match self.take_ready(self.lane(queue.home()).open(), shape) {
             Some(ptr) => Ok(ptr),
             None => self.alloc_missed(queue, shape),
         }
@@ -45,7 +45,8 @@ impl Core {
             }
         }
         let zone = heap.zone_for(shape.zone());
-        let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot)?;
+        let own_first = heap.tuning.spares_clean(timeline) && zone == Zone::Large;
+        let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot, own_first)?;
         heap.counts.own_range_hits += u64::from(was_own);
         heap.counts.completed_hits += u64::from(!was_own);
         let addr = heap.ranges[node].addr;
@@ -72,8 +73,13 @@ impl Core {
 
     #[cold]
     fn alloc_missed(&self, queue: &crate::Queue, shape: Shape) -> Result<DevicePtr> {
-        let site = Site::late(&self.timelines, queue.timeline(), queue.raw());
-        self.metered(|| self.miss(&site, shape, self.unit()))
+        self.metered(|| {
+            let site = queue.site()?;
+            match site.is_capturing() {
+                true => self.alloc_at(&site, Request::new(shape.requested), shape),
+                false => self.miss(&site, shape, self.unit()),
+            }
+        })
     }
 
     /// Checks a request against its queue, before anything is changed.
@@ -108,14 +114,14 @@ impl Core {
     ) -> Result<DevicePtr> {
         let alone = request.isolated || self.passes_through();
         let found = (request.align <= self.unit() && !alone)
-            .then(|| self.take_ready(self.lane(site.timeline).open(), shape));
+            .then(|| self.take_ready(self.lane(site.home()).open(), shape));
         let (ptr, len) = match found.flatten() {
             Some(ptr) => (ptr, request.size),
             None if alone => self.alloc_isolated(site, request)?,
             None => (self.miss(site, shape, request.align.max(self.unit()))?, request.size),
         };
         if site.is_capturing() {
-            let (mut lane, id, _) = self.locate(ptr, Some(site.timeline))?;
+            let (mut lane, id, _) = self.locate(ptr, Some(site.home()))?;
             lane.tie(id).born = Some(site.timeline.open());
         }
         if request.zeroed {

@@ -12,8 +12,9 @@ use crate::{DevicePtr, On, Request, Result};
 impl Core {
     #[inline]
     fn familiar_lane(&self, on: On) -> Option<(OpenLane<'_>, RawQueue)> {
-        let raw = on.bare_on(&self.link)?;
-        let timeline = self.timelines.familiar(&self.link, raw).filter(|t| t.is_in_order())?;
+        let (raw, guest) = on.bare_on(&self.link)?;
+        let timeline = self.timelines.familiar(&self.link, raw, guest);
+        let timeline = timeline.filter(|timeline| timeline.is_in_order())?;
         let mut lane = self.lane(timeline).open();
         lane.books.driver_calls += Timelines::FAMILIAR_CALLS;
         Some((lane, raw))
@@ -30,7 +31,9 @@ impl Core {
     pub(super) fn free_bare(&self, on: On, ptr: DevicePtr) -> Option<Result<()>> {
         let (mut lane, raw) = self.familiar_lane(on)?;
         let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live)?;
-        let (fence, calls) = counting_calls(|| lane.lane.timeline.stamp_on(raw));
+        let home = &lane.lane.timeline;
+        let (fence, calls) =
+            counting_calls(|| if home.is_owner() { Ok(home.open()) } else { home.stamp_on(raw) });
         lane.books.driver_calls += calls;
         let freed = fence.map(|fence| self.put_back(lane, id, fence.epoch));
         self.link.reports.deliver();

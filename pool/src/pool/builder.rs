@@ -8,14 +8,12 @@ use super::leaks::list_at_exit;
 use super::request::{LARGEST_CLASS, SMALL};
 use super::watched::Modes;
 use super::{Pool, PoolId};
-use crate::backend::{MemorySpec, Provider};
+use crate::backend::{DEFAULT_ALIGNMENT, MemorySpec, Provider};
 use crate::debug::record_from_environment;
 use crate::heap::{Budget, Heap, Supply, Tuning};
-use crate::settings::Settings;
+use crate::settings::{Settings, is_sharing_preferred};
 use crate::sync::{Arc, Lock};
 use crate::{Backing, Device, DevicePtr, Error, MemoryKind, OutOfMemory, Result};
-
-const DEFAULT_ALIGNMENT: usize = 256;
 
 /// The settings of a new [`Pool`].
 ///
@@ -73,7 +71,8 @@ impl PoolBuilder {
     }
 
     /// Trims the pool to `bytes` whenever a queue or the device is synchronised through this
-    /// library. By default the pool keeps what it has.
+    /// library, and from a thread of its own once it has been unused for a tenth of a second. By
+    /// default the pool keeps what it has.
     pub fn release_threshold(mut self, bytes: usize) -> Self {
         self.settings.release_threshold = Some(bytes);
         self
@@ -93,8 +92,9 @@ impl PoolBuilder {
         self
     }
 
-    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 256 B, or
-    /// for shared memory that takes advice a page of the host, so that blocks never share advice.
+    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 512 B on CUDA
+    /// and HIP, and 256 B elsewhere. For shared memory that takes advice it is a page of the host,
+    /// so that blocks never share advice.
     pub fn alignment(mut self, bytes: usize) -> Self {
         self.settings.alignment = Some(bytes);
         self
@@ -121,6 +121,14 @@ impl PoolBuilder {
         if self.settings.late_fences.is_some() {
             let reason = "it belongs to queues; set it in their options or the environment";
             return Err(Error::setting("late_fences", reason));
+        }
+        if self.settings.undeclared_uses.is_some() {
+            let reason = "it belongs to queues; set it in their options or the environment";
+            return Err(Error::setting("undeclared_uses", reason));
+        }
+        if self.settings.device_events.is_some() {
+            let reason = "it belongs to the process; set it in the environment";
+            return Err(Error::setting("device_events", reason));
         }
         if self.settings.strict.is_some() {
             let reason = "it belongs to platforms; use `set_strict` or the environment";
@@ -200,9 +208,21 @@ impl PoolBuilder {
         } else if spec.kind == MemoryKind::Shared && matches!(origin, Origin::Device) {
             settings.alignment = settings.alignment.or_else(|| link.advice_unit());
         }
+        let preferred = matches!(origin, Origin::Device) && spec.kind == MemoryKind::Device;
+        spec.shareable = settings.shareable.unwrap_or(preferred && is_sharing_preferred());
+        let provider = match &origin {
+            Origin::Device => Some(link.call().provider(spec)?),
+            Origin::Provider(provider) => Some(provider.clone()),
+            Origin::Memory(_) => None,
+        };
+        let can_share = provider.as_ref().is_some_and(|provider| provider.sharing().is_some());
+        if settings.shareable == Some(true) && !can_share {
+            let reason = format!("this pool's source of {} memory cannot share it", spec.kind);
+            return Err(Error::setting("shareable", reason));
+        }
+        let natural = provider.as_ref().map_or(DEFAULT_ALIGNMENT, |provider| provider.alignment());
+        let unit = *settings.alignment.get_or_insert(natural);
         settings.check()?;
-        spec.shareable = settings.shareable == Some(true);
-        let unit = settings.alignment.unwrap_or(DEFAULT_ALIGNMENT);
         let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
         let new_heap = |supply| {
             let budget = Budget::new(limit, settings.headroom.unwrap_or(0));
@@ -213,24 +233,12 @@ impl PoolBuilder {
                 device.timelines().clone(),
             )
         };
-        let mut host_accessible = None;
-        let mut from_provider = |provider: Arc<dyn Provider>| {
-            host_accessible = Some(provider.host_accessible());
-            let (supply, backing) = choose_supply(provider, settings.backing.unwrap_or_default())?;
-            Ok::<_, Error>((new_heap(supply), backing))
-        };
-        let (heap, backing) = match origin {
-            Origin::Device => from_provider(link.call().provider(spec)?)?,
-            Origin::Provider(provider) => from_provider(provider)?,
-            Origin::Memory(range) => {
-                let mut heap = new_heap(Supply::Fixed);
-                heap.adopt(usable_part(range, unit, &settings)?);
-                (heap, Backing::Slabs)
-            }
-        };
-        if spec.shareable && heap.provider().is_none_or(|provider| provider.sharing().is_none()) {
-            let reason = format!("this pool's source of {} memory cannot share it", spec.kind);
-            return Err(Error::setting("shareable", reason));
+        let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
+        let choose = |provider| choose_supply(provider, settings.backing.unwrap_or_default());
+        let (supply, backing) = provider.map_or(Ok((Supply::Fixed, Backing::Slabs)), choose)?;
+        let mut heap = new_heap(supply);
+        if let Origin::Memory(range) = origin {
+            heap.adopt(usable_part(range, unit, &settings)?);
         }
         let modes = Modes::new(&device, settings.check == Some(true), passthrough)?;
         let core = Arc::new(Core {
@@ -246,15 +254,19 @@ impl PoolBuilder {
             kind: spec.kind,
             host_accessible,
             backing,
-            shareable: spec.shareable,
+            shareable: spec.shareable && can_share,
             release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
+            trimmer: Default::default(),
+            in_arenas: Default::default(),
             pending_budget: settings.pending_budget,
             on_out_of_memory,
             closed: false.into(),
             modes,
             driver_calls: Default::default(),
         });
-        let prefilled = core.prefill(settings.initial_size.unwrap_or(0));
+        let prefilled = (core.start_trimmer())
+            .map_err(|error| Error::setting("release_threshold", format!("no thread: {error}")))
+            .and_then(|()| core.prefill(settings.initial_size.unwrap_or(0)));
         if prefilled.is_err() && !core.heap.lock().is_empty() {
             // What the driver would not take back is offered again, as a dropped pool's memory is.
             core.close();

@@ -104,6 +104,13 @@ impl Checker {
 
     /// Enqueues the copy and the poison after all that the free comes after, if that can be done.
     fn check(&self, core: &Core, site: Option<&Site>, block: &Checked) -> Result<bool> {
+        // Not even an owner may have the memory at once, as it would write the next block's guard
+        // while undeclared uses are running.
+        let undeclared = match site.and_then(|site| site.owner) {
+            Some(owner) => Some(core.timelines.unowned(&owner.link).open()),
+            None => core.inherited(&core.locate(block.ptr, None)?.0.lane.timeline, site),
+        };
+        core.tie_to(block.ptr, undeclared);
         let Some(armed) = &block.armed else { return Ok(false) };
         // A free with a queue is ordered after the allocation, and so after the guard.
         let mut after = if site.is_none() { armed.clone() } else { Fences::default() };
@@ -114,20 +121,23 @@ impl Checker {
         let (lane, ..) = core.locate(block.ptr, None)?;
         core.add_ties(&lane, block.ptr.addr(), &mut after)?;
         drop(lane);
-        let is_own = |site: &&Site| {
-            let view = core.timelines.view(site.timeline);
-            site.raw.is_some()
-                && Arc::ptr_eq(site.link(), &core.link)
-                && after.iter().all(|fence| view.is_after(fence))
-        };
-        let own = site.filter(is_own);
+        let here = site.filter(|site| site.raw.is_some() && Arc::ptr_eq(site.link(), &core.link));
+        let mut own = here.filter(|site| {
+            let view = site.view();
+            after.iter().all(|fence| view.is_after(fence))
+        });
+        let mut poisoned = block.size;
         if own.is_none() {
-            after.extend(site.map(Site::stamp).transpose()?);
+            after.extend(site.map(Site::stamp_free).transpose()?);
             if !after.iter().all(|fence| core.can_wait_for(fence)) {
-                return Ok(false);
+                // With no device-wide event there can be no poison, but reading a guard is harmless.
+                (own, poisoned) = (here.filter(|_| undeclared.is_some()), 0);
+                if own.is_none() {
+                    return Ok(false);
+                }
             }
         }
-        let done = self.fetch(core, block, own, &after, block.size);
+        let done = self.fetch(core, block, own, &after, poisoned);
         core.tie_to(block.ptr, done.inspect_err(|_| core.hold_back(block.ptr))?);
         Ok(true)
     }
@@ -239,7 +249,7 @@ impl Core {
     fn can_wait_for(&self, fence: Fence) -> bool {
         let timeline = self.timelines.get(fence.slot);
         let calm = !self.timelines.may_be_capturing(&timeline.link);
-        self.timelines.poll(fence, calm) || fence.epoch <= timeline.recorded()
+        self.timelines.poll(fence, calm) || self.timelines.has_event(fence)
     }
 
     /// Makes a live block's free wait for work of the checker's.

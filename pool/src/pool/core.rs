@@ -4,9 +4,10 @@ use crossbeam_utils::CachePadded;
 
 use super::lane::{Block, BlockId, Lane, OpenLane, Status};
 use super::request::Shape;
+use super::threshold::Trimmer;
 use super::watched::Modes;
 use super::{BlockInfo, PoolId, Registry};
-use crate::heap::{Heap, State};
+use crate::heap::{ArenaBytes, Heap, State};
 use crate::link::{Link, counting_calls};
 use crate::order::{Timeline, Timelines};
 use crate::sync::{Arc, AtomicBool, AtomicU64, Lock, Ordering, Table};
@@ -35,6 +36,9 @@ pub(crate) struct Core {
     pub backing: Backing,
     pub shareable: bool,
     pub release_threshold: usize,
+    pub trimmer: Lock<Option<Trimmer>>,
+    /// Those of its blocks that arenas divide.
+    pub in_arenas: Arc<ArenaBytes>,
     pub pending_budget: Option<usize>,
     pub on_out_of_memory: Option<OutOfMemoryHandler>,
     /// Its last handle is gone, so it gives back all that it can.
@@ -64,6 +68,11 @@ impl Core {
     #[inline]
     pub fn used(&self) -> usize {
         self.lanes.iter().map(|lane| lane.used()).sum()
+    }
+
+    /// Allocations so far.
+    pub fn allocs(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.allocs()).sum()
     }
 
     /// Runs work that may call the driver: counts the calls, then reports stray failures.

@@ -62,7 +62,7 @@ impl Core {
         }
         self.metered(|| {
             let site = on.site(&self.timelines, &self.link)?;
-            let (mut lane, id, block) = self.locate_start(ptr, Some(site.timeline))?;
+            let (mut lane, id, block) = self.locate_start(ptr, Some(site.home()))?;
             let refuse = || Err(Misuse::Capturing("export a block").into());
             if site.is_capturing() {
                 return refuse();

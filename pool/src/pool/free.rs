@@ -4,7 +4,7 @@ use super::core::Core;
 use super::lane::{BlockId, OpenLane, Status, Ties};
 use crate::fork::is_diverted;
 use crate::link::Link;
-use crate::order::{Fences, Site, Use};
+use crate::order::{Fence, Fences, Site, Timeline, Use};
 use crate::sync::Ordering;
 use crate::{DevicePtr, Error, Event, On, Queue, Result};
 
@@ -13,13 +13,13 @@ impl Core {
     #[inline(always)]
     pub fn free(&self, on: On, ptr: DevicePtr) -> Result<()> {
         if let Some(queue) = on.direct(&self.link)
-            && let Some(lane) = self.lanes.get(queue.timeline().slot.index())
+            && let Some(lane) = self.lanes.get(queue.home().slot.index())
         {
             let lane = lane.open();
             if let Some((id, block)) = lane.find(ptr.addr())
                 && block.status == Status::Live
             {
-                self.put_back(lane, id, queue.timeline().open().epoch);
+                self.put_back(lane, id, queue.home().open().epoch);
                 return Ok(());
             }
         }
@@ -58,9 +58,10 @@ impl Core {
     /// Frees a block with no declared use that came from the same queue as this queue's last one
     /// from elsewhere, as a consumer's do. Returns `false`, with nothing changed, for any other.
     fn free_away(&self, queue: &Queue, ptr: DevicePtr) -> bool {
-        let timeline = queue.timeline();
+        let timeline = queue.home();
         let supplier = self.lane(timeline).supplier.load(Ordering::Relaxed);
-        let Some(mut lane) = self.lanes.get(supplier).map(|lane| lane.open()) else { return false };
+        let lane = self.lanes.get(supplier).filter(|lane| !lane.timeline.is_owner());
+        let Some(mut lane) = lane.map(|lane| lane.open()) else { return false };
         let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
         let Some((id, _)) = live else { return false };
         lane.retire(id);
@@ -89,24 +90,28 @@ impl Core {
     /// Frees a block after the work on `site`, and after all that it is tied to.
     #[inline]
     pub(super) fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
-        let (mut lane, id, block) = self.locate_start(ptr, Some(site.timeline))?;
+        let (mut lane, id, block) = self.locate_start(ptr, Some(site.home()))?;
         self.undo_advice(&mut lane, &block, Some(site))?;
         // Taken before the stamp, which does not cover a wait that another thread adds after it.
-        let view = (block.status == Status::Tied || site.is_capturing())
-            .then(|| self.timelines.view(site.timeline));
-        let fence = site.stamp()?;
+        let view = (block.status == Status::Tied || site.is_capturing()).then(|| site.view());
+        let fence = site.stamp_free()?;
         let mut fences = Fences::from(fence);
         if let Some(view) = view {
             let born = self.add_ties(&lane, block.addr, &mut fences)?;
             fences.extend(site.outside_capture(born).map(|outside| outside.fence));
+            if site.owner.is_some() && site.is_capturing() && !site.owns(born) {
+                // Its undeclared uses may be outside the capture.
+                fences.add(self.timelines.unowned(site.link()).open());
+            }
             // The free's own fence stands for all that its queue is ordered after.
             fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
         }
         let lent = block.status == Status::Tied && lane.books.ties[&block.addr].lent;
         lane.retire(id);
         let own = &*lane.lane.timeline;
-        if own.slot != site.timeline.slot
-            && let Some(away) = self.lanes.get(site.timeline.slot.index())
+        fences.extend(self.inherited(own, Some(site)));
+        if own.slot != site.home().slot
+            && let Some(away) = self.lanes.get(site.home().slot.index())
         {
             away.supplier.store(own.slot.index(), Ordering::Relaxed);
         }
@@ -121,13 +126,20 @@ impl Core {
         Ok(())
     }
 
+    /// What a block that an owner allocated on `home` also waits for, if it is freed elsewhere. The
+    /// owner may have taken its memory while undeclared uses of an earlier block were running.
+    pub(super) fn inherited(&self, home: &Timeline, freed_on: Option<&Site>) -> Option<Fence> {
+        let elsewhere = freed_on.is_none_or(|site| site.home().slot != home.slot);
+        (home.is_owner() && elsewhere).then(|| self.timelines.unowned(&self.link).open())
+    }
+
     /// Adds the fences of a block's uses and graph, and returns the graph's.
     pub(super) fn add_ties(
         &self,
         lane: &OpenLane,
         addr: usize,
         fences: &mut Fences,
-    ) -> Result<Option<crate::order::Fence>> {
+    ) -> Result<Option<Fence>> {
         let Some(ties) = lane.books.ties.get(&addr) else { return Ok(None) };
         let in_graph = ties.born.map(|fence| Use { fence, until_free: true });
         for declared in ties.uses.iter().copied().chain(in_graph) {
@@ -163,6 +175,7 @@ impl Core {
             let links = || other.into_iter().chain([&*self.link]);
             let mut fences = Fences::default();
             fences.extend(links().map(|link| self.timelines.defer_device_fence(link)));
+            fences.extend(self.inherited(&lane.lane.timeline, None));
             let stuck = links().any(Link::is_capturing)
                 || (self.undo_advice(&mut lane, &block, None))
                     .and_then(|()| self.add_ties(&lane, block.addr, &mut fences))
@@ -195,12 +208,14 @@ impl Core {
         let no_queue = self.timelines.whole(&self.link);
         let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
         let mut fences = Fences::default();
+        let inherited = self.inherited(&lane.lane.timeline, None);
+        fences.extend(inherited);
         if block.status == Status::Tied {
             self.undo_advice(&mut lane, &block, None)?;
             self.add_ties(&lane, block.addr, &mut fences)?;
         }
         lane.retire(id);
-        if block.status == Status::Tied || !lane.cache(id, 0) {
+        if block.status == Status::Tied || inherited.is_some() || !lane.cache(id, 0) {
             self.heap.lock().give_back_block(lane.evict(id).node, fences);
         }
         Ok(())

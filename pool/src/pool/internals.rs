@@ -1,10 +1,10 @@
-//! What the PyTorch layer and the tests need of a pool, beyond the public calls.
+//! What the plug-ins and the tests need of a pool, beyond the public calls.
 
 use std::ops::Range;
 
 use super::Pool;
 use crate::Result;
-use crate::internal::PoolInternals;
+use crate::internal::{Arena, PoolInternals};
 
 impl PoolInternals for Pool {
     fn validate(&self) -> Result<(), String> {
@@ -14,6 +14,22 @@ impl PoolInternals for Pool {
     fn segments(&self) -> Result<Vec<(Range<usize>, bool)>> {
         self.core.link.check_process()?;
         Ok(self.core.heap.lock().segments())
+    }
+
+    fn free_blocks(&self) -> Result<usize> {
+        let core = &self.core;
+        core.link.check_process()?;
+        let bucketed: usize = core.lanes.iter().map(|lane| lane.open().bucketed().count()).sum();
+        Ok(bucketed + core.heap.lock().free_ranges())
+    }
+
+    fn release_excess(&self) -> Result<()> {
+        self.core.link.check_process()?;
+        self.core.release_excess()
+    }
+
+    fn arena(&self, undivided: bool) -> Arena {
+        Arena::counted(self.device(), undivided, self.core.in_arenas.clone())
     }
 
     fn limit_growth(&self, limit: Option<usize>) -> Result<()> {

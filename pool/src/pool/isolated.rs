@@ -35,7 +35,7 @@ impl Core {
     }
 
     fn isolate(&self, site: &Site, request: Request) -> Result<Option<(DevicePtr, usize)>> {
-        let mut lane = self.lane(site.timeline).open();
+        let mut lane = self.lane(site.home()).open();
         let mut heap = self.heap.lock();
         if !heap.release_waits() {
             self.link.note(heap.release_condemned());
@@ -54,7 +54,7 @@ impl Core {
             return Ok(None);
         }
         heap.counts.growths += 1;
-        heap.ranges.assign(node, site.timeline.slot);
+        heap.ranges.assign(node, site.home().slot);
         heap.loans.enter(addr..addr + size).isolated = true;
         lane.admit(Shape { requested: request.size, size, class: LARGE }, addr, node);
         self.note_admission(&mut lane, &mut heap);

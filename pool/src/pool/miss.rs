@@ -24,20 +24,25 @@ struct Miss<'a> {
     pool: Supplied<'a>,
     /// Live bytes, were the request served.
     demand: usize,
+    spares_clean: bool,
 }
 
 impl Core {
     /// Serves a request by whatever it takes. Called with no lock held.
     pub(super) fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
-        let zone = self.heap.lock().zone_for(shape.zone());
-        let allocs = self.lanes.iter().map(|lane| lane.allocs()).sum();
+        let mut heap = self.heap.lock();
+        heap.tuning.note_miss(site.home().slot);
+        let (zone, spares_clean) =
+            (heap.zone_for(shape.zone()), heap.tuning.spares_clean(site.home()));
+        drop(heap);
         let miss = Miss {
             core: self,
             site,
-            view: self.timelines.view(site.timeline),
+            view: site.view(),
             wanted: Wanted { size: shape.size, align, zone },
-            pool: Supplied { link: &self.link, unit: self.unit(), allocs },
+            pool: Supplied { link: &self.link, unit: self.unit(), allocs: self.allocs() },
             demand: self.used() + shape.size,
+            spares_clean,
         };
         let node = match miss.at_ease()? {
             Some(node) => node,
@@ -46,7 +51,7 @@ impl Core {
                 miss.under_pressure(shape.requested)?
             }
         };
-        let mut lane = self.lane(site.timeline).open();
+        let mut lane = self.lane(site.home()).open();
         let mut heap = self.heap.lock();
         let addr = heap.ranges[node].addr;
         lane.admit(shape, addr, node);
@@ -64,7 +69,7 @@ fn in_place(taken: Taken) -> (Taken, Served) {
 
 impl Miss<'_> {
     fn reach(&self, waits: bool, thorough: bool) -> Reach<'_> {
-        Reach { view: &self.view, waits, thorough }
+        Reach { view: &self.view, waits, thorough, spares_clean: self.spares_clean }
     }
 
     /// The steps that suffice while memory is plentiful.
@@ -87,7 +92,7 @@ impl Miss<'_> {
             self.core.flush_all_but(Keep::Little);
             heap = self.core.heap.lock();
             match over_budget {
-                true => heap.poll(Some(self.site.timeline)),
+                true => heap.poll(Some(self.site.home())),
                 false => heap.poll_lightly(&self.view, self.wanted.size),
             }
             if let Some(node) = self.reuse_ready(&mut heap, false)? {
@@ -162,7 +167,7 @@ impl Miss<'_> {
         let heap = &mut *self.core.heap.lock();
         // Others may have given memory back since the driver was last asked.
         heap.budget.forget();
-        heap.poll(Some(self.site.timeline));
+        heap.poll(Some(self.site.home()));
         if let Some(node) = self.reuse_ready(heap, true)? {
             return Ok(Some(node));
         }
@@ -188,7 +193,7 @@ impl Miss<'_> {
 
     /// Frees that are complete, or that this queue is already ordered after.
     fn reuse_ready(&self, heap: &mut Heap, thorough: bool) -> Found {
-        heap.gather(self.site.timeline, self.wanted.zone);
+        heap.gather(self.site.home(), self.wanted.zone);
         if heap.packs(self.wanted.zone, self.wanted.size) && !thorough {
             // Planning a move looks at the ranges in place too.
             return Ok(None);
@@ -268,14 +273,16 @@ impl Miss<'_> {
     fn claim(&self, heap: &mut Heap, taken: Option<(Taken, Served)>) -> Found {
         let Some((Taken { node, fences }, served)) = taken else { return Ok(None) };
         for fence in fences.as_slice().iter().filter(|&&fence| !self.view.is_after(fence)) {
-            if let Err(error) = self.site.wait_for(*fence) {
-                heap.give_back_after(node, fences);
-                return Err(error.into());
+            match self.site.wait_for(*fence) {
+                Ok(waits) => heap.counts.inserted_waits += waits,
+                Err(error) => {
+                    heap.give_back_after(node, fences);
+                    return Err(error.into());
+                }
             }
-            heap.counts.inserted_waits += 1;
         }
         heap.counts.note(served);
-        heap.ranges.assign(node, self.site.timeline.slot);
+        heap.ranges.assign(node, self.site.home().slot);
         Ok(Some(node))
     }
 }

@@ -22,6 +22,7 @@ mod reclaim;
 mod registry;
 mod request;
 mod stats;
+mod threshold;
 mod watched;
 mod work;
 
@@ -188,7 +189,7 @@ impl Pool {
     #[inline]
     fn buffer(&self, queue: Option<&Queue>, request: Request) -> Result<Buffer> {
         let ptr = self.core.alloc(queue.map_or(On::no_queue(), On::queue), request)?;
-        let slot = queue.map_or(0, |queue| queue.timeline().slot.index());
+        let slot = queue.map_or(0, |queue| queue.home().slot.index());
         let lease = || Lease::new(self.core.clone(), self.device().clone());
         let lease = self.handle.leases.get_or_insert(slot, lease).clone();
         Ok(Buffer::new(lease, queue.cloned(), ptr, request.size))
@@ -288,7 +289,9 @@ impl Pool {
         if peer == self.device() {
             return Ok(());
         }
-        Ok(core.metered(|| core.heap.lock().allow_peer(peer.ordinal()))?)
+        core.metered(|| core.heap.lock().allow_peer(peer.ordinal()))?;
+        core.timelines.add_peer(&core.link, peer.link());
+        Ok(())
     }
 
     /// Returns completed frees to the driver until at most `keep` bytes are held, and says how
@@ -322,7 +325,15 @@ impl Pool {
         Ok(())
     }
 
-    /// The pool's figures. Makes no driver call.
+    /// Asks the driver which frees have finished, whoever synchronised with their work, so that the
+    /// figures are up to date. Then applies the release threshold. It waits for nothing.
+    pub fn catch_up(&self) -> Result<()> {
+        self.core.link.check_process()?;
+        self.core.poll();
+        self.core.release_excess()
+    }
+
+    /// The pool's figures. Makes no driver call, so `pending` lags until a [`catch_up`](Self::catch_up).
     pub fn stats(&self) -> Stats {
         self.core.stats()
     }

@@ -3,7 +3,8 @@
 use super::core::Core;
 use super::lane::{Keep, Lane};
 use crate::heap::Leaving;
-use crate::order::Site;
+use crate::link::counting_calls;
+use crate::order::{Fences, Site};
 use crate::sync::{Arc, Ordering};
 use crate::{Error, Misuse, Result};
 
@@ -40,6 +41,29 @@ impl Core {
 
     pub(super) fn flush_all_but(&self, keep: Keep) {
         self.lanes.iter().for_each(|lane| lane.open().flush(&mut self.heap.lock(), keep));
+    }
+
+    /// Learns which frees have finished. Its driver calls are not counted, so that looking at the
+    /// figures does not change them.
+    pub(super) fn poll(&self) {
+        counting_calls(|| {
+            for lane in self.lanes.iter() {
+                let newest = lane.open().bucketed().map(|(_, it)| it).max_by_key(|it| it.epoch);
+                newest.map(|fence| self.timelines.poll(fence, false));
+            }
+            self.heap.lock().poll(None);
+        });
+        self.link.reports.deliver();
+    }
+
+    /// Releases what has finished above the release threshold, or above a limit that a guest set
+    /// below what the pool held. It waits for nothing.
+    pub(super) fn release_excess(&self) -> Result<()> {
+        let heap = self.heap.lock();
+        let keep = self.release_threshold.min(heap.budget.limit.unwrap_or(usize::MAX));
+        let exceeds = heap.budget.reserved > keep;
+        drop(heap);
+        if exceeds { self.trim(keep, false).map(drop) } else { Ok(()) }
     }
 
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
@@ -134,7 +158,13 @@ impl Core {
         };
         let timelines = &self.timelines;
         fences.retain(|fence| !timelines.poll(fence, true) && !timelines.is_held_by_graph(fence));
+        // An owner's fence has no event of its own, and may follow several devices.
+        let mut leaders = Fences::default();
         for fence in fences.iter() {
+            let owners = timelines.leaders(timelines.get(fence.slot), fence.epoch);
+            leaders.extend(owners.map_or(fence.into(), |(_, leaders)| leaders).iter());
+        }
+        for fence in leaders.iter() {
             let link = &timelines.get(fence.slot).link;
             if timelines.block_on(fence)? {
                 *waited = true;
@@ -170,6 +200,7 @@ impl Core {
 
     /// Gives back all but the live blocks, at the end of the platform.
     pub fn tear_down(&self) -> Result<()> {
+        self.stop_trimmer();
         // Memory that a lost peer used is stuck, and the rest is not.
         self.link.reports.report(self.wait_for_frees(true, &mut false));
         self.end_checks(true)?;

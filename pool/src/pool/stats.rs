@@ -22,7 +22,7 @@ pub struct Stats {
     pub reserved: usize,
     /// Bytes in pinned pages or slabs, whatever they hold.
     pub pinned: usize,
-    /// The part of `used` and `pending` that graphs hold.
+    /// The part of `used` and `pending` that graphs hold, or PyTorch's private pools.
     pub graph_owned: usize,
     /// The part of `used` and `pending` in exported blocks. A freed one is pending until it is
     /// closed, or if its importer was killed, until its pages are released.
@@ -50,7 +50,7 @@ pub struct Stats {
     pub inserted_waits: u64,
     /// Times that an allocation blocked the host: as a last attempt, or to zero with no queue.
     pub host_waits: u64,
-    /// All driver calls made for this pool.
+    /// All driver calls made for this pool, but for the questions of [`catch_up`](crate::Pool::catch_up).
     pub driver_calls: u64,
     /// Those that created, mapped, unmapped or released a page.
     pub page_calls: u64,
@@ -84,14 +84,18 @@ impl Core {
         heap.note_used(self.used());
         let (pending, counts) = (heap.pending(), heap.counts);
         let lent = heap.lent();
-        let pending_bytes = stats.pending + pending.bytes + lent.withheld;
+        let in_arenas = self.in_arenas.held.load(Ordering::Relaxed).min(stats.used);
+        let idle_in_arenas = in_arenas.saturating_sub(self.in_arenas.used.load(Ordering::Relaxed));
+        stats.used -= idle_in_arenas;
+        let pending_bytes = stats.pending + pending.bytes + lent.withheld + idle_in_arenas;
         Stats {
+            requested: stats.requested.saturating_sub(idle_in_arenas),
             pending: pending_bytes,
             cached: heap.budget.reserved.saturating_sub(stats.used + pending_bytes),
             reserved: heap.budget.reserved,
             pinned: heap.pinned(),
             exported: lent.exported,
-            graph_owned: stats.graph_owned + pending.graph_owned,
+            graph_owned: stats.graph_owned + pending.graph_owned + in_arenas,
             peak_used: stats.peak_used.max(heap.budget.peak_used),
             peak_reserved: heap.budget.peak_reserved,
             own_range_hits: counts.own_range_hits,

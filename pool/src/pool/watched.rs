@@ -83,7 +83,7 @@ impl Core {
     /// Frees a block on `site`, or with none, an idle block.
     #[cold]
     pub(super) fn free_watched(&self, site: Option<&Site>, ptr: DevicePtr) -> Result<()> {
-        self.locate_start(ptr, site.map(|site| site.timeline))?;
+        self.locate_start(ptr, site.map(Site::home))?;
         let traced = self.recorded(|recording| Ok(recording.take(self.id, ptr))).flatten();
         let free = || site.map_or_else(|| self.free_unused(ptr), |site| self.free_at(site, ptr));
         let freed = match self.checker() {

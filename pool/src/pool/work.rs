@@ -59,7 +59,7 @@ impl Core {
         let raw = link.call().create_queue(Order::InOrder)?;
         let timeline = self.timelines.acquire(link, Source::Bare, Order::InOrder, false);
         let site = Site::late(&self.timelines, timeline, raw);
-        let done = (fences.iter().try_for_each(|fence| site.wait_for(fence)))
+        let done = (fences.iter().try_for_each(|fence| site.wait_for(fence).map(drop)))
             .and_then(|()| work(raw))
             .and_then(|()| site.record(raw).map(|(_, fence, _)| fence));
         self.timelines.retire(timeline);

@@ -9,10 +9,10 @@ use std::fmt;
 pub use event::Event;
 pub use on::On;
 
-use crate::backend::{Driver, DriverResult, Fencing, RawQueue};
+use crate::backend::{DefaultQueue, Driver, DriverResult, Fencing, RawQueue};
 use crate::link::Link;
 use crate::order::{Site, Source, Timeline};
-use crate::settings::late_fences_allowed;
+use crate::settings::{has_undeclared_uses, late_fences_allowed};
 use crate::sync::Arc;
 use crate::{Device, DevicePtr, Misuse, Order, Result};
 
@@ -30,6 +30,7 @@ pub enum Ownership {
 pub struct QueueOptions {
     order: Option<Order>,
     late_fences: Option<bool>,
+    undeclared_uses: bool,
 }
 
 impl QueueOptions {
@@ -52,6 +53,17 @@ impl QueueOptions {
     pub fn late_fences(self, allowed: bool) -> Self {
         Self { late_fences: Some(allowed), ..self }
     }
+
+    /// Whether other queues may still be using a block when it is freed here, with nothing
+    /// declared, as PyTorch and CuPy allow.
+    ///
+    /// This queue may then have the memory at once, so it must wait for those uses before it works
+    /// on a new block. Everyone else gets the memory only when all work that was on the device at
+    /// the free is done. `undeclared_uses` in the `STREAMPOOL` variable overrides this.
+    #[must_use]
+    pub fn undeclared_uses(self, undeclared_uses: bool) -> Self {
+        Self { undeclared_uses, ..self }
+    }
 }
 
 /// A queue of work on one device, such as a CUDA stream. Dropping it does not wait.
@@ -63,12 +75,29 @@ pub struct Queue(Arc<Registration>);
 struct Registration {
     device: Device,
     timeline: Arc<Timeline>,
+    owner: Option<Owner>,
+    /// Its [`Site::home`] outside captures.
+    home: Arc<Timeline>,
     source: Source,
     raw: RawQueue,
     ownership: Ownership,
     /// The address of its link, if it is in order and fenced late, so that a free needs no driver
     /// call. Otherwise 0.
     direct_on: usize,
+}
+
+/// Whose frees a queue's are, if they may have undeclared uses.
+enum Owner {
+    Itself(Arc<Timeline>),
+    /// That of all who use the legacy default queue and have not asked to be owners.
+    Common(Arc<Timeline>),
+}
+
+impl Owner {
+    fn timeline(&self) -> &Arc<Timeline> {
+        let (Self::Itself(timeline) | Self::Common(timeline)) = self;
+        timeline
+    }
 }
 
 impl Queue {
@@ -97,25 +126,37 @@ impl Queue {
         let late = options.late_fences.map_or_else(late_fences_allowed, Ok)?;
         let source = match info.fencing {
             Fencing::PerThread => return Err(Misuse::PerThreadQueue.into()),
-            Fencing::Barrier => return device.default_queue(),
+            Fencing::Barrier => return Self::legacy(device, options.undeclared_uses),
             Fencing::InCall => Source::InCall(raw),
             Fencing::Late if late => Source::Late(raw),
             Fencing::Late => Source::Eager(raw),
         };
         let order = options.order.unwrap_or(info.order);
-        let timeline = device.timelines().acquire(link, source, order, !late);
+        let timelines = device.timelines();
+        let owner = has_undeclared_uses(options.undeclared_uses)?
+            .then(|| Owner::Itself(timelines.owner_for(link, order).clone()));
+        let timeline = timelines.acquire(link, source, order, !late);
         link.reports.deliver();
-        Ok(Self::new(device, timeline, source, ownership))
+        Ok(Self::new(device, timeline, owner, source, ownership))
     }
 
-    pub(crate) fn legacy(device: &Device, raw: RawQueue) -> Self {
-        let timeline = device.timelines().legacy(device.link(), raw);
-        Self::new(device, timeline, Source::Barrier(raw), Ownership::Borrowed)
+    pub(crate) fn legacy(device: &Device, undeclared_uses: bool) -> Result<Self> {
+        let (timelines, link) = (device.timelines(), device.link());
+        link.delivering(|| {
+            let raw = device.default_handle(DefaultQueue::Legacy)?;
+            let owner = has_undeclared_uses(undeclared_uses)?.then(|| match undeclared_uses {
+                true => Owner::Itself(timelines.owner_for(link, Order::InOrder).clone()),
+                false => Owner::Common(timelines.owner_by_handle(link, raw, None).clone()),
+            });
+            let timeline = timelines.legacy(link, raw);
+            Ok(Self::new(device, timeline, owner, Source::Barrier(raw), Ownership::Borrowed))
+        })
     }
 
     fn new(
         device: &Device,
         timeline: &Arc<Timeline>,
+        owner: Option<Owner>,
         source: Source,
         ownership: Ownership,
     ) -> Self {
@@ -123,13 +164,17 @@ impl Queue {
             matches!(source, Source::Late(_) | Source::Barrier(_)) && timeline.is_in_order();
         let direct_on = if direct { Arc::as_ptr(&timeline.link).addr() } else { 0 };
         let raw = source.queue().expect("a registered queue has a handle");
+        let home = owner.as_ref().map(Owner::timeline).filter(|owner| owner.is_in_order());
+        let home = home.unwrap_or(timeline).clone();
         let (device, timeline) = (device.clone(), timeline.clone());
-        Self(Arc::new(Registration { device, timeline, source, raw, ownership, direct_on }))
+        let registration =
+            Registration { device, timeline, owner, home, source, raw, ownership, direct_on };
+        Self(Arc::new(registration))
     }
 
     #[inline]
-    pub(crate) fn timeline(&self) -> &Timeline {
-        &self.0.timeline
+    pub(crate) fn home(&self) -> &Timeline {
+        &self.0.home
     }
 
     /// Whether a pool on `link` can serve this queue with no question to the driver.
@@ -141,7 +186,8 @@ impl Queue {
     }
 
     pub(crate) fn site(&self) -> Result<Site<'_>> {
-        Site::registered(self.0.device.timelines(), &self.0.timeline, self.0.source)
+        let owner = self.0.owner.as_ref().map(|owner| &**owner.timeline());
+        Site::registered(self.0.device.timelines(), &self.0.timeline, owner, self.0.source)
     }
 
     /// The device that it runs on.
@@ -279,7 +325,13 @@ impl fmt::Debug for Queue {
 impl Drop for Registration {
     fn drop(&mut self) {
         let link = self.device.link();
-        if link.is_forked() || matches!(self.source, Source::Barrier(_)) {
+        if link.is_forked() {
+            return;
+        }
+        if let Some(Owner::Itself(owner)) = &self.owner {
+            self.device.timelines().retire_owner(owner);
+        }
+        if matches!(self.source, Source::Barrier(_)) {
             return;
         }
         self.device.timelines().retire(&self.timeline);

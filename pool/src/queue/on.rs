@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
-use crate::backend::{DefaultQueue, RawQueue};
+use crate::backend::{DefaultQueue, Identity, RawQueue};
 use crate::debug::with_recording;
 use crate::link::Link;
-use crate::order::{Site, Timelines};
+use crate::order::{Guest, Site, Timelines};
 use crate::sync::Arc;
 use crate::{Device, Event, Misuse, Queue, Result};
 
@@ -23,7 +23,8 @@ pub struct On<'a>(Target<'a>, PhantomData<*const ()>);
 #[derive(Clone, Copy, Debug)]
 enum Target<'a> {
     Queue(&'a Queue),
-    Bare(&'a Device, RawQueue),
+    Bare(&'a Device, RawQueue, Option<Guest>),
+    Absent(&'a Device, &'a Identity, Guest),
     NoQueue,
 }
 
@@ -43,12 +44,13 @@ impl<'a> On<'a> {
     /// `raw` is a live queue of `device`'s back end during each call that takes this value.
     #[inline]
     pub unsafe fn bare(device: &'a Device, raw: RawQueue) -> Self {
-        Self(Target::Bare(device, raw), PhantomData)
+        Self(Target::Bare(device, raw, None), PhantomData)
     }
 
     /// This thread's default stream.
     pub fn per_thread(device: &'a Device) -> Result<Self> {
-        Ok(Self(Target::Bare(device, device.default_handle(DefaultQueue::PerThread)?), PhantomData))
+        let raw = device.default_handle(DefaultQueue::PerThread)?;
+        Ok(Self(Target::Bare(device, raw, None), PhantomData))
     }
 
     /// No queue. An allocation can be used at once by anything, and a free takes effect after all
@@ -56,6 +58,17 @@ impl<'a> On<'a> {
     #[inline]
     pub fn no_queue() -> Self {
         Self(Target::NoQueue, PhantomData)
+    }
+
+    /// The same bare stream, as `guest` uses it.
+    #[inline]
+    pub(crate) fn for_guest(self, guest: Guest) -> Self {
+        let Target::Bare(device, raw, _) = self.0 else { return self };
+        Self(Target::Bare(device, raw, Some(guest)), PhantomData)
+    }
+
+    pub(crate) fn absent(device: &'a Device, stream: &'a Identity, guest: Guest) -> Self {
+        Self(Target::Absent(device, stream, guest), PhantomData)
     }
 
     /// The queue, if a pool on `link` can serve it with no question to the driver.
@@ -67,18 +80,18 @@ impl<'a> On<'a> {
         }
     }
 
-    /// The handle, if it is a bare stream of `link`'s device.
+    /// The handle and its guest, if it is a bare stream of `link`'s device.
     #[inline]
-    pub(crate) fn bare_on(self, link: &Link) -> Option<RawQueue> {
-        let Target::Bare(device, raw) = self.0 else { return None };
-        (std::ptr::eq(&**device.link(), link) && link.is_undisturbed()).then_some(raw)
+    pub(crate) fn bare_on(self, link: &Link) -> Option<(RawQueue, Option<Guest>)> {
+        let Target::Bare(device, raw, guest) = self.0 else { return None };
+        (std::ptr::eq(&**device.link(), link) && link.is_undisturbed()).then_some((raw, guest))
     }
 
     #[inline]
     pub(crate) fn device(self) -> Option<&'a Device> {
         match self.0 {
             Target::Queue(queue) => Some(queue.device()),
-            Target::Bare(device, _) => Some(device),
+            Target::Bare(device, ..) | Target::Absent(device, ..) => Some(device),
             Target::NoQueue => None,
         }
     }
@@ -95,7 +108,10 @@ impl<'a> On<'a> {
         }
         match self.0 {
             Target::Queue(queue) => queue.site(),
-            Target::Bare(device, raw) => Site::bare(timelines, device.link(), raw),
+            Target::Bare(device, raw, guest) => Site::bare(timelines, device.link(), raw, guest),
+            Target::Absent(device, &stream, guest) => {
+                Site::absent(timelines, device.link(), stream, guest)
+            }
             Target::NoQueue => Ok(Site::no_queue(timelines, link)),
         }
     }
@@ -103,8 +119,8 @@ impl<'a> On<'a> {
     pub(crate) fn handle(self) -> Result<(&'a Device, RawQueue)> {
         match self.0 {
             Target::Queue(queue) => Ok((queue.device(), queue.raw())),
-            Target::Bare(device, raw) => Ok((device, raw)),
-            Target::NoQueue => Err(Misuse::NoQueue.into()),
+            Target::Bare(device, raw, _) => Ok((device, raw)),
+            Target::Absent(..) | Target::NoQueue => Err(Misuse::NoQueue.into()),
         }
     }
 

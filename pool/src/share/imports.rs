@@ -195,12 +195,12 @@ impl Exchange {
 /// Orders a queue, or with none the host, after work of this process.
 fn wait_here(device: &Device, site: &Site, ready: Fence) -> Result<()> {
     let (timelines, mut pause) = (device.timelines(), Pause::default());
-    let view = timelines.view(site.timeline);
+    let view = site.view();
     if view.is_after(ready) {
         return Ok(());
     }
-    if site.can_wait() && view.distance(ready).is_some() {
-        return Ok(site.wait_for(ready)?);
+    if site.can_wait() && timelines.has_event(ready) {
+        return Ok(site.wait_for(ready).map(drop)?);
     }
     while !timelines.block_on(ready)? && !Look::new(timelines).is_complete(ready)? {
         std::thread::sleep(pause.next());

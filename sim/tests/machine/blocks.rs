@@ -2,13 +2,15 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use streampool_pool::backend::Driver;
+use streampool_pool::backend::{Driver, Identity};
+use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{Buffer, DevicePtr, Event, MemoryKind, On, Pool, Request, Result};
 
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
 use crate::program::{End, Extra, Make, Sort, Tell};
 use crate::promises::Asked;
+use crate::undeclared::{Owner, Use};
 
 /// What other queues must be ordered after to touch a block.
 pub enum Home {
@@ -26,7 +28,7 @@ impl Home {
     }
 
     /// Half of all programs order their queues behind the pool's back, so that it gets no events.
-    fn precede(&self, other: &Lane, machine: &Machine) {
+    pub fn precede(&self, other: &Lane, machine: &Machine) {
         match self {
             Self::Lane(lane) if lane.id == other.id => {}
             Self::Lane(lane) if machine.program.seed % 2 == 1 => lane.link(other),
@@ -49,6 +51,16 @@ pub struct Block {
     pub exported: bool,
     /// It may have declared uses, the library's own included.
     pub tied: bool,
+    pub undeclared: Vec<Use>,
+}
+
+impl Block {
+    /// Orders its home after its undeclared uses.
+    pub fn join_undeclared(&mut self) {
+        if let Home::Lane(home) = &self.home {
+            self.undeclared.drain(..).for_each(|it| it.precede(home));
+        }
+    }
 }
 
 /// A byte read in queue order, and judged at the end so that the host never waits for it.
@@ -107,6 +119,9 @@ impl Machine<'_> {
             }
             _ => None,
         };
+        if !sync {
+            self.await_uses(&lane);
+        }
         let waits: Vec<_> = other.iter().map(Lane::record).collect();
         // Where a queue's order is loose or unknown, it waits for its own zeroing.
         let may_order = other.is_some() || zeroed && self.in_order(&lane).is_none();
@@ -164,6 +179,7 @@ impl Machine<'_> {
             advised: false,
             exported: false,
             tied: sync && safe,
+            undeclared: Vec::new(),
         });
     }
 
@@ -185,6 +201,9 @@ impl Machine<'_> {
                 None => pool.record_use(lane.on(), ptr),
             })
         };
+        if tell == Tell::Move {
+            block.join_undeclared();
+        }
         match (tell, &mut block.buffer) {
             (Tell::Move, Some(it)) => faults.insist(|| it.move_to(lane.queue.as_ref().unwrap())),
             _ => block.home.precede(&lane, self),
@@ -207,7 +226,7 @@ impl Machine<'_> {
 
     pub fn free(&mut self, index: usize, end: End) {
         let Some(index) = wrap(&self.blocks, index) else { return };
-        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, .. } =
+        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, undeclared, .. } =
             self.blocks.remove(index);
         let Some(pool) = self.pools[id].view().cloned() else { return };
         if let Home::Lane(lane) = &home {
@@ -227,6 +246,22 @@ impl Machine<'_> {
             End::NoQueue | End::Idle => false,
         };
         let (alone, mut waits) = ((on_lane && !tied).then_some(lane.id), Vec::new());
+        let is_home = matches!(&home, Home::Lane(home) if home.id == lane.id);
+        // A guest's free may name its stream by id alone, in case that is gone.
+        let absent = match lane.owner {
+            Some(Owner::Guest(.., guest)) if end == End::NoQueue && is_home => {
+                // SAFETY: the lane is alive.
+                let identity = self.faults.insist(|| unsafe { lane.device.identify(lane.raw) });
+                Some((identity.unwrap_or(Identity::Unknown), guest))
+            }
+            _ => None,
+        };
+        let by_owner = lane.owner.is_some() && is_home && (end == End::Home || absent.is_some());
+        match (lane.owner.filter(|_| by_owner), &home) {
+            (Some(owner), _) => self.unawaited.extend(undeclared.into_iter().map(|it| (owner, it))),
+            (None, Home::Lane(home)) => undeclared.iter().for_each(|it| it.precede(home)),
+            (None, Home::After(_)) => assert!(undeclared.is_empty(), "its lane waited before it went"),
+        }
         match end {
             _ if buffer.is_some() => {}
             End::Home | End::On(_) => home.precede(&lane, self),
@@ -245,11 +280,14 @@ impl Machine<'_> {
                 match end {
                     End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
                     End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
-                    End::NoQueue => pool.free_raw(On::no_queue(), ptr),
+                    End::NoQueue => match &absent {
+                        Some((id, guest)) => pool.free_raw(lane.device.absent_stream(id, *guest), ptr),
+                        None => pool.free_raw(On::no_queue(), ptr),
+                    },
                     End::Idle => pool.free_idle(ptr),
                 }
             });
-            return self.pools[id].dismiss(ptr, alone);
+            return self.pools[id].dismiss(ptr, alone, by_owner && !tied);
         };
         let failed = self.sim.failed_calls();
         self.freeing(may_order, || match end {
@@ -266,7 +304,7 @@ impl Machine<'_> {
             // SAFETY: its buffer is gone, and its work is on this device or declared.
             self.give_by(id, true, |pool| unsafe { pool.free_raw(On::no_queue(), ptr) });
         }
-        self.pools[id].dismiss(ptr, alone);
+        self.pools[id].dismiss(ptr, alone, by_owner && !tied);
     }
 
     /// Allocates and uses a block for the caller to keep, if the lane is on the pool's device.
@@ -275,6 +313,7 @@ impl Machine<'_> {
         if *handle.device() != lane.device || len == 0 {
             return None;
         }
+        self.await_uses(lane);
         let alloc = || Ok((handle.alloc_raw(lane.on(), len)?, ()));
         let asked = Asked { len, lane: self.in_order(lane), ..Asked::default() };
         let (ptr, ()) = self.allocating(pool, asked, alloc)?;
@@ -287,7 +326,7 @@ impl Machine<'_> {
         self.sim.freed(ptr);
         // SAFETY: callers have ordered the lane after the block's work, or a graph holds it.
         self.give_by(pool, false, |pool| unsafe { pool.free_raw(lane.on(), ptr) });
-        self.pools[pool].dismiss(ptr, None);
+        self.pools[pool].dismiss(ptr, None, false);
     }
 
     /// A raw free that fails must leave the block live, so it can be tried again.

@@ -17,12 +17,13 @@ pub struct Features {
     pub graphs: bool,
     pub sharing: bool,
     pub faults: bool,
+    pub undeclared_uses: bool,
     /// Recording, and pools that check their blocks or pass them through.
     pub modes: bool,
 }
 
 impl Features {
-    /// Each of the lowest four bits turns on a field, in their order, and the rest together the last.
+    /// Each of the lowest five bits turns on a field, in their order, and the top four the last.
     pub const fn of(bits: u8) -> Self {
         let (pressure, graphs) = (bits & 1 != 0, bits & 2 != 0);
         Self {
@@ -30,6 +31,7 @@ impl Features {
             graphs,
             sharing: bits & 4 != 0,
             faults: bits & 8 != 0,
+            undeclared_uses: bits & 16 != 0,
             modes: bits >> 4 == 15,
         }
     }
@@ -139,6 +141,12 @@ const FAULTS: &[Choice] = &[
     }),
 ];
 
+const UNDECLARED_USES: &[Choice] = &[
+    (24, |dice| Op::NewOwner(dice.sort(), dice.pick(&[0, 0, 1]))),
+    (40, |dice| Op::UseUndeclared { block: dice.index(), lane: dice.index() }),
+    (1, |dice| Op::AllowPeer(dice.index())),
+];
+
 impl Dice<'_> {
     /// For `bound` up to 256.
     fn below(&mut self, bound: usize) -> usize {
@@ -166,8 +174,8 @@ impl Dice<'_> {
     }
 
     fn op(&mut self) -> Op {
-        let Features { graphs, sharing, faults, .. } = self.features;
-        let groups = [(true, ALWAYS), (graphs, GRAPHS), (sharing, SHARING), (faults, FAULTS)];
+        let Features { graphs, sharing, faults, undeclared_uses, .. } = self.features;
+        let groups = [(true, ALWAYS), (graphs, GRAPHS), (sharing, SHARING), (faults, FAULTS), (undeclared_uses, UNDECLARED_USES)];
         let choices = || groups.iter().filter(|group| group.0).flat_map(|group| group.1);
         let mut roll = self.far_below(choices().map(|choice| choice.0).sum());
         for (weight, draw) in choices() {

@@ -81,6 +81,10 @@ impl Machine<'_> {
             .map(|it| self.faults.insist(|| it.announce(origin.queue.as_ref().unwrap())));
         // SAFETY: it is announced, or only bare streams take part.
         unsafe { self.sim.begin_capture(origin.stream(), mode) };
+        if !announce && self.has_owners {
+            // Until the pool has met the capture, any miss may fence the device for an owner's free.
+            self.faults.dispose(origin.record());
+        }
         let (mut live, mut joined) = (Vec::new(), vec![origin.raw]);
         for &step in body {
             match step {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use streampool_pool::backend::{DefaultQueue, Driver, RawQueue};
+use streampool_pool::internal::{DeviceInternals, Guest};
 use streampool_pool::{Device, Event, On, Order, Ownership, Queue, QueueOptions};
 use streampool_sim::{SimDriver, Stream};
 
@@ -10,6 +11,7 @@ use crate::blocks::Home;
 use crate::faults::Faults;
 use crate::machine::{Machine, wrap};
 use crate::program::{Sort, Without};
+use crate::undeclared::Owner;
 
 #[derive(Clone)]
 pub struct Lane {
@@ -19,12 +21,18 @@ pub struct Lane {
     pub raw: RawQueue,
     /// `None` for a bare handle.
     pub queue: Option<Queue>,
+    /// Whose frees its are, if they may have undeclared uses.
+    pub owner: Option<Owner>,
     pub driver: Arc<SimDriver>,
     faults: Arc<Faults>,
 }
 
 impl Lane {
     pub fn on(&self) -> On<'_> {
+        if let Some(Owner::Guest(.., guest)) = self.owner {
+            // SAFETY: a lane is not used after it is destroyed.
+            return unsafe { self.device.guest_stream(self.raw, guest) };
+        }
         match &self.queue {
             Some(queue) => On::queue(queue),
             None if self.sort == Sort::PerThread => On::per_thread(&self.device).unwrap(),
@@ -88,7 +96,12 @@ impl Lane {
 
 impl Machine<'_> {
     pub fn make_lane(&mut self, sort: Sort, device: usize) -> Lane {
-        let (id, device, options) = (self.next_id(), self.device(device), QueueOptions::new());
+        self.make_lane_with(sort, device, false)
+    }
+
+    pub fn make_lane_with(&mut self, sort: Sort, device: usize, undeclared_uses: bool) -> Lane {
+        let (id, device) = (self.next_id(), self.device(device));
+        let options = QueueOptions::new().undeclared_uses(undeclared_uses);
         let (sim, ordinal) = (&self.sim, device.ordinal());
         let registered = |make: &dyn Fn() -> streampool_pool::Result<Queue>| {
             let queue = self.faults.insist(make);
@@ -105,14 +118,22 @@ impl Machine<'_> {
             Sort::NoLateFences => created(options.late_fences(false)),
             Sort::Borrowed => wrapped(sim.create_stream(ordinal), Ownership::Borrowed),
             Sort::OwnedBlocking => wrapped(sim.create_blocking_stream(ordinal), Ownership::Owned),
+            Sort::Legacy if undeclared_uses => {
+                wrapped(default(DefaultQueue::Legacy).0, Ownership::Borrowed)
+            }
             Sort::Legacy => registered(&|| device.default_queue()),
             Sort::Bare => (sim.create_stream(ordinal), None),
             Sort::BareBlocking => (sim.create_blocking_stream(ordinal), None),
             Sort::BareLegacy => default(DefaultQueue::Legacy),
             Sort::PerThread => default(DefaultQueue::PerThread),
         };
+        let owner = undeclared_uses.then(|| match queue {
+            Some(_) => Owner::Queue(id),
+            None => Owner::Guest(ordinal, raw, [Guest::PyTorch, Guest::CuPy][id % 2]),
+        });
         Lane {
             id,
+            owner,
             sort,
             device,
             raw,
@@ -165,6 +186,7 @@ impl Machine<'_> {
         }
         for block in &mut self.blocks {
             if matches!(&block.home, Home::Lane(home) if home.id == lane.id) {
+                block.join_undeclared();
                 block.home = Home::After(lane.record());
             }
         }

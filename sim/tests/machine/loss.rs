@@ -16,9 +16,10 @@ impl Machine<'_> {
         *self.faults.plan() = Plan { lost: true, ..Plan::default() };
         let refused = [Call::DestroyQueue, Call::DestroyEvent].map(|call| self.sim.failures(call));
         self.pins.clear();
+        self.unawaited.clear();
         for Block { pool, ptr, buffer, home, .. } in std::mem::take(&mut self.blocks) {
             self.let_go(ptr);
-            self.pools[pool].dismiss(ptr, None);
+            self.pools[pool].dismiss(ptr, None, false);
             let on = if let Home::Lane(lane) = &home { lane.on() } else { On::no_queue() };
             match (buffer, self.pools[pool].view()) {
                 (Some(buffer), _) => self.faults.dispose(buffer),
@@ -31,7 +32,8 @@ impl Machine<'_> {
             self.close(0);
         }
         for (index, lane) in self.lanes.clone().iter().enumerate() {
-            for len in [256, 2 * MIB, 7 * MIB] {
+            // An owner would first have to wait for undeclared uses, which a lost device refuses.
+            for len in [256, 2 * MIB, 7 * MIB].into_iter().filter(|_| lane.owner.is_none()) {
                 self.use_once(index, lane, len);
             }
             self.faults.attempt(|| lane.on().record()?.synchronize()).unwrap();

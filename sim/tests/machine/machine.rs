@@ -13,6 +13,7 @@ use crate::lanes::Lane;
 use crate::pools::{Member, Pinned};
 use crate::program::{End, MIB, Op, Program, Sort, Without};
 use crate::sharing::Opening;
+use crate::undeclared::{Owner, Use};
 
 pub struct Machine<'a> {
     pub program: &'a Program,
@@ -29,6 +30,9 @@ pub struct Machine<'a> {
     pub openings: Vec<Opening>,
     pub families: Vec<Family>,
     pub probes: Vec<Probe>,
+    /// Undeclared uses of freed blocks that their owners have yet to wait for.
+    pub unawaited: Vec<(Owner, Use)>,
+    pub has_owners: bool,
     pub capturing: bool,
     /// Some pool is out of sight: dropped before it had a block, never built, or the library's own.
     pub unseen: bool,
@@ -114,6 +118,8 @@ impl<'a> Machine<'a> {
             openings: Vec::new(),
             families: Vec::new(),
             probes: Vec::new(),
+            unawaited: Vec::new(),
+            has_owners: program.ops.iter().any(|op| matches!(op, Op::NewOwner(..))),
             capturing: false,
             unseen: program.diverted,
             crossed: false,
@@ -144,6 +150,11 @@ impl<'a> Machine<'a> {
         );
         match *op {
             Op::NewLane(sort, device) => drop(self.new_lane(sort, device)),
+            Op::NewOwner(sort, device) => {
+                let lane = self.make_lane_with(sort, device, true);
+                self.lanes.push(lane);
+            }
+            Op::UseUndeclared { block, lane } => self.use_undeclared(block, lane),
             Op::DropLane(lane) => self.drop_lane(lane),
             Op::NewPool(spec) => self.new_pool(spec),
             Op::DropPool(pool) => self.drop_pool(pool),
@@ -208,7 +219,10 @@ impl<'a> Machine<'a> {
                 self.faults.plan().lost = true;
             }
             Op::Hint { block, lane, which } => self.hint(block, lane, which),
-            Op::Read(block) => self.read(block),
+            Op::Read(block) => {
+ self.blocks.iter_mut().for_each(Block::join_undeclared);
+ self.read(block);
+ }
             Op::CopyBuffer { to, from } => self.copy(to, from),
             Op::Rewrap(block) => self.rewrap(block),
             Op::Share { block, lane, withdraw } => self.share(block, lane, withdraw),
@@ -234,6 +248,7 @@ impl<'a> Machine<'a> {
         while !self.lanes.is_empty() {
             self.drop_lane(0);
         }
+        self.unawaited.clear();
         self.lingering.drain(..).for_each(Lane::destroy);
         *self.faults.plan() = Plan::default();
         self.quiesce();

@@ -73,6 +73,13 @@ proptest! {
     }
 
     #[test]
+    fn with_undeclared_uses(
+        program in programs(Features { undeclared_uses: true, ..PRESSED }, 0..150),
+    ) {
+        run(&program);
+    }
+
+    #[test]
     fn with_everything(program in programs(EVERYTHING, 0..150)) {
         run(&program);
     }

@@ -15,3 +15,4 @@ mod program;
 mod promises;
 mod sharing;
 mod statistics;
+mod undeclared;

@@ -195,6 +195,8 @@ impl Machine<'_> {
         let peer = self.device(pool.device().ordinal() + 1);
         if self.faults.attempt(|| pool.allow_peer(&peer)).unwrap().is_some() {
             self.pools[id].reachable = true;
+            // Owners' frees now wait for the peer too.
+            self.crossed |= self.has_owners;
         }
     }
 }

@@ -116,6 +116,8 @@ pub enum Blow {
 #[derive(Clone, Debug)]
 pub enum Op {
     NewLane(Sort, usize),
+    /// A lane whose frees may have undeclared uses.
+    NewOwner(Sort, usize),
     DropLane(usize),
     NewPool(PoolSpec),
     DropPool(usize),
@@ -131,6 +133,11 @@ pub enum Op {
         block: usize,
         lane: usize,
         tell: Tell,
+    },
+    /// A use of an owner's block that the pool never hears of.
+    UseUndeclared {
+        block: usize,
+        lane: usize,
     },
     /// A block's whole life, on the default stream of a thread that then ends.
     OnNewThread {

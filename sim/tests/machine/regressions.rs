@@ -128,3 +128,10 @@ fn a_tight_slab_that_is_badly_aligned_is_not_freed_behind_a_wait() {
     let ops = vec![NewPool(other), alloc(0, 6925941), small, alloc(0, 17)];
     run(&Program { memory_mib: Some(9), pool, ..program(ops) });
 }
+
+#[test]
+fn a_passed_through_block_that_starts_between_two_units_keeps_within_the_limit() {
+    let (alignment, limit_mib) = (Some(128 << 10), Some(1));
+    let pool = PoolSpec { passthrough: true, alignment, limit_mib, ..PoolSpec::default() };
+    run(&Program { diverted: true, pool, ..program(vec![alloc(0, 1 << 10); 8]) });
+}

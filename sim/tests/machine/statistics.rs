@@ -24,10 +24,13 @@ impl Member {
         }
     }
 
-    /// `lane` is the one whose work alone the free waits for, if any.
-    pub fn dismiss(&mut self, ptr: DevicePtr, lane: Option<usize>) {
+    /// `lane` is the one whose work alone the free waits for, if any. An owner's free never counts
+    /// against the budget for pending frees.
+    pub fn dismiss(&mut self, ptr: DevicePtr, lane: Option<usize>, by_owner: bool) {
         if let Some((_, size)) = self.live.remove(&ptr) {
-            self.pending.freed(ptr.addr()..ptr.addr() + size, lane);
+            if !by_owner {
+                self.pending.freed(ptr.addr()..ptr.addr() + size, lane);
+            }
             self.used -= size;
             self.last_freed = Some(ptr);
         }

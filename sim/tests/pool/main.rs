@@ -16,6 +16,7 @@ mod queues;
 mod read_only;
 mod sizes;
 mod statistics;
+mod undeclared;
 mod uses;
 
 use streampool_pool::backend::RawQueue;

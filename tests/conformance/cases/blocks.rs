@@ -28,7 +28,7 @@ fn odd_sizes_do_not_overlap(t: &Fixture, kind: MemoryKind) -> Outcome {
         let ptr = lane.alloc(&pool, size);
         let block = pool.find(ptr).unwrap();
         assert!(block.usable_size >= size && block.kind == kind, "{block:?}");
-        assert_eq!(ptr.addr() % 256, 0);
+        assert_eq!(ptr.addr() % t.provider.alignment().max(256), 0);
         lane.fill(ptr, block.usable_size, byte);
         blocks.push((ptr, block.usable_size, byte));
     }

@@ -12,6 +12,7 @@ mod pages;
 mod pools;
 mod reports;
 mod threads;
+mod undeclared;
 
 use crate::fixture::Case;
 
@@ -21,6 +22,7 @@ pub fn all() -> Vec<Case> {
         blocks::all,
         misuse::all,
         order::all,
+        undeclared::all,
         threads::all,
         pools::all,
         exhaustion::all,

@@ -18,6 +18,7 @@ pub fn all() -> Vec<Case> {
         a_pool_is_dropped_with_live_and_pending_blocks,
         a_pool_divides_the_users_memory,
         statistics_follow_a_block,
+        the_threshold_applies_after_a_wait_that_the_pool_never_saw,
         settings_are_read_from_text,
     ]
 }
@@ -136,22 +137,22 @@ fn a_pool_divides_the_users_memory(t: &Fixture) -> Outcome {
 
 fn statistics_follow_a_block(t: &Fixture) -> Outcome {
     const ASKED: usize = 3 * MIB + 1;
-    const ROUNDED: usize = 3 * MIB + 256;
+    let rounded = 3 * MIB + t.provider.alignment();
     let (pool, [lane]) = (t.pool()?, t.lanes());
     let figures = || {
         let stats = pool.stats();
         (stats.requested, stats.used, stats.pending, stats.peak_used)
     };
     let ptr = lane.alloc(&pool, ASKED);
-    assert_eq!(figures(), (ASKED, ROUNDED, 0, ROUNDED));
+    assert_eq!(figures(), (ASKED, rounded, 0, rounded));
 
     let hold = t.hold(&lane);
     lane.free(&pool, ptr);
     let (_, used, pending, _) = figures();
-    assert!(used == 0 && pending >= ROUNDED, "{:?}", pool.stats());
+    assert!(used == 0 && pending >= rounded, "{:?}", pool.stats());
     hold.release();
     lane.queue().synchronize()?;
-    assert_eq!(figures(), (0, 0, 0, ROUNDED));
+    assert_eq!(figures(), (0, 0, 0, rounded));
 
     let calls = pool.stats().driver_calls;
     (0..100).for_each(|_| lane.free(&pool, lane.alloc(&pool, ASKED)));
@@ -161,7 +162,7 @@ fn statistics_follow_a_block(t: &Fixture) -> Outcome {
 
     lane.queue().synchronize()?;
     pool.trim(0)?;
-    assert!(pool.stats().peak_reserved >= ROUNDED);
+    assert!(pool.stats().peak_reserved >= rounded);
     pool.reset_peaks();
     assert_eq!((pool.stats().peak_used, pool.stats().peak_reserved), (0, 0));
     Ok(())
@@ -174,5 +175,16 @@ fn settings_are_read_from_text(t: &Fixture) -> Outcome {
         let error = t.builder().settings(text).and_then(|builder| builder.build()).unwrap_err();
         assert!(matches!(&error, Error::Setting { name, .. } if name == culprit), "{error}");
     }
+    Ok(())
+}
+
+fn the_threshold_applies_after_a_wait_that_the_pool_never_saw(t: &Fixture) -> Outcome {
+    let (pool, [lane]) = (t.pool_with(|builder| builder.release_threshold(0))?, t.lanes());
+    lane.free(&pool, lane.filled(&pool, 4 * MIB, 1));
+    lane.mark().synchronize();
+    if t.driver().is_simulated() {
+        pool.catch_up()?;
+    }
+    t.eventually(|| pool.stats().reserved == 0);
     Ok(())
 }

@@ -16,7 +16,7 @@ fn no_late_fence_lands_in_a_capture() {
         let rig = Rig::new(Pace::Prompt, 1);
         rig.free(&rig.queues[0], rig.take(&rig.queues[0]).unwrap());
         let want = |rig: &Rig| {
-            let timeline = rig.queues[0].timeline();
+            let timeline = rig.queues[0].home();
             rig.device.timelines().poll(timeline.open(), true);
         };
         race(&rig, |rig| capture(rig, false), want);
@@ -32,7 +32,7 @@ fn nor_on_a_queue_that_is_registered_meanwhile() {
         let register = |rig: &Rig| {
             kept = rig.device.create_queue().ok();
             kept.iter()
-                .for_each(|queue| _ = rig.device.timelines().poll(queue.timeline().open(), true));
+                .for_each(|queue| _ = rig.device.timelines().poll(queue.home().open(), true));
         };
         race(&rig, register, |rig| capture(rig, true));
     });
