@@ -472,6 +472,13 @@ typedef struct streampool_queue_options_t {
      * a queue that blocks on future work, such as a collective, where a late event can deadlock.
      */
     bool no_late_fences;
+    /**
+     * If not 0, other queues may still be using a block when it is freed here, with nothing
+     * declared, as PyTorch and CuPy allow. This queue may then have the memory at once, so it must
+     * wait for those uses before it works on a new block. Everyone else gets the memory only when
+     * all work that was on the device at the free is done.
+     */
+    int undeclared_uses;
 } streampool_queue_options_t;
 
 /**
@@ -534,7 +541,7 @@ typedef struct streampool_request_t {
      */
     size_t size;
     /**
-     * A power of two, or 0 for the pool's alignment, which is 256 unless set.
+     * A power of two, or 0 for the pool's alignment.
      */
     size_t alignment;
     /**
@@ -1100,6 +1107,12 @@ streampool_status_t streampool_pool_trim(const struct streampool_pool_t *pool,
                                          size_t *released);
 
 /**
+ * Asks the driver which frees have finished, whoever synchronised with their work, so that the
+ * pool's figures are up to date. Then applies the release threshold. It waits for nothing.
+ */
+streampool_status_t streampool_pool_catch_up(const struct streampool_pool_t *pool);
+
+/**
  * Sets the limit, trimming if need be, or removes it with `SIZE_MAX`. If the pool still holds
  * more, that is an error and the old limit stays.
  */
@@ -1295,7 +1308,7 @@ streampool_status_t streampool_find(const struct streampool_device_t *device,
                                     struct streampool_block_info_t *info);
 
 /**
- * Gets a pool's figures. Makes no driver call.
+ * Gets a pool's figures. Makes no driver call, so `pending` lags until `streampool_pool_catch_up`.
  */
 streampool_status_t streampool_pool_stats(const struct streampool_pool_t *pool,
                                           struct streampool_stats_t *stats);
@@ -1510,7 +1523,9 @@ int streampool_handler_free(void *context, void *ptr, size_t size, struct CUstre
 void *streampool_torch_alloc(size_t size, int device, void *stream);
 
 /**
- * The `free_fn` that goes with `streampool_torch_alloc`. A failure is written to standard error.
+ * The `free_fn` that goes with `streampool_torch_alloc`. As in PyTorch's own allocator, `stream`
+ * may have the memory at once, and others only when all work now on the device is done. A failure
+ * is written to standard error.
  */
 void streampool_torch_free(void *ptr, size_t size, int device, void *stream);
 

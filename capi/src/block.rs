@@ -77,7 +77,7 @@ pub struct streampool_request_t {
     pub struct_size: usize,
     /// The bytes wanted.
     pub size: usize,
-    /// A power of two, or 0 for the pool's alignment, which is 256 unless set.
+    /// A power of two, or 0 for the pool's alignment.
     pub alignment: usize,
     /// Fill the block with zeros in queue order, whether it is new or reused.
     pub zeroed: bool,

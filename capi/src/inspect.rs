@@ -161,7 +161,7 @@ pub struct streampool_stats_t {
     pub page_calls: u64,
 }
 
-/// Gets a pool's figures. Makes no driver call.
+/// Gets a pool's figures. Makes no driver call, so `pending` lags until `streampool_pool_catch_up`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_pool_stats(
     pool: Option<&streampool_pool_t>,

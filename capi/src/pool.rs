@@ -174,6 +174,18 @@ pub extern "C" fn streampool_pool_trim(
     })
 }
 
+/// Asks the driver which frees have finished, whoever synchronised with their work, so that the
+/// pool's figures are up to date. Then applies the release threshold. It waits for nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn streampool_pool_catch_up(
+    pool: Option<&streampool_pool_t>,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool);
+        Ok(pool.pool.catch_up()?)
+    })
+}
+
 /// `SIZE_MAX` is no limit.
 pub(crate) fn limit_from_c(limit: usize) -> Option<usize> {
     (limit != usize::MAX).then_some(limit)

@@ -1,6 +1,6 @@
 //! Queue handles: registered queues, bare streams and no queue.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use streampool::backend::RawQueue;
@@ -93,13 +93,18 @@ pub struct streampool_queue_options_t {
     /// Record an event at each free, rather than when another queue wants the memory. Set it for
     /// a queue that blocks on future work, such as a collective, where a late event can deadlock.
     pub no_late_fences: bool,
+    /// If not 0, other queues may still be using a block when it is freed here, with nothing
+    /// declared, as PyTorch and CuPy allow. This queue may then have the memory at once, so it must
+    /// wait for those uses before it works on a new block. Everyone else gets the memory only when
+    /// all work that was on the device at the free is done.
+    pub undeclared_uses: c_int,
 }
 
 unsafe fn options_from_c(options: *const streampool_queue_options_t) -> Outcome<QueueOptions> {
     // SAFETY: the caller passes such a struct.
     let theirs = unsafe { read_struct(options, "options") }?;
     let orders = [None, Some(Order::InOrder), Some(Order::OutOfOrder)];
-    let ours = QueueOptions::new();
+    let ours = QueueOptions::new().undeclared_uses(theirs.undeclared_uses != 0);
     let ours = choose(&theirs.order, &orders, "order")?.map_or(ours, |order| ours.order(order));
     Ok(if theirs.no_late_fences { ours.late_fences(false) } else { ours })
 }

@@ -29,7 +29,7 @@ mod native {
         debug::{start_recording, stop_recording},
         device::{Device, default_device, devices},
         memory::Memory,
-        plugin::{Announcement, Block},
+        plugin::{Announcement, Block, figures, free_blocks, limit_growth, prefer_sharing},
         pool::Pool,
         queue::{Event, Queue},
     };

@@ -1,17 +1,18 @@
-//! What the plug-ins for CuPy, Numba and RMM are built on. They vouch for the streams they pass.
+//! What the plug-ins that are written in Python are built on. They vouch for the streams they pass.
 
 use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use streampool::backend::RawQueue;
+use streampool::backend::{Identity, RawQueue};
+use streampool::internal::{DeviceInternals, Guest, PoolInternals};
 use streampool::{Capture, DevicePtr, Error, GraphMemory, On, Result};
 
 use crate::device::Device;
 use crate::errors::report;
 use crate::gil::{Detached, call};
-use crate::pool::Pool;
+use crate::pool::{Pool, stats_object};
 
 /// CUDA's and HIP's handle for the per-thread default stream.
 const PER_THREAD: usize = 2;
@@ -40,6 +41,9 @@ enum After {
 
 struct Stream {
     raw: usize,
+    guest: Guest,
+    /// Stands for the stream at a free that cannot name it.
+    identity: Identity,
     thread: ThreadId,
     /// Keeps the stream alive. Without one, it is known to live only while it is current.
     keeper: Option<Py<PyAny>>,
@@ -75,46 +79,45 @@ impl Stream {
 }
 
 impl Block {
-    fn alloc(py: Python<'_>, pool: &Pool, size: usize, after: After) -> PyResult<Self> {
+    fn alloc(py: Python<'_>, pool: &Pool, size: usize, mut after: After) -> PyResult<Self> {
         let pool = pool.get().clone();
         let ptr = call(py, || {
             adopt_orphans();
-            let raw = if let After::Stream(stream) = &after { Some(stream.raw) } else { None };
-            // SAFETY: the caller's stream is alive.
-            let on = raw.map_or(On::no_queue(), |raw| unsafe { bare(&pool, raw) });
-            pool.alloc_raw(on, size)
+            let After::Stream(stream) = &mut after else {
+                return pool.alloc_raw(On::no_queue(), size);
+            };
+            let (device, raw) = (pool.device(), RawQueue(stream.raw));
+            if stream.keeper.is_none() || stream.raw == PER_THREAD {
+                // SAFETY: the caller's stream is alive.
+                stream.identity = unsafe { device.identify(raw) }?.unwrap_or(Identity::Unknown);
+            }
+            // SAFETY: as above.
+            pool.alloc_raw(unsafe { device.guest_stream(raw, stream.guest) }, size)
         })?;
         Ok(Self { pool, ptr, after })
     }
 
-    /// Frees it after the work on the live streams `home` and `also`. With no `home`, or if the
-    /// streams refuse, that is after all work on the device.
+    /// Frees it after the work on the live streams `home` and `also`. With no `home`, the block's
+    /// stream is out of reach. If the streams refuse, the free follows all work on the device.
     fn free(&mut self, py: Python<'_>, home: Option<usize>, also: Option<usize>) {
         let (pool, ptr) = (&self.pool, std::mem::take(&mut self.ptr));
-        let idle = matches!(self.after, After::Nothing);
-        // SAFETY: the block is ours and the streams are alive. The library's rule is that other
-        // work on it is ordered before these streams, or with `After::Nothing`, has finished.
+        // SAFETY: the block is ours, the streams are alive, and the library's rules are kept. With
+        // `After::Nothing` those say that all work on the block has finished.
         let free = || unsafe {
-            also.map_or(Ok(()), |raw| pool.record_use(bare(pool, raw), ptr))?;
-            match home {
-                Some(raw) => pool.free_raw(bare(pool, raw), ptr),
-                None if idle => pool.free_idle(ptr),
-                None => pool.free_raw(On::no_queue(), ptr),
-            }
+            let (Stream { guest, identity, .. }, device) = match &self.after {
+                After::Nothing => return pool.free_idle(ptr),
+                After::Device => return pool.free_raw(On::no_queue(), ptr),
+                After::Stream(stream) => (stream, pool.device()),
+            };
+            let on = |raw| device.guest_stream(RawQueue(raw), *guest);
+            also.map_or(Ok(()), |raw| pool.record_use(on(raw), ptr))?;
+            pool.free_raw(home.map_or(device.absent_stream(identity, *guest), on), ptr)
         };
         py.detach(|| match free() {
             Ok(()) | Err(Error::Forked) => {}
             Err(_) => ORPHANS.lock().expect("nothing panics with it").push((pool.clone(), ptr)),
         });
     }
-}
-
-/// # Safety
-///
-/// `raw` is a live stream of the pool's back end while the result is used.
-unsafe fn bare(pool: &streampool::Pool, raw: usize) -> On<'_> {
-    // SAFETY: the caller's promise.
-    unsafe { On::bare(pool.device(), RawQueue(raw)) }
 }
 
 fn adopt_orphans() {
@@ -128,9 +131,10 @@ fn adopt_orphans() {
 
 #[pymethods]
 impl Block {
-    /// Allocates on `stream`. The free follows that stream and the one that is `current` then.
+    /// Allocates on `stream`, for CuPy or else for `rmm`. That library may have the memory again on
+    /// that stream, after the one that is `current` at the free. Others wait for the whole device.
     #[staticmethod]
-    #[pyo3(signature = (pool, size, stream, keeper = None, current = None))]
+    #[pyo3(signature = (pool, size, stream, keeper = None, current = None, *, rmm = false))]
     fn on_stream(
         py: Python<'_>,
         pool: &Pool,
@@ -138,8 +142,11 @@ impl Block {
         stream: usize,
         keeper: Option<Py<PyAny>>,
         current: Option<Py<PyAny>>,
+        rmm: bool,
     ) -> PyResult<Self> {
-        let stream = Stream { raw: stream, thread: thread::current().id(), keeper, current };
+        let guest = if rmm { Guest::Rmm } else { Guest::CuPy };
+        let (identity, thread) = (Identity::Unknown, thread::current().id());
+        let stream = Stream { raw: stream, guest, identity, thread, keeper, current };
         Self::alloc(py, pool, size, After::Stream(stream))
     }
 
@@ -190,6 +197,7 @@ impl Drop for Block {
 /// It claims no capture as its own, so memory still returns when the driver destroys the graph.
 #[pyclass(module = "streampool._native", frozen)]
 pub struct Announcement {
+    device: streampool::Device,
     _capture: Detached<Capture>,
 }
 
@@ -200,6 +208,38 @@ impl Announcement {
         // The legacy default stream can never be captured.
         let announce =
             || -> Result<_> { GraphMemory::new(&device.0).announce(&device.0.default_queue()?) };
-        Ok(Self { _capture: Detached::new(call(py, announce)?) })
+        Ok(Self { device: device.0.clone(), _capture: Detached::new(call(py, announce)?) })
     }
+
+    /// Shows the pool a live stream. Seen in a capture and then outside, it tells of the end.
+    fn show(&self, py: Python<'_>, stream: usize) {
+        // SAFETY: the caller's stream is alive. One whose capture has failed tells nothing.
+        py.detach(|| drop(unsafe { self.device.identify(RawQueue(stream)) }));
+    }
+}
+
+/// The pool's figures, as libraries report them. The driver is not asked what has finished, which
+/// could end a capture that nobody announced, unless the pool holds more than it should.
+#[pyfunction]
+pub fn figures<'py>(py: Python<'py>, pool: &Pool) -> PyResult<Bound<'py, PyAny>> {
+    let pool = pool.get();
+    stats_object(py, call(py, || pool.release_excess().map(|()| pool.stats()))?)
+}
+
+/// How many pieces the pool's free memory is in.
+#[pyfunction]
+pub fn free_blocks(py: Python<'_>, pool: &Pool) -> PyResult<usize> {
+    call(py, || pool.get().free_blocks())
+}
+
+/// As `Pool.set_limit`, but a pool that cannot shrink so far just stops growing.
+#[pyfunction]
+pub fn limit_growth(py: Python<'_>, pool: &Pool, limit: Option<usize>) -> PyResult<()> {
+    call(py, || pool.get().limit_growth(limit))
+}
+
+/// Makes this process's later pools of device memory shareable, where they can be.
+#[pyfunction]
+pub fn prefer_sharing() {
+    streampool::internal::prefer_sharing();
 }

@@ -8,7 +8,7 @@ use streampool::{DevicePtr, Error, MemoryKind, Request, Result, ShareHandle};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::errors::{class, exception};
+use crate::errors::{class, exception, report};
 use crate::gil::{Detached, call};
 use crate::queue::Queue;
 
@@ -178,18 +178,13 @@ impl Pool {
         call(py, || self.0.set_limit(limit))
     }
 
-    /// The pool's figures. Makes no driver call.
+    /// The pool's figures, once it has caught up with the work that has finished. Waits for nothing.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let stats = py.detach(|| self.0.stats());
-        macro_rules! named {
-            ($($field:ident)*) => { [$((stringify!($field), stats.$field as u64)),*] };
-        }
-        let fields = named! {
-            used requested pending cached reserved pinned graph_owned exported peak_used
-            peak_reserved allocs frees bucket_hits own_range_hits completed_hits moves growths
-            inserted_waits host_waits driver_calls page_calls
-        };
-        class(py, "Stats")?.call((), Some(&fields.into_py_dict(py)?))
+        let stats = py.detach(|| {
+            report(self.0.catch_up());
+            self.0.stats()
+        });
+        stats_object(py, stats)
     }
 
     /// Sets the peaks to the present values.
@@ -210,4 +205,16 @@ impl Pool {
     fn __repr__(&self) -> String {
         format!("{:?}", self.get())
     }
+}
+
+pub fn stats_object(py: Python<'_>, stats: streampool::Stats) -> PyResult<Bound<'_, PyAny>> {
+    macro_rules! named {
+        ($($field:ident)*) => { [$((stringify!($field), stats.$field as u64)),*] };
+    }
+    let fields = named! {
+        used requested pending cached reserved pinned graph_owned exported peak_used
+        peak_reserved allocs frees bucket_hits own_range_hits completed_hits moves growths
+        inserted_waits host_waits driver_calls page_calls
+    };
+    class(py, "Stats")?.call((), Some(&fields.into_py_dict(py)?))
 }

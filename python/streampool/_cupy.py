@@ -2,7 +2,7 @@
 
 import gc
 import os
-from functools import cache, partial, wraps
+from functools import cache, partial
 from itertools import permutations
 from typing import Any
 
@@ -11,7 +11,9 @@ from cupy import cuda
 from cupy.cuda import runtime
 
 from . import _errors
-from ._native import Announcement, Block, Device, Pool
+from ._captures import announce_captures
+from ._cupy_watch import Watch
+from ._native import Block, Device, Pool, figures, free_blocks, limit_growth
 from ._pools import DevicePools
 
 
@@ -28,6 +30,7 @@ class _PeerPools(DevicePools):
 
 _pools = _PeerPools("hip" if runtime.is_hip else "cuda")
 _ERROR_MEMORY_ALLOCATION = 2
+_has_hooks = cuda.memory_hook._has_memory_hooks
 
 
 def check() -> None:
@@ -46,7 +49,11 @@ def install() -> None:
     cupy._default_memory_pool, cupy._default_pinned_memory_pool = MemoryPool(), PinnedMemoryPool()
     cuda.set_allocator(cupy._default_memory_pool.malloc)
     cuda.set_pinned_memory_allocator(cupy._default_pinned_memory_pool.malloc)
-    _announce_captures(cuda.stream._BaseStream)
+    announce_captures(cuda.stream._BaseStream, "begin_capture", "end_capture", _locate)
+
+
+def _locate(stream: Any) -> tuple[Device, int]:
+    return _pools[runtime.getDevice()].device, stream.ptr
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cuda.memory.OutOfMemoryError):
@@ -69,18 +76,23 @@ _current_stream = _current_or_per_thread if _per_thread else cuda.get_current_st
 class MemoryPool(cuda.MemoryPool):
     """The current device's default pool, in the shape that CuPy's users and its FFT plans call."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._watch = Watch()
+
     def malloc(self, size: int) -> Any:
         ordinal = runtime.getDevice()
         current = partial(_current_stream, ordinal)
         stream = current()
         keeper = None if isinstance(stream, cuda.ExternalStream) else stream
+        alloc = self._watch.alloc if self._watch.limited or _has_hooks() else Block.on_stream
         try:
-            block = Block.on_stream(_pools[ordinal], size, stream.ptr, keeper, current)
+            block = alloc(_pools[ordinal], size, stream.ptr, keeper, current)
         except _errors.OutOfMemoryError:
             # As CuPy's pool does, since arrays in cycles may be all that is in the way.
             gc.collect()
             try:
-                block = Block.on_stream(_pools[ordinal], size, stream.ptr, keeper, current)
+                block = alloc(_pools[ordinal], size, stream.ptr, keeper, current)
             except _errors.OutOfMemoryError as error:
                 raise OutOfMemoryError(str(error)) from None
         return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, block, ordinal), 0)
@@ -91,15 +103,18 @@ class MemoryPool(cuda.MemoryPool):
         pool.device.synchronize()
         pool.trim()
 
+    def n_free_blocks(self) -> int:
+        return free_blocks(_pools[runtime.getDevice()])
+
     def used_bytes(self) -> int:
-        return _pools[runtime.getDevice()].stats().used
+        return figures(_pools[runtime.getDevice()]).used
 
     def free_bytes(self) -> int:
-        stats = _pools[runtime.getDevice()].stats()
+        stats = figures(_pools[runtime.getDevice()])
         return stats.pending + stats.cached
 
     def total_bytes(self) -> int:
-        return _pools[runtime.getDevice()].stats().reserved
+        return figures(_pools[runtime.getDevice()]).reserved
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         pool = _pools[runtime.getDevice()]
@@ -107,10 +122,15 @@ class MemoryPool(cuda.MemoryPool):
             if size is not None or not 0 <= fraction <= 1:
                 raise ValueError("give either a size, or a fraction from 0 to 1")
             size = int(pool.device.total_memory * fraction)
-        pool.set_limit(size or None)
+        if size is not None and size < 0:
+            raise ValueError(f"memory limit size out of range: {size}")
+        # As in CuPy's own pool, a limit below what is held stops growth and takes nothing away.
+        limit_growth(pool, int(size or 0) or None)
+        self._watch.lift_limit(pool)
 
     def get_limit(self) -> int:
-        return _pools[runtime.getDevice()].limit or 0
+        pool = _pools[runtime.getDevice()]
+        return self._watch.limit(pool) or pool.limit or 0
 
 
 @cache
@@ -143,30 +163,5 @@ class PinnedMemoryPool(cuda.PinnedMemoryPool):
         super().free_all_blocks()
         _pinned_pool(runtime.getDevice()).trim()
 
-
-def _announce_captures(stream_class: Any) -> None:
-    """CuPy has no hook for captures, which a free with no stream would otherwise end in error."""
-    begin, end = stream_class.begin_capture, stream_class.end_capture
-
-    def announcements(stream: Any) -> list[Announcement]:
-        # Kept on the stream, so that one that is dropped while capturing ends them too.
-        kept: list[Announcement] = vars(stream).setdefault("_streampool_announcements", [])
-        return kept
-
-    @wraps(begin)
-    def begin_capture(stream: Any, *args: object, **kwargs: object) -> None:
-        announcements(stream).append(Announcement(_pools[runtime.getDevice()].device))
-        try:
-            begin(stream, *args, **kwargs)
-        except BaseException:
-            announcements(stream).pop()
-            raise
-
-    @wraps(end)
-    def end_capture(stream: Any) -> Any:
-        try:
-            return end(stream)
-        finally:
-            del announcements(stream)[-1:]
-
-    stream_class.begin_capture, stream_class.end_capture = begin_capture, end_capture
+    def n_free_blocks(self) -> int:
+        return free_blocks(_pinned_pool(runtime.getDevice()))

@@ -21,25 +21,33 @@ _MODULES: dict[Library, str] = {
     "rmm": "rmm",
 }
 _installed: set[Library] = set()
+_strict: set[Library] = set()
 
 
-def install(*libraries: Library) -> None:
+def install(*libraries: Library, strict: bool = False) -> None:
     """Makes PyTorch, CuPy, Numba and RMM, or only the `libraries` named, use the default pools.
 
     Those that have been imported are taken over now, and the others when they are. It makes no
     driver call, and calling it again does no harm. If one of them already uses another
     allocator, it raises `TooLateError` and changes nothing.
+
+    With `strict`, it fails rather than falls back: PyTorch gets the full allocator or raises
+    `UnsupportedError`, and a library that cannot be taken over at its import fails that import.
     """
     for library in libraries:
         if library not in _MODULES:
             raise ValueError(f"{library!r} is not one of {', '.join(_MODULES)}")
     wanted = [name for name in _MODULES if name in (libraries or _MODULES)]
-    wanted = [name for name in wanted if name not in _installed]
+    named, wanted = wanted, [name for name in wanted if name not in _installed]
     imported = [name for name in wanted if sys.modules.get(_MODULES[name]) is not None]
 
     _library.check()
     for library in imported:
         _plug_in(library).check()
+    if strict:
+        if "torch" in named and sys.modules.get("torch") is not None:
+            _plug_in("torch").refuse_fallback()
+        _strict.update(named)
 
     # Whichever library comes first makes the pool, which must suit PyTorch too.
     if "torch" in imported or ("torch" in wanted and find_spec("torch") is not None):
@@ -63,8 +71,12 @@ def _take_over(library: Library) -> None:
 def _take_over_on_import(library: Library) -> None:
     try:
         _plug_in(library).check()
+        if library == "torch" and library in _strict:
+            _plug_in(library).refuse_fallback()
         _take_over(library)
     except Exception as error:
+        if library in _strict:
+            raise
         # Raising would fail an import that has worked, and these libraries survive no second one.
         message = f"{library} keeps its own allocator, as streampool could not replace it: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)

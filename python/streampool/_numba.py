@@ -2,6 +2,8 @@
 
 import ctypes
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numba import cuda
@@ -14,6 +16,17 @@ from ._pools import DevicePools
 _pools = DevicePools("cuda")
 # Numba's simulator has no device memory.
 _simulated = not hasattr(driver, "NumbaCUDAMemoryManager")
+
+
+class _Allocation:
+    """Frees its block when it is dropped, or at the end of `cuda.defer_cleanup()`."""
+
+    def __init__(self, block: Block, deferrals: list[list[Block]]) -> None:
+        self.block, self._deferrals = block, deferrals
+
+    def __del__(self) -> None:
+        for outermost in self._deferrals[:1]:
+            outermost.append(self.block)
 
 
 def check() -> None:
@@ -33,6 +46,10 @@ def install() -> None:
     class MemoryManager(driver.NumbaCUDAMemoryManager):
         """Leaves pinned, mapped and managed arrays to Numba's own manager."""
 
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **kwargs)
+            self._deferrals: list[list[Block]] = []
+
         @property
         def _pool(self) -> Pool:
             return _pools[int(self.context.device.id)]
@@ -41,11 +58,23 @@ def install() -> None:
             # Numba names no stream, for the allocation or for the free.
             block = Block.synchronous(self._pool, size)
             context, pointer = weakref.proxy(self.context), ctypes.c_void_p(block.ptr)
-            return cuda.MemoryPointer(context, pointer, size, owner=block)
+            owner = _Allocation(block, self._deferrals)
+            return cuda.MemoryPointer(context, pointer, size, owner=owner)
+
+        @contextmanager
+        def defer_cleanup(self) -> Iterator[None]:
+            self._deferrals.append([])
+            try:
+                with super().defer_cleanup():
+                    yield
+            finally:
+                self._deferrals.pop()
 
         def get_memory_info(self) -> Any:
-            info, stats = super().get_memory_info(), self._pool.stats()
-            return info._replace(free=info.free + stats.cached)
+            stats, info = self._pool.stats(), super().get_memory_info()
+            # Numba's own manager waits for pending frees, as does an allocation that needs them.
+            pending = max(stats.pending - stats.graph_owned - stats.exported, 0)
+            return info._replace(free=info.free + stats.cached + pending)
 
         def get_ipc_handle(self, memory: Any) -> Any:
             if self._pool.backing != "slabs":

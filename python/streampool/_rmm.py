@@ -33,7 +33,7 @@ def _resource(pools: DevicePools, ordinal: int) -> Any:
     on_stream = Block.on_stream
 
     def allocate(size: int, stream: Any) -> int:
-        block = on_stream(pools[ordinal], size, stream.__cuda_stream__()[1])
+        block = on_stream(pools[ordinal], size, stream.__cuda_stream__()[1], rmm=True)
         blocks[block.ptr] = block
         return block.ptr
 

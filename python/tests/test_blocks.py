@@ -30,6 +30,16 @@ def test_a_stream_reuses_its_own_frees_and_others_do_not(host, hold):
     assert on(busy, pool).ptr == address
 
 
+@pytest.mark.parametrize("rmm", [False, True])
+def test_others_wait_for_the_whole_device_and_so_does_another_library(host, hold, rmm):
+    pool, home, other = Pool(host), Stream(host), Stream(host)
+    hold(host.create_queue())
+    address = Block.on_stream(pool, 4096, home.ptr, home, rmm=rmm).ptr
+    assert Block.on_stream(pool, 4096, other.ptr, other, rmm=rmm).ptr != address
+    assert Block.on_stream(pool, 4096, home.ptr, home, rmm=not rmm).ptr != address
+    assert Block.on_stream(pool, 4096, home.ptr, home, rmm=rmm).ptr == address
+
+
 def test_a_free_also_follows_the_current_stream(host, hold):
     pool, home, current = Pool(host), Stream(host), Stream(host)
     hold(current.queue)

@@ -10,7 +10,7 @@ import streampool
 STAND_INS = """
 import sys, types, streampool
 
-events, late, broken = [], set(), set()
+events, late, broken, lesser = [], set(), set(), set()
 # Where numba-cuda is installed, it would put the real `numba.cuda` under our empty `numba`.
 sys.meta_path[:] = [it for it in sys.meta_path if type(it).__name__ != "NumbaCudaFinder"]
 
@@ -24,8 +24,15 @@ def stand_in(name):
             raise OSError("no compiler")
         events.append(name)
 
+    def refuse_fallback():
+        if name in lesser:
+            raise streampool.UnsupportedError(name)
+
     sys.modules[f"streampool._{name}"] = types.SimpleNamespace(
-        check=check, install=install, prepare=lambda: events.append("prepare")
+        check=check,
+        install=install,
+        prepare=lambda: events.append("prepare"),
+        refuse_fallback=refuse_fallback,
     )
 
 for name in ["torch", "cupy", "numba", "rmm"]:
@@ -90,6 +97,28 @@ def test_a_plug_in_that_fails_does_not_fail_the_import(check):
     assert "no compiler" in done.stderr
 
 
+def test_strict_fails_rather_than_falls_back(check):
+    check("""
+        import pytest, rmm, torch
+        lesser.add("torch")
+        pytest.raises(streampool.UnsupportedError, streampool.install, strict=True)
+        assert events == []
+        broken.add("cupy")
+        streampool.install("cupy", strict=True)
+        pytest.raises(OSError, __import__, "cupy")
+    """)
+
+
+def test_strict_fails_a_later_import_of_pytorch_that_would_fall_back(check):
+    check("""
+        import pytest
+        lesser.add("torch")
+        streampool.install(strict=True)
+        pytest.raises(streampool.UnsupportedError, __import__, "torch")
+        assert "torch" not in events
+    """)
+
+
 def test_a_failed_import_is_taken_over_when_it_works(check):
     check("""
         import pathlib, pytest
@@ -115,8 +144,9 @@ def test_an_unknown_library_is_named():
 )
 def test_pools_are_made_shareable_for_pytorch_unless_the_user_has_said(python, settings, shareable):
     code = f"""
-        import streampool._torch
+        import os, streampool._torch
         streampool._torch.prepare()
+        assert os.environ["STREAMPOOL"] == {settings!r}
         assert streampool.Device("host").default_pool().shareable is {shareable}
     """
     python(code, env={"STREAMPOOL": settings})

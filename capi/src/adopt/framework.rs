@@ -5,10 +5,12 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use streampool::DevicePtr;
-use streampool::backend::RawQueue;
-use streampool::internal::{Arena, PoolInternals};
+use streampool::backend::{Identity, RawQueue};
+use streampool::internal::{Arena, DeviceInternals, Guest, PoolInternals};
 
+use super::torch::pytorchs;
 use crate::args::{cleared, give, need, take};
+use crate::block::unless_too_late;
 use crate::device::streampool_device_t;
 use crate::pool::{limit_from_c, streampool_pool_t};
 use crate::queue::streampool_queue_t;
@@ -30,6 +32,92 @@ impl streampool_span_t {
     fn range(&self) -> Range<usize> {
         self.base..self.base.saturating_add(self.size)
     }
+}
+
+/// The layer's numbers for streams that have no id of their own.
+const UNKNOWN: u64 = 0;
+const LEGACY: u64 = u64::MAX;
+
+#[repr(C)]
+pub struct streampool_stream_state_t {
+    id: u64,
+    capturing: bool,
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_framework_stream_state(
+    device: &streampool_device_t,
+    stream: *mut c_void,
+) -> streampool_stream_state_t {
+    // SAFETY: the layer's stream is alive for this call.
+    let (id, capturing) =
+        match unsafe { device.device.identify(RawQueue(stream.expose_provenance())) } {
+            Ok(Some(Identity::Unique(id))) => (id, false),
+            Ok(Some(Identity::Legacy)) => (LEGACY, false),
+            Ok(Some(_)) => (UNKNOWN, false),
+            // The driver answers nothing about a stream whose capture has failed.
+            Ok(None) | Err(_) => (UNKNOWN, true),
+        };
+    streampool_stream_state_t { id, capturing }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_framework_alloc_bare(
+    pool: Option<&streampool_pool_t>,
+    stream: *mut c_void,
+    size: usize,
+    ptr: Option<&mut *mut c_void>,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool, ptr);
+        // SAFETY: the layer's stream is alive for this call.
+        let on = unsafe { pytorchs(pool.device, stream) };
+        *ptr = pool.pool.alloc_raw(on, size)?.as_ptr();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_framework_free_bare(
+    pool: Option<&streampool_pool_t>,
+    stream: *mut c_void,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool);
+        let ptr = DevicePtr::from_ptr(ptr);
+        // SAFETY: the layer's stream is alive for this call, and PyTorch's rules are kept.
+        Ok(unless_too_late(unsafe { pool.pool.free_raw(pytorchs(pool.device, stream), ptr) })?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_framework_free_absent(
+    pool: Option<&streampool_pool_t>,
+    stream_id: u64,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool);
+        let stream = match stream_id {
+            UNKNOWN => Identity::Unknown,
+            LEGACY => Identity::Legacy,
+            id => Identity::Unique(id),
+        };
+        let on = pool.device.device.absent_stream(&stream, Guest::PyTorch);
+        // SAFETY: the block was allocated on that stream, and PyTorch's rules are kept.
+        Ok(unless_too_late(unsafe { pool.pool.free_raw(on, DevicePtr::from_ptr(ptr)) })?)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn streampool_framework_release_excess(
+    pool: Option<&streampool_pool_t>,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool);
+        Ok(pool.pool.release_excess()?)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -61,14 +149,18 @@ pub extern "C" fn streampool_framework_limit_growth(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_framework_arena_create(
-    device: Option<&streampool_device_t>,
+    pool: Option<&streampool_pool_t>,
+    foreign: bool,
     undivided: bool,
     arena: Option<&mut *mut Arena>,
 ) -> streampool_status_t {
     boundary(|| {
         let arena = cleared(arena);
-        need!(device, arena);
-        *arena = give(Arena::new(&device.device, undivided));
+        need!(pool, arena);
+        *arena = give(match foreign {
+            true => Arena::new(&pool.device.device, undivided),
+            false => pool.pool.arena(undivided),
+        });
         Ok(())
     })
 }

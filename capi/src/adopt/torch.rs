@@ -6,11 +6,14 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use streampool::{Backend, DevicePtr, MemoryKind, Result};
+use streampool::backend::{Identity, RawQueue};
+use streampool::internal::{DeviceInternals, Guest};
+use streampool::{Backend, DevicePtr, Error, MemoryKind, On, OutOfMemory, Result};
 
-use super::{alloc_from_default, on_stream};
-use crate::block::{free, record_use, unless_too_late};
+use super::on_stream;
+use crate::block::{record_use, unless_too_late};
 use crate::device::{devices, streampool_device_t};
+use crate::lookup::{pool_of, with_pool_of};
 use crate::native::{current, hip_get_device, loaded_symbol};
 use crate::status::{
     Failure, Outcome, STREAMPOOL_OUT_OF_MEMORY, STREAMPOOL_SUCCESS, boundary, complain,
@@ -31,17 +34,51 @@ fn device_at(ordinal: c_int) -> Result<&'static streampool_device_t> {
     devices(backend())?[0].sibling(ordinal as usize)
 }
 
-/// By block, the streams that were recorded for it, with the device that was then current.
+/// `stream` is alive while the result is used.
+pub(super) unsafe fn pytorchs(device: &streampool_device_t, stream: *mut c_void) -> On<'_> {
+    // SAFETY: the caller's promise.
+    unsafe { device.device.guest_stream(RawQueue(stream.expose_provenance()), Guest::PyTorch) }
+}
+
+/// What the free of a block needs to know.
 ///
 /// cbindgen:ignore
-type Uses = BTreeMap<DevicePtr, Vec<(&'static streampool_device_t, usize)>>;
+#[derive(Default)]
+struct Tensor {
+    /// The stream of its allocation, if that has an id. An external one may be gone by the free.
+    stream: Option<(usize, Identity)>,
+    /// The streams that were recorded for it, with the device that was then current. That covers
+    /// their work up to the free, so they are declared only then.
+    users: Vec<(&'static streampool_device_t, usize)>,
+}
 
-/// PyTorch's `record_stream` covers work up to the free, and a use of a bare stream only work up
-/// to its declaration. So uses wait here for the free.
-fn uses(device: &streampool_device_t) -> Result<MutexGuard<'static, Uses>> {
-    static USES: Mutex<Uses> = Mutex::new(BTreeMap::new());
+fn tensors(
+    device: &streampool_device_t,
+) -> Result<MutexGuard<'static, BTreeMap<DevicePtr, Tensor>>> {
+    static TENSORS: Mutex<BTreeMap<DevicePtr, Tensor>> = Mutex::new(BTreeMap::new());
     device.check_process()?;
-    Ok(USES.lock().unwrap_or_else(PoisonError::into_inner))
+    Ok(TENSORS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// A size as PyTorch writes it.
+fn in_pytorchs_units(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.into_iter().find(|&(shift, _)| bytes > 1 << shift) {
+        Some((shift, unit)) => format!("{:.2} {unit}", bytes as f64 / f64::from(1 << shift)),
+        None => format!("{bytes} bytes"),
+    }
+}
+
+/// Tools parse the start of PyTorch's message, so ours comes after it.
+fn out_of_memory(device: &streampool_device_t, figures: &OutOfMemory) -> Failure {
+    let sizes = [figures.size, device.device.info().total_memory, figures.device_free.unwrap_or(0)];
+    let [asked, total, free] = sizes.map(in_pytorchs_units);
+    let (vendor, ordinal) = (backend().name().to_uppercase(), device.device.ordinal());
+    let message = format_args!(
+        "{vendor} out of memory. Tried to allocate {asked}. GPU {ordinal} has a total capacity of \
+         {total} of which {free} is free. streampool is {figures}"
+    );
+    Failure::new(STREAMPOOL_OUT_OF_MEMORY, message)
 }
 
 /// Runs a callback that has no way to return a failure.
@@ -64,20 +101,19 @@ pub unsafe extern "C-unwind" fn streampool_torch_alloc(
 ) -> *mut c_void {
     let mut ptr = null_mut();
     let status = boundary(|| -> Outcome {
+        let (device, raw) = (device_at(device)?, RawQueue(stream.expose_provenance()));
+        let pool = &device.default_pool(MemoryKind::Device)?.pool;
         // SAFETY: PyTorch's stream is alive for this call.
-        let queue = unsafe { crate::queue::streampool_queue_t::bare(device_at(device)?, stream) };
-        ptr = alloc_from_default(&queue, size).map_err(|error| match error {
-            // Libraries that shrink a batch until it fits look for PyTorch's words.
-            streampool::Error::OutOfMemory(figures) => {
-                let vendor = backend().name().to_uppercase();
-                let message = format_args!("{vendor} out of memory. streampool is {figures}");
-                Failure::new(STREAMPOOL_OUT_OF_MEMORY, message)
-            }
+        let (identity, on) = unsafe { (device.device.identify(raw)?, pytorchs(device, stream)) };
+        let block = pool.alloc_raw(on, size).map_err(|error| match error {
+            Error::OutOfMemory(figures) => out_of_memory(device, &figures),
             other => other.into(),
         })?;
-        // A tensor may have viewed an earlier block here that another library then freed. The
-        // streams recorded for that one may be gone.
-        uses(queue.device)?.remove(&DevicePtr::from_ptr(ptr));
+        let stream = identity.filter(|&it| it != Identity::Unknown).map(|it| (raw.0, it));
+        // This replaces any entry of an earlier block here, which a tensor viewed and another
+        // library then freed.
+        tensors(device)?.insert(block, Tensor { stream, users: Vec::new() });
+        ptr = block.as_ptr();
         Ok(())
     });
     if status != STREAMPOOL_SUCCESS
@@ -90,7 +126,9 @@ pub unsafe extern "C-unwind" fn streampool_torch_alloc(
     ptr
 }
 
-/// The `free_fn` that goes with `streampool_torch_alloc`. A failure is written to standard error.
+/// The `free_fn` that goes with `streampool_torch_alloc`. As in PyTorch's own allocator, `stream`
+/// may have the memory at once, and others only when all work now on the device is done. A failure
+/// is written to standard error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_torch_free(
     ptr: *mut c_void,
@@ -101,14 +139,22 @@ pub unsafe extern "C" fn streampool_torch_free(
     _ = size;
     reporting(|| {
         let device = device_at(device)?;
-        let recorded = uses(device)?.remove(&DevicePtr::from_ptr(ptr));
-        // SAFETY: PyTorch keeps these streams alive until the free, as its own allocator needs.
-        unsafe {
-            for (device, user) in recorded.into_iter().flatten() {
-                on_stream(device, DevicePtr::new(user).as_ptr(), |on| record_use(on, ptr))?;
-            }
-            on_stream(device, stream, |on| free(on, ptr))
+        let block = DevicePtr::from_ptr(ptr);
+        let tensor = tensors(device)?.remove(&block).unwrap_or_default();
+        let is_own = |on, user| std::ptr::eq(on, device) && user == stream.addr();
+        for &(device, user) in tensor.users.iter().filter(|&&(on, user)| !is_own(on, user)) {
+            // SAFETY: a recorded stream lives until the free, as PyTorch's own allocator needs.
+            unsafe { on_stream(device, DevicePtr::new(user).as_ptr(), |on| record_use(on, ptr)) }?;
         }
+        let on = match &tensor.stream {
+            Some((raw, id)) if *raw == stream.addr() && device.device.frees_need_no_stream()? => {
+                device.device.absent_stream(id, Guest::PyTorch)
+            }
+            // SAFETY: the caller's stream is alive for this call.
+            _ => unsafe { pytorchs(device, stream) },
+        };
+        // SAFETY: the block is the tensor's, and PyTorch's rules are kept.
+        with_pool_of(device, block, |pool| unsafe { pool.free_raw(on, block) })
     });
 }
 
@@ -119,12 +165,11 @@ pub unsafe extern "C" fn streampool_torch_record_stream(ptr: *mut c_void, stream
     reporting(|| {
         let (device, ptr) = (current(backend())?, DevicePtr::from_ptr(ptr));
         // PyTorch also passes memory that is not ours, whose free we never see.
-        let Some(block) = crate::lookup::pool_of(device, ptr).ok().and_then(|pool| pool.find(ptr))
-        else {
+        let Some(block) = pool_of(device, ptr).ok().and_then(|pool| pool.find(ptr)) else {
             return Ok(());
         };
-        let (mut uses, stream) = (uses(device)?, stream.expose_provenance());
-        let streams = uses.entry(block.base).or_default();
+        let (mut tensors, stream) = (tensors(device)?, stream.expose_provenance());
+        let streams = &mut tensors.entry(block.base).or_default().users;
         if !streams.iter().any(|&(on, known)| std::ptr::eq(on, device) && known == stream) {
             streams.push((device, stream));
         }

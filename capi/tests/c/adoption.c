@@ -60,7 +60,7 @@ static void torch_allocates_on_the_device_that_it_names(void) {
     CHECK(streampool_torch_alloc(0, 0, NULL) == NULL);
     streampool_torch_free(NULL, 0, 0, NULL);
     CHECK(!streampool_torch_alloc(4096 * MIB, 0, NULL));
-    CHECK(strstr(streampool_last_error(), "HIP out of memory."));
+    CHECK(strstr(streampool_last_error(), "HIP out of memory. Tried to allocate 4.00 GiB. GPU 0"));
 }
 
 static void record_stream_covers_work_up_to_the_free(void) {
@@ -79,6 +79,15 @@ static void record_stream_covers_work_up_to_the_free(void) {
     }
 }
 
+static void a_tensor_goes_to_another_stream_only_when_the_device_is_done(void) {
+    void *own = stream_of(0), *reader = stream_of(0), *third = stream_of(0);
+    void *ptr = streampool_torch_alloc(8 * MIB, 0, own);
+    stand_in_hold(reader);
+    streampool_torch_free(ptr, 8 * MIB, 0, own);
+    CHECK(streampool_torch_alloc(8 * MIB, 0, third) != ptr);
+    CHECK(streampool_torch_alloc(8 * MIB, 0, own) == ptr);
+}
+
 static void a_stream_recorded_for_anothers_block_is_forgotten(void) {
     void *own = stream_of(0), *user = stream_of(0), *ptr;
     OK(streampool_hip_alloc(&ptr, MIB, own));
@@ -93,4 +102,5 @@ static void a_stream_recorded_for_anothers_block_is_forgotten(void) {
 MAIN(CASE(a_default_stream_is_the_current_devices), CASE(another_stream_is_its_own_devices),
      CASE(a_handler_draws_on_its_context), CASE(torch_allocates_on_the_device_that_it_names),
      CASE(record_stream_covers_work_up_to_the_free),
+     CASE(a_tensor_goes_to_another_stream_only_when_the_device_is_done),
      CASE(a_stream_recorded_for_anothers_block_is_forgotten))

@@ -50,4 +50,18 @@ static void a_wait_list(void) {
     finish();
 }
 
-MAIN(CASE(a_free_on_a_busy_queue), CASE(a_declared_use), CASE(a_wait_list))
+static void an_undeclared_use(void) {
+    streampool_queue_options_t options = {.struct_size = sizeof options, .undeclared_uses = true};
+    streampool_queue_t *owner;
+    streampool_stats_t stats = {.struct_size = sizeof stats};
+    start();
+    OK(streampool_queue_create_with(device, &options, &owner));
+    OK(streampool_free(owner, alloc(pool, owner, 32 * MIB)));
+    OK(streampool_pool_catch_up(pool));
+    OK(streampool_pool_stats(pool, &stats));
+    CHECK(stats.pending == 32 * MIB);
+    finish();
+}
+
+MAIN(CASE(a_free_on_a_busy_queue), CASE(a_declared_use), CASE(a_wait_list),
+     CASE(an_undeclared_use))

@@ -5,8 +5,8 @@ import os
 import re
 import warnings
 
-from .. import _library
-from .._errors import TooLateError
+from .._errors import TooLateError, UnsupportedError
+from .._native import prefer_sharing
 from . import _build
 
 _TOO_LATE = (
@@ -14,9 +14,9 @@ _TOO_LATE = (
     "the first CUDA tensor, or start the script with `python -m streampool run`."
 )
 _LOST = (
-    "memory statistics, limits, history and snapshots, cudnn.benchmark, MemPool, "
+    "limits, history and snapshots, cudnn.benchmark, MemPool, "
     'torch.compile(mode="reduce-overhead") and sending tensors to other processes do not work, '
-    "and running out of memory is a plain RuntimeError"
+    "memory statistics are the whole pool's, and running out of memory is a plain RuntimeError"
 )
 _NCCL_REGISTERS_ALL = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 
@@ -24,10 +24,8 @@ _installed = False
 
 
 def prepare() -> None:
-    """Makes default pools shareable, as `torch.multiprocessing` needs, unless the user has said."""
-    settings = os.environ.get("STREAMPOOL", "")
-    if not re.search(r"(^|,)\s*shareable\b", settings):
-        os.environ["STREAMPOOL"] = f"shareable=true,{settings}".rstrip(",")
+    """Makes pools shareable, as `torch.multiprocessing` needs, unless the user has said."""
+    prefer_sharing()
 
 
 def check() -> None:
@@ -36,6 +34,20 @@ def check() -> None:
 
     if not _installed and torch.cuda.is_initialized():
         raise TooLateError(_TOO_LATE)
+
+
+def refuse_fallback() -> None:
+    """Raises `UnsupportedError` if `install` would use the pluggable hook, or has."""
+    import torch
+
+    if not (torch.version.cuda or torch.version.hip):
+        return
+    try:
+        _build.load()
+    except _build.BuildError as error:
+        raise UnsupportedError(f"PyTorch's full allocator could not be built: {error}") from error
+    if _installed and torch.cuda.get_allocator_backend() != "streampool":
+        raise UnsupportedError("an earlier install() has put PyTorch on the pluggable hook")
 
 
 def install() -> None:
@@ -49,7 +61,10 @@ def install() -> None:
     try:
         layer = _build.load()
     except _build.BuildError as error:
-        _install_hook()
+        from . import _hook
+
+        if not _hook.install():
+            raise TooLateError(_TOO_LATE) from None
         warnings.warn(
             f"streampool is on PyTorch's pluggable allocator hook, so {_LOST}. "
             f"The full allocator could not be built: {error}",
@@ -63,28 +78,8 @@ def install() -> None:
         prepare()
         _keep_nccl_off_moving_pages()
     _forget_pytorchs_backend()
+    _warn_of_memory_saver()
     _installed = True
-
-
-def _install_hook() -> None:
-    import torch
-
-    path = str(_library.path())
-    library = ctypes.CDLL(path)
-    allocator = torch.cuda.CUDAPluggableAllocator(
-        path, "streampool_torch_alloc", "streampool_torch_free"
-    )
-
-    def address(name: str) -> int | None:
-        return ctypes.cast(library[name], ctypes.c_void_p).value
-
-    # Without these, `record_stream` and `empty_cache` silently do nothing.
-    allocator.allocator().set_record_stream_fn(address("streampool_torch_record_stream"))
-    allocator.allocator().set_reset_fn(address("streampool_torch_empty_cache"))
-    try:
-        torch.cuda.change_current_allocator(allocator)
-    except RuntimeError as error:
-        raise TooLateError(_TOO_LATE) from error
 
 
 def _forget_pytorchs_backend() -> None:
@@ -102,6 +97,18 @@ def _keep_nccl_off_moving_pages() -> None:
         warnings.warn(
             f"{_NCCL_REGISTERS_ALL} is ignored, as streampool moves free pages. "
             "Register a MemPool with the process group instead.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_of_memory_saver() -> None:
+    """Its default mode is preloaded to catch `cudaMalloc`, which streampool does not call."""
+    if "torch_memory_saver" in os.environ.get("LD_PRELOAD", ""):
+        warnings.warn(
+            "torch_memory_saver's default mode does not see streampool's memory, so its pause() "
+            'frees nothing. Set torch_memory_saver.hook_mode = "torch", or leave PyTorch out of '
+            "streampool.install().",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -1,5 +1,6 @@
 // PyTorch's `CUDAAllocator`, on streampool. This is the layer's one translation unit.
 
+#include <c10/core/impl/GPUTrace.h>
 #include <torch/headeronly/version.h>
 
 #include "sharing.hpp"
@@ -27,6 +28,11 @@ std::atomic<bool> caching = [] {
 std::atomic<bool> was_uncached = false;
 
 void delete_block(void *ptr) {
+    // PyTorch's race detector forgets a block's uses here. It must do so before the next owner's.
+    const auto *tracer = c10::impl::GPUTrace::get_trace();
+    if (C10_UNLIKELY(tracer) && ptr) {
+        (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address(ptr));
+    }
     if (C10_LIKELY(devices.free(ptr))) return;
     TORCH_CHECK(was_uncached, "invalid device pointer: ", ptr);
     C10_CUDA_CHECK_WARN(cudaFree(ptr));
@@ -35,14 +41,17 @@ void delete_block(void *ptr) {
 // `stream` is a `CUDAStream` or a handle.
 void *new_block(DeviceIndex index, auto stream, size_t size) {
     if (size == 0) return nullptr;
-    if (C10_UNLIKELY(!caching.load(std::memory_order_relaxed))) {
-        void *ptr = nullptr;
+    void *ptr = nullptr;
+    if (C10_LIKELY(caching.load(std::memory_order_relaxed))) {
+        Device &device = devices[index];
+        ptr = devices.alloc(device, device.source.stream_of(stream), size);
+    } else {
         was_uncached = true;
         C10_CUDA_CHECK(cudaMalloc(&ptr, size));
-        return ptr;
     }
-    Device &device = devices[index];
-    return devices.alloc(device, device.source.stream_of(stream), size);
+    const auto *tracer = c10::impl::GPUTrace::get_trace();
+    if (C10_UNLIKELY(tracer)) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address(ptr));
+    return ptr;
 }
 
 c10::DataPtr owning(void *ptr, DeviceIndex index) {
@@ -95,17 +104,19 @@ struct Allocator final : CUDAAllocator {
     // Limits and statistics
 
     void emptyCache(MempoolId_t pool) override {
+        const Context context = devices.history.gather(RecordContext::ALL);
         devices.for_each([&](Device &device) {
-            device.private_pools.shed_all();
+            device.private_pools.shed_all(context);
             // A pool's own slabs have gone to the device's pool, which any library can draw on.
             if (pool != no_pool) return;
             device.source.trim();
-            device.ledger.note_segments(false);
+            device.ledger.note_release(false);
+            device.ledger.note_segments(false, context);
         });
     }
-    double getMemoryFraction(DeviceIndex index) override { return devices[index].fraction; }
+    double getMemoryFraction(DeviceIndex index) override { return devices[index].fraction.get(); }
     void setMemoryFraction(double fraction, DeviceIndex index) override {
-        devices[index].set_fraction(fraction);
+        devices[index].fraction.set(fraction);
     }
     // The largest workspace that cuDNN should try.
     void cacheInfo(DeviceIndex index, size_t *largest) override {
@@ -116,7 +127,9 @@ struct Allocator final : CUDAAllocator {
     }
     DeviceStats getDeviceStats(DeviceIndex index) override {
         Device *device = devices.find(index);
-        return device ? device->ledger.stats() : DeviceStats{};
+        if (!device) return {};
+        warn(streampool_framework_release_excess(device->source.pool));
+        return device->ledger.stats();
     }
     void resetAccumulatedStats(DeviceIndex index) override {
         if (Device *device = devices.find(index)) device->ledger.reset_totals();

@@ -15,11 +15,11 @@ class Captures {
 
     void expect(MempoolId_t pool, cudaStream_t origin) {
         // The body of a conditional node is captured inside its graph's capture.
-        if (is_capturing(origin)) return;
+        if (source_.is_capturing(origin)) return;
         streampool_queue_t *queue = nullptr;
         streampool_capture_t *announcement = nullptr;
         Capture capture{pool, origin};
-        check(source_.wrap(origin, true, &queue));
+        check(source_.wrap(origin, {}, &queue));
         capture.queue.reset(queue);
         check(streampool_capture_announce(memory_of(pool), queue, &announcement));
         capture.announcement.reset(announcement);
@@ -33,8 +33,7 @@ class Captures {
 
     // Ends the announcements of finished captures. PyTorch does not always tell of a failed one.
     void sweep() {
-        open_.remove_if(
-            [](Capture &capture) { return capture.begun && !is_capturing(capture.origin); });
+        open_.remove_if([&](Capture &it) { return it.begun && !source_.is_capturing(it.origin); });
     }
 
     // No graph of `pool` will be replayed again.

@@ -16,6 +16,11 @@ class Counters {
     int64_t allocated() const { return stats_.allocated_bytes[all].current; }
     void count_out_of_memory() { ++stats_.num_ooms; }
 
+    void count_release(bool as_retry) {
+        ++releases_;
+        retries_ += as_retry;
+    }
+
     template <void (Stat::*change)(size_t)>
     void count(size_t size, size_t requested) {
         for (const auto kind : {all, size <= small_size ? small : large}) {
@@ -38,7 +43,9 @@ class Counters {
         Stat &reserved = stats_.reserved_bytes[all];
         reserved.peak = std::max<int64_t>(reserved.peak, pool.peak_reserved + least_foreign_);
         stats_.num_device_alloc = pool.growths - before_.growths;
-        stats_.num_alloc_retries = pool.host_waits - before_.host_waits;
+        const int64_t host_waits = pool.host_waits - before_.host_waits;
+        stats_.num_alloc_retries = retries_ + host_waits;
+        stats_.num_sync_all_streams = releases_ + host_waits;
         // The pool takes a block back at its free, even if another stream's work is yet to run.
         stats_.active = stats_.allocation;
         stats_.active_bytes = stats_.allocated_bytes;
@@ -56,7 +63,7 @@ class Counters {
     void reset_totals(const Source &source, const Segments &slabs) {
         read(source, slabs);
         before_ = source.stats();
-        stats_.num_ooms = stats_.num_device_free = 0;
+        stats_.num_ooms = stats_.num_device_free = releases_ = retries_ = 0;
         for_each_stat([](Stat &stat) { stat.reset_accumulated(); });
     }
 
@@ -110,6 +117,7 @@ class Counters {
     }
 
     DeviceStats stats_;
+    int64_t releases_ = 0, retries_ = 0;
     std::optional<std::array<uint64_t, 4>> layout_;
     // The pool's figures when the totals were last reset.
     streampool_stats_t before_{};

@@ -10,18 +10,14 @@ namespace streampool_torch {
 struct Device {
     Source source;
     Ledger ledger;
+    Fraction fraction;
     PrivatePools private_pools;
-    std::atomic<double> fraction{1.0};
 
     Device(DeviceIndex index, History &history)
-        : source(index), ledger(source, history), private_pools(source, ledger) {}
-
-    size_t capacity() const {
-        streampool_device_info_t info{};
-        info.struct_size = sizeof info;
-        check(streampool_device_info(source.device, &info));
-        return info.total_memory;
-    }
+        : source(index),
+          ledger(source, history),
+          fraction(source),
+          private_pools(source, ledger, fraction) {}
 
     size_t free_on_device() const {
         c10::cuda::CUDAGuard guard(source.index);
@@ -31,16 +27,26 @@ struct Device {
         return free;
     }
 
-    size_t allowed() const {
-        return static_cast<size_t>(fraction * static_cast<double>(capacity()));
-    }
-
-    void set_fraction(double wanted) {
-        TORCH_CHECK(0 <= wanted && wanted <= 1, "invalid fraction: ", wanted,
-                    ". Set it in [0, 1].");
-        fraction = wanted;
-        if (source.stats().reserved > allowed()) source.trim();
-        check(streampool_framework_limit_growth(source.pool, wanted < 1 ? allowed() : SIZE_MAX));
+    // Tools parse PyTorch's sentences, so these keep their shape, and our explanation follows.
+    std::string out_of_memory(size_t size, size_t free, const NoRoom &refusal) {
+        using c10::CachingAllocator::format_size;
+        const DeviceStats stats = ledger.stats();
+        const size_t allocated = stats.allocated_bytes[0].current;
+        const size_t reserved = std::max<size_t>(stats.reserved_bytes[0].current, allocated);
+        const size_t in_slabs = ledger.in_slabs();
+        const auto clause = [](bool applies, const char *before, size_t bytes, const char *after) {
+            return applies ? before + format_size(bytes) + after : "";
+        };
+        return c10::str(
+            "CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
+            int{source.index}, " has a total capacity of ", format_size(source.capacity()),
+            " of which ", format_size(free), " is free. ",
+            clause(fraction.get() < 1, "", fraction.allowed(), " allowed; "),
+            "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, ",
+            clause(in_slabs > 0, "with ", in_slabs,
+                   " allocated in private pools (e.g., CUDA Graphs), "),
+            "and ", format_size(reserved - allocated),
+            " is reserved by PyTorch but unallocated. streampool is ", refusal.explanation);
     }
 };
 
@@ -132,7 +138,7 @@ class Devices {
         if (index == c10::cuda::current_device()) C10_CUDA_CHECK(cudaSetDevice(index));
         auto device = std::make_unique<Device>(index, history);
         const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
-        if (fraction < 1) device->set_fraction(fraction);
+        if (fraction < 1) device->fraction.set(fraction);
         device->ledger.note_segments(true);
         devices_[index] = device.get();
         return *device.release();
@@ -149,7 +155,7 @@ class Devices {
         for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
             freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
         }
-        freed |= device.private_pools.shed_all();
+        freed |= device.private_pools.shed_all(block.context);
         // A supplier cannot take the pool's idle memory, as the pool's own slabs do.
         if (block.pool != no_pool) {
             device.source.trim();
@@ -163,18 +169,16 @@ class Devices {
         void *spare = block.pool == no_pool ? device.private_pools.alloc_spare(block) : nullptr;
         if (spare) return spare;
 
+        device.ledger.note_release(true);
         const size_t free = device.free_on_device();
         device.ledger.note_out_of_memory(block, free);
         std::unique_lock lock(mutex_);
         const auto observers = observers_;
         lock.unlock();
         for (const auto &observe : observers) {
-            observe(device.source.index, block.size, device.allowed(), free);
+            observe(device.source.index, block.size, device.fraction.allowed(), free);
         }
-        // Libraries that shrink a batch until it fits look for PyTorch's first words.
-        TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
-                         c10::CachingAllocator::format_size(block.size), " on GPU ",
-                         int{device.source.index}, ". streampool is ", refusal.explanation);
+        TORCH_CHECK_WITH(OutOfMemoryError, false, device.out_of_memory(block.size, free, refusal));
     }
 
     void give_back(Device &device, void *ptr, const Block &block) {
@@ -182,10 +186,10 @@ class Devices {
             return block.pool == no_pool ? streampool_record_use(queue, ptr)
                                          : device.private_pools.record_use(block.pool, queue, ptr);
         };
-        bool captured = false;
+        std::vector<CUDAStream> captured;
         for (const CUDAStream user : block.users) {
             if (block.pool != no_pool && device.private_pools.is_captured(user)) {
-                captured = true;
+                captured.push_back(user);
                 continue;
             }
             Source &source = (*this)[user.device_index()].source;
@@ -197,7 +201,7 @@ class Devices {
             }
         }
         if (C10_LIKELY(block.pool == no_pool)) return device.source.free(block.stream, ptr);
-        if (captured) return device.private_pools.free_after_capture(block.pool, ptr);
+        if (!captured.empty()) return device.private_pools.free_captured(ptr, block, captured);
         device.private_pools.free(block.pool, ptr);
     }
 

@@ -9,6 +9,31 @@ struct streampool_span_t {
     size_t base, size;
 };
 
+struct streampool_stream_state_t {
+    /* Tells it from a later stream with the same handle. It is 0 if unknown, as in a capture. */
+    uint64_t id;
+    /* Whether it is part of a capture, even one that has failed but not ended. */
+    bool capturing;
+};
+
+/* Asks about a live stream. Unlike CUDA's runtime, this gives the calling thread no context. */
+streampool_stream_state_t streampool_framework_stream_state(const streampool_device_t *device,
+                                                            void *stream);
+
+/* On a bare stream, by PyTorch's rule for undeclared uses. */
+streampool_status_t streampool_framework_alloc_bare(const streampool_pool_t *pool, void *stream,
+                                                    size_t size, void **ptr);
+
+streampool_status_t streampool_framework_free_bare(const streampool_pool_t *pool, void *stream,
+                                                   void *ptr);
+
+/* The same for a stream that may be gone. With an id of 0, no stream has the memory at once. */
+streampool_status_t streampool_framework_free_absent(const streampool_pool_t *pool,
+                                                     uint64_t stream_id, void *ptr);
+
+/* Releases what has finished above the pool's release threshold or limit. */
+streampool_status_t streampool_framework_release_excess(const streampool_pool_t *pool);
+
 /* Visits each run of addresses that has memory behind it, in order. */
 streampool_status_t streampool_framework_segments(const streampool_pool_t *pool,
                                                   void (*visit)(void *user,
@@ -22,7 +47,8 @@ streampool_status_t streampool_framework_limit_growth(const streampool_pool_t *p
 /* Divides its owner's slabs, as `pool/src/heap/arena.rs` describes. It takes one call at a time. */
 struct streampool_arena_t;
 
-streampool_status_t streampool_framework_arena_create(const streampool_device_t *device,
+/* Its slabs are blocks of `pool`, unless they are `foreign`. */
+streampool_status_t streampool_framework_arena_create(const streampool_pool_t *pool, bool foreign,
                                                       bool undivided, streampool_arena_t **arena);
 
 streampool_status_t streampool_framework_arena_destroy(streampool_arena_t *arena);

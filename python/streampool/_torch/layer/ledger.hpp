@@ -83,9 +83,10 @@ class Ledger {
         note(TraceEntry::SEGMENT_ALLOC, base, entered, entered.context);
     }
 
-    void leave_slab(size_t base) {
+    void leave_slab(size_t base, const Context &context) {
         std::lock_guard lock(mutex_);
-        note(TraceEntry::SEGMENT_FREE, base, slabs_.at(base), nullptr);
+        const Segment &slab = slabs_.at(base);
+        note(TraceEntry::SEGMENT_FREE, base, slab, context ? context : slab.context);
         slabs_.erase(base);
         handles_.erase(base);
         counters_.note_slabs_changed();
@@ -124,6 +125,20 @@ class Ledger {
         counters_.reset_totals(source_, slabs_);
     }
 
+    // Counts where PyTorch's own allocator would have waited for all streams, to give memory back.
+    void note_release(bool as_retry) {
+        std::lock_guard lock(mutex_);
+        counters_.count_release(as_retry);
+    }
+
+    // The bytes in private pools' slabs.
+    size_t in_slabs() {
+        std::lock_guard lock(mutex_);
+        size_t bytes = 0;
+        for (const auto &[_, slab] : slabs_) bytes += slab.size;
+        return bytes;
+    }
+
     void note_out_of_memory(const Block &wanted, size_t device_free) {
         std::lock_guard lock(mutex_);
         counters_.count_out_of_memory();
@@ -133,19 +148,23 @@ class Ledger {
     }
 
     // Brings the history's segments up to date, or takes them as its start if it is new.
-    void note_segments(bool as_start) {
+    void note_segments(bool as_start, const Context &context = nullptr) {
         std::lock_guard lock(mutex_);
         if (as_start) drawn_ = shared_segments(source_, slabs_);
-        redraw(nullptr);
+        redraw(context);
     }
 
     // Calls `visit` with all segments and all blocks, at one moment of the history.
-    void inspect(MempoolId_t pool, auto visit) {
+    void inspect(auto visit) {
         std::lock_guard lock(mutex_);
         redraw(nullptr);
         Segments segments = history_.is_enabled() ? drawn_ : shared_segments(source_, slabs_);
         segments.insert(slabs_.begin(), slabs_.end());
         visit(segments, blocks_);
+    }
+
+    void note_snapshot(MempoolId_t pool) {
+        std::lock_guard lock(mutex_);
         const Span active{0, static_cast<size_t>(counters_.allocated())};
         history_.note(TraceEntry::SNAPSHOT, source_.index, active, nullptr, pool, nullptr);
     }

@@ -1,8 +1,11 @@
 // Graphs' pools and `MemPool`s: an arena each, on slabs of the device's pool or of the user's.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
+#include "captured_frees.hpp"
 #include "captures.hpp"
-#include "ledger.hpp"
+#include "fraction.hpp"
 
 namespace streampool_torch {
 
@@ -10,8 +13,8 @@ class PrivatePools {
   public:
     using Filter = std::function<bool(cudaStream_t)>;
 
-    PrivatePools(Source &source, Ledger &ledger)
-        : source_(source), ledger_(ledger), captures_(source) {}
+    PrivatePools(Source &source, Ledger &ledger, Fraction &fraction)
+        : source_(source), ledger_(ledger), fraction_(fraction), captures_(source) {}
 
     void retain(MempoolId_t id, std::shared_ptr<CUDAAllocator> supplier = nullptr) {
         std::lock_guard lock(mutex_);
@@ -71,7 +74,12 @@ class PrivatePools {
         const auto route = std::find_if(routes_.rbegin(), routes_.rend(), matches);
         if (route == routes_.rend()) return nullptr;
         const MempoolId_t id = block.pool = route->first;
-        if (is_capturing(block.stream.handle)) captures_.note_begun(id);
+        if (source_.is_capturing(block.stream.handle)) {
+            captures_.note_begun(id);
+            for (const auto &[pool, ptr] : put_off_.take_ordered(block.stream.handle)) {
+                free(pool, ptr);
+            }
+        }
         Span found = take(id, block);
         if (!found.base) {
             const auto supplier = find(id).supplier;
@@ -115,22 +123,24 @@ class PrivatePools {
     bool is_captured(CUDAStream user) {
         std::lock_guard lock(mutex_);
         return user.device_index() == source_.index && captures_.any() &&
-               is_capturing(user.stream());
+               source_.is_capturing(user.stream());
     }
 
-    // For a block that another stream of the capture used. The pool's next graph may have it.
-    void free_after_capture(MempoolId_t id, void *ptr) {
+    // For a block that these other streams of a capture used.
+    void free_captured(void *ptr, const Block &block, const std::vector<CUDAStream> &users) {
         std::lock_guard lock(mutex_);
-        put_off_.emplace_back(id, ptr);
+        put_off_.add(ptr, block, users);
     }
 
     // Gives back the empty slabs of released pools, and says whether there were any. A supplier's
     // wait until here, as natively, since freeing one may block or break a capture.
-    bool shed_all() {
+    bool shed_all(const Context &context) {
         std::lock_guard lock(mutex_);
         sweep();
         bool any = false;
-        for (auto pool = pools_.begin(); pool != pools_.end();) any |= shed((pool++)->first);
+        for (auto pool = pools_.begin(); pool != pools_.end();) {
+            any |= shed((pool++)->first, context);
+        }
         return any;
     }
 
@@ -157,7 +167,7 @@ class PrivatePools {
     void sweep() {
         captures_.sweep();
         if (captures_.any()) return;
-        for (const auto &[id, ptr] : std::exchange(put_off_, {})) {
+        for (const auto &[id, ptr] : put_off_.take_all()) {
             // The stream may have work on the block from before the capture too.
             if (warn(record_use(id, source_.no_queue, ptr))) free(id, ptr);
         }
@@ -168,7 +178,8 @@ class PrivatePools {
         Pool &pool = find(id);
         if (!pool.arena) {
             streampool_arena_t *arena = nullptr;
-            check(streampool_framework_arena_create(source_.device, pool.no_split, &arena));
+            check(streampool_framework_arena_create(source_.pool, pool.supplier != nullptr,
+                                                    pool.no_split, &arena));
             pool.arena.reset(arena);
         }
         return pool.arena.get();
@@ -186,6 +197,10 @@ class PrivatePools {
         void *base = nullptr;
         if (supplier) {
             c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+            fraction_.add_foreign(size);
+            const auto refund = c10::make_scope_exit([&] {
+                if (!base) fraction_.remove_foreign(size);
+            });
             base = supplier->raw_alloc(size);
             if (!base) throw NoRoom{"out of memory: the MemPool's own allocator gave none"};
         } else {
@@ -208,7 +223,7 @@ class PrivatePools {
                                        .context = block.context});
     }
 
-    bool shed(MempoolId_t id) {
+    bool shed(MempoolId_t id, const Context &context = nullptr) {
         Pool &pool = find(id);
         if (pool.users > 0 || (pool.supplier && captures_.any())) return false;
         const size_t before = pool.slabs;
@@ -216,12 +231,13 @@ class PrivatePools {
         while (pool.slabs > 0 &&
                warn(streampool_framework_arena_take_empty_slab(pool.arena.get(), &slab)) &&
                slab.base) {
-            ledger_.leave_slab(slab.base);
+            ledger_.leave_slab(slab.base, context);
             --pool.slabs;
             if (!pool.supplier) {
-                warn(streampool_free(source_.no_queue, pointer(slab.base)));
+                warn(streampool_framework_free_absent(source_.pool, 0, pointer(slab.base)));
             } else if (warn(streampool_device_synchronize(source_.device))) {
                 pool.supplier->raw_delete(pointer(slab.base));
+                fraction_.remove_foreign(slab.size);
             }
         }
         const bool any = pool.slabs < before;
@@ -231,13 +247,14 @@ class PrivatePools {
 
     Source &source_;
     Ledger &ledger_;
+    Fraction &fraction_;
     std::atomic<bool> has_routes_{};
 
     // Taken before the ledger's. A supplier may call back into PyTorch.
     std::recursive_mutex mutex_;
     Captures captures_;
     std::map<MempoolId_t, Pool> pools_;
-    std::vector<std::pair<MempoolId_t, void *>> put_off_;
+    CapturedFrees put_off_;
     // The newest that matches a stream wins.
     std::vector<Route> routes_;
 };

@@ -34,7 +34,8 @@ inline ShareableHandle export_block(Devices &devices, void *ptr) {
             c10::cuda::getCurrentCUDAStream(device.source.index),
             [&](const auto *queue) { return streampool_share_export(queue, base, &handle); });
         TORCH_CHECK(status != STREAMPOOL_UNSUPPORTED,
-                    "streampool: tensors can be shared only with STREAMPOOL=shareable=true");
+                    "streampool: the pool is not shareable; call streampool.install() before "
+                    "its first use, and leave `shareable` unset");
         check(status);
         return to_bytes(handle);
     };

@@ -44,7 +44,7 @@ inline SegmentInfo describe(DeviceIndex device, size_t base, const Segment &segm
 inline SnapshotInfo take_snapshot(Devices &devices, MempoolId_t pool, bool with_history) {
     SnapshotInfo snapshot{};
     devices.for_each([&](Device &device) {
-        device.ledger.inspect(pool, [&](const Segments &segments, const auto &unordered) {
+        device.ledger.inspect([&](const Segments &segments, const auto &unordered) {
             BlocksByAddress blocks;
             for (const auto &[ptr, block] : unordered) blocks[address(ptr)] = &block;
             for (const auto &[base, segment] : segments) {
@@ -57,6 +57,8 @@ inline SnapshotInfo take_snapshot(Devices &devices, MempoolId_t pool, bool with_
         snapshot.device_traces.resize(devices.count());
         devices.history.copy_to(snapshot);
     }
+    // As natively, a snapshot shows only in the traces of later ones.
+    devices.for_each([&](Device &device) { device.ledger.note_snapshot(pool); });
     AllocatorConfigInfo &config = snapshot.config_metadata;
     config.max_split_size = SIZE_MAX;
     config.expandable_segments = true;

@@ -19,7 +19,7 @@ struct Stream {
     // Null for an external stream, which may be destroyed before its blocks are freed.
     Registered *registered = nullptr;
     // Tells an external stream from a later one with the same handle. It is 0 if unknown.
-    unsigned long long id = 0;
+    uint64_t id = 0;
 };
 
 class Source {
@@ -33,6 +33,10 @@ class Source {
         check(streampool_device_get("cuda", index, &device));
         check(streampool_default_pool(device, STREAMPOOL_KIND_DEVICE, &pool));
         check(streampool_no_queue(device, &no_queue));
+    }
+
+    bool is_capturing(cudaStream_t handle) const {
+        return streampool_framework_stream_state(device, handle).capturing;
     }
 
     Stream stream_of(CUDAStream stream) {
@@ -60,7 +64,7 @@ class Source {
         void *ptr = nullptr;
         const auto *queue = queue_of(stream, &Registered::for_blocks);
         check_room(queue ? streampool_alloc(pool, queue, size, &ptr)
-                         : streampool_alloc_bare(pool, stream.handle, size, 0, &ptr));
+                         : streampool_framework_alloc_bare(pool, stream.handle, size, &ptr));
         return ptr;
     }
 
@@ -69,10 +73,12 @@ class Source {
         if (const auto *queue = queue_of(stream, &Registered::for_blocks)) {
             status = streampool_free(queue, ptr);
         } else if (stream.registered || is_current(stream)) {
-            status = streampool_free_bare(device, stream.handle, ptr);
+            status = streampool_framework_free_bare(pool, stream.handle, ptr);
         }
         // The stream may be gone, or in a capture that has failed.
-        if (C10_UNLIKELY(status != STREAMPOOL_SUCCESS)) warn(streampool_free(no_queue, ptr));
+        if (C10_UNLIKELY(status != STREAMPOOL_SUCCESS)) {
+            warn(streampool_framework_free_absent(pool, stream.id, ptr));
+        }
     }
 
     // Calls `declare` with a queue that stands for the work now on `user`.
@@ -84,11 +90,17 @@ class Source {
         return status == STREAMPOOL_SUCCESS ? declare(OwnedQueue(bare).get()) : status;
     }
 
-    streampool_status_t wrap(cudaStream_t handle, bool late_fences, streampool_queue_t **queue) {
-        streampool_queue_options_t options{};
+    streampool_status_t wrap(cudaStream_t handle, streampool_queue_options_t options,
+                             streampool_queue_t **queue) {
         options.struct_size = sizeof options;
-        options.no_late_fences = !late_fences;
         return streampool_queue_wrap(device, handle, STREAMPOOL_BORROWED, &options, queue);
+    }
+
+    size_t capacity() const {
+        streampool_device_info_t info{};
+        info.struct_size = sizeof info;
+        check(streampool_device_info(device, &info));
+        return info.total_memory;
     }
 
     streampool_stats_t stats() const {
@@ -117,18 +129,15 @@ class Source {
         streampool_queue_t *queue = slot.load(std::memory_order_acquire);
         if (C10_LIKELY(queue) || is_capturing(stream.handle)) return queue;
         std::lock_guard lock(mutex_);
-        if (!slot && warn(wrap(stream.handle, role == &Registered::for_blocks, &queue)))
-            slot = queue;
+        streampool_queue_options_t options{};
+        options.undeclared_uses = role == &Registered::for_blocks;
+        options.no_late_fences = role == &Registered::for_uses;
+        if (!slot && warn(wrap(stream.handle, options, &queue))) slot = queue;
         return slot;
     }
 
-    static unsigned long long id_of(cudaStream_t handle) {
-        unsigned long long id = 0;
-        // Asking would end a capture in error.
-        if (!is_capturing(handle) && cudaStreamGetId(handle, &id) != cudaSuccess) {
-            (void)cudaGetLastError();
-        }
-        return id;
+    uint64_t id_of(cudaStream_t handle) const {
+        return streampool_framework_stream_state(device, handle).id;
     }
 
     // Being current is the only sign that an external stream is still alive.

@@ -64,11 +64,4 @@ template <class T, auto destroy>
 using Owned = std::unique_ptr<T, Destroy<destroy>>;
 using OwnedQueue = Owned<streampool_queue_t, streampool_queue_destroy>;
 
-// Whether `stream` is part of a capture, even one that has failed but not ended.
-inline bool is_capturing(cudaStream_t stream) {
-    auto status = cudaStreamCaptureStatusNone;
-    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) (void)cudaGetLastError();
-    return status != cudaStreamCaptureStatusNone;
-}
-
 }  // namespace streampool_torch
