@@ -23,7 +23,14 @@ MODES = {
     "Expandable": "expandable_segments:True",
     "cudaMallocAsync": "backend:cudaMallocAsync",
 }
-WORKLOADS = ["GPT-2 training", "Llama generation", "ResNet-50 training", "BERT serving"]
+WORKLOADS = [
+    "GPT-2 training",
+    "Llama generation",
+    "ResNet-50 training",
+    "BERT serving",
+    "BERT serving, four in flight",
+    "BERT serving, one in flight",
+]
 WARM_UP = 2
 
 

@@ -85,15 +85,20 @@ def resnet_training() -> Workload:
     return lambda _: [train(forward) for _ in range(3)]
 
 
-def bert_serving() -> Workload:
-    """32 requests to BERT-base round four streams: 1 to 128 sequences of 32 to 512 tokens."""
+def bert_serving(in_flight: int | None = None) -> Workload:
+    """32 requests to BERT-base round four streams: 1 to 128 sequences of 32 to 512 tokens.
+
+    The host runs ahead freely, unless it waits for answers to keep at most `in_flight` open.
+    """
     model = transformers.BertModel(transformers.BertConfig()).to(torch.bfloat16).eval()
     streams = [torch.cuda.Stream() for _ in range(4)]
 
     @torch.inference_mode()
     def run(seed: int) -> list[torch.Tensor]:
         shapes, answers = random.Random(seed), []
-        for stream in streams * 8:
+        for number, stream in enumerate(streams * 8):
+            if in_flight:
+                streams[(number - in_flight) % len(streams)].synchronize()
             with torch.cuda.stream(stream):
                 ids = tokens(30000, shapes.randint(1, 128), shapes.randint(32, 512))
                 answers.append(model(ids).pooler_output)
@@ -107,4 +112,6 @@ WORKLOADS = {
     "Llama generation": llama_generation,
     "ResNet-50 training": resnet_training,
     "BERT serving": bert_serving,
+    "BERT serving, four in flight": lambda: bert_serving(in_flight=4),
+    "BERT serving, one in flight": lambda: bert_serving(in_flight=1),
 }

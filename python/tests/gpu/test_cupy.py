@@ -199,3 +199,79 @@ def test_pinned_memory_comes_from_the_host_pool(cupy, gpu):
             assert cupy.asarray(np.ones(pinned.stats().reserved + 1, "u1")).all()
     finally:
         pinned.set_limit(None)
+
+
+def test_a_free_is_kept_from_others_until_a_reader_that_nobody_declared_is_done(cupy, pool, stall):
+    owner, reader, third = (cupy.cuda.Stream(non_blocking=True) for _ in range(3))
+    with reader:
+        stall()
+    with owner:
+        freed = cupy.cuda.alloc(64 * MIB).ptr
+        assert cupy.cuda.alloc(64 * MIB).ptr == freed
+    with third:
+        assert abs(cupy.cuda.alloc(64 * MIB).ptr - freed) >= 64 * MIB
+    assert pool.trim() < 64 * MIB
+    assert not reader.done
+
+
+def test_memory_goes_round_again_after_a_capture_whose_graph_lives_on(cupy, pool):
+    stream, source = cupy.cuda.Stream(non_blocking=True), cupy.ones(8)
+    (source + 1).get()
+    with stream:
+        stream.begin_capture()
+        source + 1
+        graph = stream.end_capture()
+    cupy.cuda.alloc(256 * MIB)
+    cupy.cuda.Device().synchronize()
+    assert pool.stats().pending < 256 * MIB
+    graph.launch()
+
+
+def test_every_array_is_aligned_for_a_texture(cupy):
+    needed = cupy.cuda.runtime.getDeviceProperties(0)["textureAlignment"]
+    arrays = [cupy.empty(size, "u1") for size in (1, 200, 1200, 4 * MIB + 4) for _ in range(4)]
+    assert {array.data.ptr % needed for array in arrays} == {0}
+
+
+def test_free_blocks_are_counted_and_a_limit_never_raises(cupy, pool, stall):
+    own, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    cupy.cuda.alloc_pinned_memory(MIB)
+    release, before = stall(), own.n_free_blocks()
+    cupy.cuda.alloc(1024 * MIB)
+    assert own.n_free_blocks() > before and pinned.n_free_blocks() > 0
+    own.set_limit(512 * MIB)
+    assert own.get_limit() == 512 * MIB < own.total_bytes()
+    release()
+    cupy.cuda.Device().synchronize()
+    assert own.total_bytes() <= 512 * MIB
+
+
+@pytest.mark.parametrize("first_line", ["", "import streampool; streampool.install()"])
+def test_hooks_and_the_limit_in_the_environment_act_as_natively(cupy, python, first_line):
+    program = f"""
+        {first_line}
+        import cupy, pytest
+        seen = []
+
+        class Hook(cupy.cuda.MemoryHook):
+            name = "hook"
+
+            def malloc_postprocess(self, **facts):
+                seen.append((facts["size"], facts["mem_size"], facts["mem_ptr"]))
+
+            def free_postprocess(self, **facts):
+                seen.append((facts["mem_size"], facts["mem_ptr"]))
+
+        with Hook():
+            ptr = cupy.cuda.alloc(1000).ptr
+        assert seen == [(1000, 1024, ptr), (1024, ptr)]
+
+        own, kept = cupy.get_default_memory_pool(), cupy.cuda.alloc(48 << 20)
+        assert own.get_limit() == 64 << 20
+        pytest.raises(cupy.cuda.memory.OutOfMemoryError, cupy.cuda.alloc, 48 << 20)
+        del kept
+        cupy.cuda.alloc(48 << 20)
+        own.set_limit(0)
+        cupy.cuda.alloc(96 << 20)
+    """
+    python(program, env={"CUPY_GPU_MEMORY_LIMIT": str(64 * MIB)})

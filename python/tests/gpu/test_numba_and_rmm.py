@@ -49,6 +49,23 @@ def test_numba_counts_cached_memory_as_free_and_can_run_out(numba_cuda, pool):
         numba_cuda.device_array(8).get_ipc_handle()
 
 
+def test_numba_sees_a_free_that_it_waited_for_itself(numba_cuda, pool):
+    context = numba_cuda.current_context()
+    numba_cuda.device_array(1 << 30, "u1")
+    numba_cuda.synchronize()
+    assert context.get_memory_info().free > 1 << 30
+    assert (pool.stats().pending, pool.stats().cached >= 1 << 30) == (0, True)
+
+
+def test_numba_frees_nothing_while_cleanup_is_deferred(numba_cuda, pool):
+    used, array = pool.stats().used, numba_cuda.device_array(4096, "u1")
+    with numba_cuda.defer_cleanup():
+        with numba_cuda.defer_cleanup():
+            del array
+        assert pool.stats().used == used + 4096
+    assert pool.stats().used == used
+
+
 def test_numbas_ipc_works_on_slabs(numba_cuda, python):
     program = """
         import multiprocessing, numpy, streampool

@@ -3,7 +3,21 @@
 import ctypes
 
 import pytest
-from torch_cases import GIB, MIB, block, filled, holds, like_native, network, on_streampool, torch
+from torch_cases import (
+    A_WHILE,
+    GIB,
+    MIB,
+    block,
+    filled,
+    holds,
+    like_native,
+    network,
+    on_streampool,
+    torch,
+)
+
+# PyTorch holds only their addresses.
+CALLBACKS = []
 
 
 def captured(body, **options):
@@ -150,8 +164,8 @@ def test_mem_pool_options():
     assert block(512 * MIB).data_ptr() == freed
 
 
-@like_native
-def test_a_mem_pool_draws_on_its_own_allocator():
+def drivers_allocator():
+    """An allocator for a `MemPool`, and the sizes of its live slabs by address."""
     driver, live = ctypes.CDLL("libcuda.so.1"), {}
     word, pointer = ctypes.c_size_t, ctypes.c_void_p
 
@@ -167,11 +181,35 @@ def test_a_mem_pool_draws_on_its_own_allocator():
         assert driver.cuMemFree_v2(pointer(ptr)) == 0
         del live[ptr]
 
+    CALLBACKS.extend([alloc, free])
+    addresses = (ctypes.cast(callback, pointer).value for callback in (alloc, free))
+    return torch._C._cuda_customAllocator(*addresses), live
+
+
+@like_native
+def test_a_mem_pools_own_slabs_count_against_the_fraction_and_can_be_lent():
+    allocator, live = drivers_allocator()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(90 * MIB / total)
+    pools = [torch.cuda.MemPool(allocator, use_on_oom=lends) for lends in (False, True)]
+    for pool in pools:
+        with torch.cuda.use_mem_pool(pool):
+            lent = block(40 * MIB).data_ptr()
+    with pytest.raises(torch.OutOfMemoryError), torch.cuda.use_mem_pool(pools[0]):
+        block(48 * MIB)
+    borrower = block(30 * MIB)
+    assert borrower.data_ptr() == lent
+    with pytest.raises(torch.OutOfMemoryError):
+        block(30 * MIB)
+    del borrower, pool, pools
+    assert not live
+    block(80 * MIB)
+
+
+@like_native
+def test_a_mem_pool_draws_on_its_own_allocator():
     torch.zeros(1, device="cuda")
-    before = torch.cuda.memory_reserved()
-    allocator = torch._C._cuda_customAllocator(
-        *(ctypes.cast(f, pointer).value for f in (alloc, free))
-    )
+    (allocator, live), before = drivers_allocator(), torch.cuda.memory_reserved()
     pool = torch.cuda.MemPool(allocator)
     with torch.cuda.use_mem_pool(pool):
         tensor = filled(5, 8 * MIB)
@@ -193,3 +231,27 @@ def test_a_checkpoint_brings_blocks_back_at_their_addresses():
     assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), addresses)
     _, later = captured(lambda: filled(3), pool=graph.pool())
     assert later.data_ptr() not in addresses
+
+
+@like_native
+def test_with_its_setting_a_capture_reuses_a_recorded_block_once_the_streams_have_joined():
+    seen, side = [], torch.cuda.Stream()
+    for setting in (True, False):
+        torch._C._accelerator_setAllocatorSettings(f"graph_capture_record_stream_reuse:{setting}")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            origin, source = torch.cuda.current_stream(), filled(1)
+            side.wait_stream(origin)
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(A_WHILE // 10)
+                copy = source.clone()
+            source.record_stream(side)
+            address = source.data_ptr()
+            del source
+            before = filled(2)
+            origin.wait_stream(side)
+            after = filled(3)
+        graph.replay()
+        assert holds(copy, 1)
+        seen.append([tensor.data_ptr() == address for tensor in (before, after)])
+    assert seen == [[False, True], [False, False]]

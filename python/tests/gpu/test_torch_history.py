@@ -100,3 +100,18 @@ def test_the_profiler_sees_allocations():
         kept = block(32 * MIB)
     sizes = [it.device_memory_usage for it in profile.events() if it.name == "aten::empty"]
     assert sizes == [kept.nbytes]
+
+
+@like_native
+def test_empty_cache_is_the_last_entry_and_has_its_stack():
+    seen = []
+    for context in ("all", "state"):
+        torch.cuda.memory._record_memory_history(context=context, stacks="python")
+        block(64 * MIB)
+        torch.cuda.empty_cache()
+        last = torch.cuda.memory._snapshot()["device_traces"][0][-1]
+        assert last["action"] in ("segment_free", "segment_unmap")
+        seen.append("empty_cache" in [frame["name"] for frame in last.get("frames", [])])
+        seen.append(torch.cuda.memory._snapshot()["device_traces"][0][-1]["action"])
+        torch.cuda.memory._record_memory_history(None)
+    return seen

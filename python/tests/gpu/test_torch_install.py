@@ -9,8 +9,8 @@ import tempfile
 import pytest
 import streampool
 import streampool._torch
-from test_torch_streams import survives_a_free_during_its_use
-from torch_cases import GIB, after, block, install, on_streampool, torch
+from test_torch_streams import outlives_its_external_stream, survives_a_free_during_its_use
+from torch_cases import GIB, MIB, after, block, install, on_streampool, torch
 
 
 def test_processes_that_start_together_build_once(tmp_path):
@@ -67,6 +67,43 @@ def test_it_replaces_a_backend_that_the_environment_names(python, backend):
     python(code, env={"PYTORCH_CUDA_ALLOC_CONF": settings})
 
 
+def install_without_a_compiler():
+    os.environ.update(CXX="no-such-compiler", XDG_CACHE_HOME=tempfile.mkdtemp())
+    with pytest.raises(streampool.UnsupportedError, match="no-such-compiler"):
+        streampool.install("torch", strict=True)
+    assert torch.cuda.get_allocator_backend() == "native"
+    with pytest.warns(RuntimeWarning):
+        streampool.install("torch")
+
+
+@after(install_without_a_compiler)
+def test_the_hook_answers_for_statistics_from_the_pool():
+    assert torch.cuda.memory_allocated() == 0
+    kept = block(64 * MIB)
+    block(GIB)
+    for api in (torch.cuda, torch.accelerator):
+        assert api.memory_allocated() == kept.nbytes
+        assert api.max_memory_reserved() >= api.max_memory_allocated() == GIB + kept.nbytes
+    torch.accelerator.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    assert torch.cuda.max_memory_allocated() <= torch.cuda.max_memory_reserved() < GIB
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == 0
+    assert "GPU reserved memory" in torch.cuda.memory_summary()
+
+
+@after(install_without_a_compiler)
+def test_on_the_hook_a_tensor_outlives_its_external_stream():
+    outlives_its_external_stream()
+
+
+@after(None)
+def test_torch_memory_savers_default_mode_gets_a_warning():
+    os.environ["LD_PRELOAD"] = "/lib/torch_memory_saver_hook_mode_preload.abi3.so"
+    with pytest.warns(RuntimeWarning, match="torch_memory_saver.*frees nothing"):
+        streampool.install("torch")
+
+
 @after(None)
 def test_without_a_compiler_the_hook_serves_with_one_warning():
     with tempfile.TemporaryDirectory() as cache:
@@ -76,5 +113,8 @@ def test_without_a_compiler_the_hook_serves_with_one_warning():
     assert len(warned) == 1
     assert torch.cuda.get_allocator_backend() == "pluggable"
     assert survives_a_free_during_its_use(torch.cuda.Stream(), declare=True)
-    with pytest.raises(RuntimeError, match=r"CUDA out of memory\. streampool"):
+    with pytest.raises(
+        RuntimeError,
+        match=r"CUDA out of memory\. Tried to allocate 1024\.00 GiB\. GPU 0 has a total",
+    ):
         block(1024 * GIB)

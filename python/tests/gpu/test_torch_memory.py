@@ -1,6 +1,9 @@
 """PyTorch's statistics, limits and errors."""
 
+import re
+
 import pytest
+import streampool
 from torch_cases import GIB, MIB, block, filled, holds, like_native, network, on_streampool, torch
 
 
@@ -89,11 +92,63 @@ def test_running_out_is_pytorchs_error_with_our_explanation():
     observed = []
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append(figures[:2]))
     twice = 2 * torch.cuda.get_device_properties().total_memory
-    words = r"CUDA out of memory\. .* streampool is out of memory: .* live, .* Try: "
+    words = r"unallocated\. streampool is out of memory: .* live, .* Try: "
     with pytest.raises(torch.OutOfMemoryError, match=words):
         block(twice)
     assert observed == [(0, twice)]
     assert block(MIB).fill_(1).sum() == MIB
+
+
+@like_native
+def test_the_error_starts_as_pytorchs_does():
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(2 * GIB / total)
+    kept = block(GIB)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        block(3 * kept.nbytes)
+    shape = (
+        r"CUDA out of memory\. Tried to allocate (.*?)\. GPU (\d) has a total capacity of (.*?) of "
+        r"which .*? is free\. .*?([\d.]+ GiB) allowed; Of the allocated memory (.*?) is allocated "
+        r"by PyTorch, and .*? is reserved by PyTorch but unallocated\."
+    )
+    stats = torch.cuda.memory_stats()
+    counts = [stats[f"num_{name}"] for name in ("ooms", "alloc_retries", "sync_all_streams")]
+    return re.match(shape, str(caught.value)).groups(), counts
+
+
+@on_streampool
+def test_an_idle_graph_pool_is_not_called_live():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        block(GIB).fill_(1)
+    stats = streampool.Device("cuda").default_pool().stats()
+    assert stats.used < MIB and stats.graph_owned >= GIB
+    with pytest.raises(torch.OutOfMemoryError, match=r"\([\d.]+ K?i?B live.* 1\.0 GiB held for"):
+        block(1024 * GIB)
+
+
+@like_native
+def test_empty_cache_counts_as_a_wait_for_all_streams():
+    block(MIB)
+    torch.cuda.empty_cache()
+    counted = torch.cuda.memory_stats()["num_sync_all_streams"]
+    torch.cuda.reset_accumulated_memory_stats()
+    return counted, torch.cuda.memory_stats()["num_sync_all_streams"]
+
+
+@pytest.mark.parametrize("backing", ["pages", "slabs"])
+def test_the_release_threshold_follows_pytorchs_own_synchronisation(python, backing):
+    program = """
+        import streampool, time, torch
+        streampool.install()
+        deadline = time.monotonic() + 60
+        torch.ones(1 << 30, device="cuda")
+        torch.cuda.synchronize()
+        assert torch.cuda.max_memory_allocated() >= 4 << 30
+        while torch.cuda.memory_reserved() > 64 << 20:
+            assert time.monotonic() < deadline
+    """
+    python(program, env={"STREAMPOOL": f"release_threshold=64MiB,backing={backing}"})
 
 
 @like_native

@@ -53,8 +53,7 @@ def test_that_race_is_real_without_record_stream():
     assert not survives_a_free_during_its_use(torch.cuda.Stream(), declare=False)
 
 
-@on_streampool
-def test_a_tensor_outlives_its_external_stream():
+def outlives_its_external_stream():
     load_kernels()
     copy = filled(0)
     stream, destroy = external_stream()
@@ -71,6 +70,81 @@ def test_a_tensor_outlives_its_external_stream():
     torch.cuda.synchronize()
     assert holds(copy, 1)
     assert holds(overwriters[0], 2)
+
+
+@on_streampool
+def test_a_tensor_outlives_its_external_stream():
+    outlives_its_external_stream()
+
+
+@like_native
+def test_a_third_stream_does_not_get_what_a_second_still_reads():
+    load_kernels()
+    reader, third = torch.cuda.Stream(), torch.cuda.Stream()
+    for owner in (torch.cuda.current_stream(), torch.cuda.Stream(), external_stream()[0]):
+        copy = filled(0)
+        with torch.cuda.stream(owner):
+            source = filled(1)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(reader):
+            torch.cuda._sleep(A_WHILE)
+            copy.copy_(source)
+        del source
+        with torch.cuda.stream(third):
+            overwriters = [filled(2) for _ in range(8)]
+        assert not reader.query()
+        torch.cuda.synchronize()
+        assert holds(copy, 1) and holds(overwriters[0], 2)
+        del overwriters
+        torch.cuda.empty_cache()
+
+
+@like_native
+def test_an_external_stream_has_back_at_once_what_is_freed_while_it_is_not_current():
+    load_kernels()
+    stream, addresses = external_stream()[0], set()
+    torch.cuda._sleep(A_WHILE)
+    for _ in range(50):
+        with torch.cuda.stream(stream):
+            tensor = block(256 * MIB)
+        addresses.add(tensor.data_ptr())
+        del tensor
+    return len(addresses)
+
+
+@on_streampool
+def test_a_free_gives_its_thread_no_context():
+    stream = external_stream()[0]
+    with torch.cuda.stream(stream):
+        tensors = [block(MIB), block(MIB)]
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        tensors.append(block(MIB))
+    tensors.append(block(MIB))
+    for index in range(1, 4):
+        tensors[index].record_stream(torch.cuda.Stream())
+
+    def free():
+        tensors.clear()
+        context = ctypes.c_void_p()
+        assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(free).result() is None
+
+
+def test_the_race_detector_hears_of_each_tensor(python):
+    program = """
+        import streampool, time, torch
+        streampool.install()
+        streams, addresses = [torch.cuda.Stream(), torch.cuda.Stream()], set()
+        for step in range(8):
+            with torch.cuda.stream(streams[step % 2]):
+                addresses.add(torch.ones(16 << 20, device="cuda").data_ptr())
+            time.sleep(0.05)
+        assert len(addresses) < 4
+    """
+    assert python(program, env={"TORCH_CUDA_SANITIZER": "1"}).stderr == ""
 
 
 @on_streampool
