@@ -1108,7 +1108,8 @@ streampool_status_t streampool_pool_trim(const struct streampool_pool_t *pool,
 
 /**
  * Asks the driver which frees have finished, whoever synchronised with their work, so that the
- * pool's figures are up to date. Then applies the release threshold. It waits for nothing.
+ * pool's figures are up to date. Then applies the release threshold. It waits for nothing, so it
+ * leaves slabs that the driver frees only after waiting for the device.
  */
 streampool_status_t streampool_pool_catch_up(const struct streampool_pool_t *pool);
 

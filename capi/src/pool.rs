@@ -175,7 +175,8 @@ pub extern "C" fn streampool_pool_trim(
 }
 
 /// Asks the driver which frees have finished, whoever synchronised with their work, so that the
-/// pool's figures are up to date. Then applies the release threshold. It waits for nothing.
+/// pool's figures are up to date. Then applies the release threshold. It waits for nothing, so it
+/// leaves slabs that the driver frees only after waiting for the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_pool_catch_up(
     pool: Option<&streampool_pool_t>,

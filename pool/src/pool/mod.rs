@@ -326,7 +326,8 @@ impl Pool {
     }
 
     /// Asks the driver which frees have finished, whoever synchronised with their work, so that the
-    /// figures are up to date. Then applies the release threshold. It waits for nothing.
+    /// figures are up to date. Then applies the release threshold. It waits for nothing, so it
+    /// leaves slabs that the driver frees only after waiting for the device.
     pub fn catch_up(&self) -> Result<()> {
         self.core.link.check_process()?;
         self.core.poll();

@@ -183,6 +183,8 @@ fn the_threshold_applies_after_a_wait_that_the_pool_never_saw(t: &Fixture) -> Ou
     lane.free(&pool, lane.filled(&pool, 4 * MIB, 1));
     lane.mark().synchronize();
     if t.driver().is_simulated() {
+        let waits = t.backing == streampool::Backing::Slabs && t.provider.free_waits();
+        needs(!waits, "only the pool's thread may wait to free a slab, and a simulator has none")?;
         pool.catch_up()?;
     }
     t.eventually(|| pool.stats().reserved == 0);
