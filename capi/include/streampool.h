@@ -1537,8 +1537,8 @@ void streampool_torch_free(void *ptr, size_t size, int device, void *stream);
 void streampool_torch_record_stream(void *ptr, void *stream);
 
 /**
- * For `set_reset_fn`, which `torch.cuda.empty_cache` calls. Waits for each device whose default
- * pool is in use, and trims that pool.
+ * For `set_reset_fn`, which `torch.cuda.empty_cache` calls. Trims each default pool that is in
+ * use, and first waits for its device if that frees more.
  */
 void streampool_torch_empty_cache(void);
 

@@ -8,7 +8,7 @@ pub use crate::debug::describe_origins_with;
 pub use crate::heap::Arena;
 pub use crate::order::Guest;
 use crate::settings::has_undeclared_uses;
-pub use crate::settings::prefer_sharing;
+pub use crate::settings::{expect_unannounced_captures, prefer_sharing};
 pub use crate::share::check_message;
 use crate::{Device, On, Result};
 
@@ -24,6 +24,10 @@ pub trait PoolInternals {
 
     /// As `catch_up`, but asks the driver nothing unless the pool holds more than it should.
     fn release_excess(&self) -> Result<()>;
+
+    /// Gives the driver all that is free. It waits for the device only if that frees more, as
+    /// PyTorch's and CuPy's allocators do, and never during a capture.
+    fn empty_cache(&self) -> Result<()>;
 
     /// An arena for slabs that are blocks of this pool, whose figures then tell its idle bytes.
     fn arena(&self, undivided: bool) -> Arena;

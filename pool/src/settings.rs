@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const VARIABLE: &str = "STREAMPOOL";
 const NAMES: &str = "alignment, backing, check, device_events, headroom, initial_size, late_fences, \
                      limit, passthrough, pending_budget, record, release_threshold, shareable, slack, \
-                     strict and undeclared_uses";
+                     strict, unannounced_captures and undeclared_uses";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +63,7 @@ pub(crate) struct Settings {
     pub late_fences: Option<bool>,
     pub undeclared_uses: Option<bool>,
     pub device_events: Option<bool>,
+    pub unannounced_captures: Option<bool>,
     pub strict: Option<bool>,
     pub shareable: Option<bool>,
     pub check: Option<bool>,
@@ -118,6 +119,7 @@ impl Settings {
             "late_fences" => self.late_fences = switch()?,
             "undeclared_uses" => self.undeclared_uses = switch()?,
             "device_events" => self.device_events = switch()?,
+            "unannounced_captures" => self.unannounced_captures = switch()?,
             "shareable" => self.shareable = switch()?,
             "strict" => self.strict = switch()?,
             "check" => self.check = switch()?,
@@ -143,6 +145,7 @@ impl Settings {
             late_fences: self.late_fences.or(defaults.late_fences),
             undeclared_uses: self.undeclared_uses.or(defaults.undeclared_uses),
             device_events: self.device_events.or(defaults.device_events),
+            unannounced_captures: self.unannounced_captures.or(defaults.unannounced_captures),
             strict: self.strict.or(defaults.strict),
             shareable: self.shareable.or(defaults.shareable),
             check: self.check.or(defaults.check),
@@ -194,6 +197,19 @@ pub(crate) fn has_undeclared_uses(asked: bool) -> Result<bool> {
 /// Whether the driver's device-wide events are used, where it has them.
 pub(crate) fn device_events_allowed() -> bool {
     for_queues().is_ok_and(|settings| settings.device_events != Some(false))
+}
+
+static CAPTURES_EXPECTED: AtomicBool = AtomicBool::new(false);
+
+/// Says that from now on, a graph capture that the pool knows nothing of may be open at any time.
+pub fn expect_unannounced_captures() {
+    CAPTURES_EXPECTED.store(true, Ordering::SeqCst);
+}
+
+/// Whether that has been said. The variable overrides it.
+pub(crate) fn expects_unannounced_captures() -> bool {
+    let set = for_queues().ok().and_then(|settings| settings.unannounced_captures);
+    set.unwrap_or_else(|| CAPTURES_EXPECTED.load(Ordering::SeqCst))
 }
 
 static SHARING_PREFERRED: AtomicBool = AtomicBool::new(false);

@@ -29,7 +29,10 @@ mod native {
         debug::{start_recording, stop_recording},
         device::{Device, default_device, devices},
         memory::Memory,
-        plugin::{Announcement, Block, figures, free_blocks, limit_growth, prefer_sharing},
+        plugin::{
+            Announcement, Block, empty_cache, expect_unannounced_captures, figures, free_blocks,
+            limit_growth, prefer_sharing,
+        },
         pool::Pool,
         queue::{Event, Queue},
     };

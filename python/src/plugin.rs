@@ -238,6 +238,18 @@ pub fn limit_growth(py: Python<'_>, pool: &Pool, limit: Option<usize>) -> PyResu
     call(py, || pool.get().limit_growth(limit))
 }
 
+/// Gives the driver all that is free, waiting for the device only if that frees more.
+#[pyfunction]
+pub fn empty_cache(py: Python<'_>, pool: &Pool) -> PyResult<()> {
+    call(py, || pool.get().empty_cache())
+}
+
+/// From now on, a graph capture that the pool knows nothing of may be open at any time.
+#[pyfunction]
+pub fn expect_unannounced_captures() {
+    streampool::internal::expect_unannounced_captures();
+}
+
 /// Makes this process's later pools of device memory shareable, where they can be.
 #[pyfunction]
 pub fn prefer_sharing() {

@@ -1,10 +1,12 @@
-"""Announcing the graph captures of libraries that have no hook for them."""
+"""Telling the pool of graph captures, where their libraries have no hook for that."""
 
+import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import Any
 
-from ._native import Announcement, Device
+from ._imports import after_import
+from ._native import Announcement, Device, expect_unannounced_captures
 
 
 def announce_captures(
@@ -47,3 +49,40 @@ def announce_captures(
 
     setattr(owner, begin_name, begin_capture)
     setattr(owner, end_name, end_capture)
+
+
+# These capture in native code, where nothing can be wrapped.
+_CAPTURING_LIBRARIES = ("jax", "warp")
+# By module, the driver's own calls that begin a capture.
+_RAW_CALLS = {
+    "cuda.bindings.driver": ("cuStreamBeginCapture", "cuStreamBeginCaptureToGraph"),
+    "cuda.bindings.runtime": ("cudaStreamBeginCapture", "cudaStreamBeginCaptureToGraph"),
+    "cupy.cuda.runtime": ("streamBeginCapture",),
+}
+
+
+@cache
+def look_out_for_other_captures() -> None:
+    """Tells the pool as soon as the process may capture graphs that nobody announces."""
+    actions: dict[str, Callable[[], None]] = {
+        **dict.fromkeys(_CAPTURING_LIBRARIES, expect_unannounced_captures),
+        **{module: partial(_wrap_raw_calls, module) for module in _RAW_CALLS},
+    }
+    for module, action in actions.items():
+        if sys.modules.get(module) is None:
+            after_import(module, action)
+        else:
+            action()
+
+
+def _wrap_raw_calls(module: str) -> None:
+    def telling(begin: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(begin)
+        def call(*args: object, **kwargs: object) -> Any:
+            expect_unannounced_captures()
+            return begin(*args, **kwargs)
+
+        return call
+
+    names = vars(sys.modules[module])
+    names.update({name: telling(names[name]) for name in _RAW_CALLS[module] if name in names})

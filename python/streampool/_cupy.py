@@ -13,7 +13,7 @@ from cupy.cuda import runtime
 from . import _errors
 from ._captures import announce_captures
 from ._cupy_watch import Watch
-from ._native import Block, Device, Pool, figures, free_blocks, limit_growth
+from ._native import Block, Device, Pool, empty_cache, figures, free_blocks, limit_growth
 from ._pools import DevicePools
 
 
@@ -21,6 +21,9 @@ class _PeerPools(DevicePools):
     """CuPy turns peer access on by itself, in a way that does not cover pages."""
 
     def __missing__(self, ordinal: int) -> Pool:
+        # Natively the first array makes the context current, and other libraries count on that.
+        if ordinal == runtime.getDevice():
+            runtime.setDevice(ordinal)
         pool = super().__missing__(ordinal)
         for owner, peer in permutations(list(self), 2):
             if runtime.deviceCanAccessPeer(peer, owner):
@@ -98,10 +101,7 @@ class MemoryPool(cuda.MemoryPool):
         return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, block, ordinal), 0)
 
     def free_all_blocks(self, stream: object = None) -> None:
-        pool = _pools[runtime.getDevice()]
-        # CuPy's own waits for the device too, in cudaFree.
-        pool.device.synchronize()
-        pool.trim()
+        empty_cache(_pools[runtime.getDevice()])
 
     def n_free_blocks(self) -> int:
         return free_blocks(_pools[runtime.getDevice()])

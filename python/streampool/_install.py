@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Literal
 
 from . import _library
+from ._captures import look_out_for_other_captures
 from ._imports import after_import
 
 Library = Literal["torch", "cupy", "numba", "rmm"]
@@ -52,6 +53,7 @@ def install(*libraries: Library, strict: bool = False) -> None:
     # Whichever library comes first makes the pool, which must suit PyTorch too.
     if "torch" in imported or ("torch" in wanted and find_spec("torch") is not None):
         _plug_in("torch").prepare()
+    look_out_for_other_captures()
     for library in imported:
         _take_over(library)
     for library in wanted:

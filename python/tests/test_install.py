@@ -133,6 +133,30 @@ def test_a_failed_import_is_taken_over_when_it_works(check):
     """)
 
 
+@pytest.mark.parametrize(
+    ("action", "withheld"),
+    [
+        ("import cuda.bindings.driver", False),
+        ("import jax", True),
+        ("from cuda.bindings.driver import *; assert cuStreamBeginCapture(7) == 7", True),
+    ],
+)
+def test_others_captures_keep_a_free_with_its_owner(python, tmp_path, action, withheld):
+    for package in ["jax", "cuda", "cuda/bindings", "cuda/bindings/driver"]:
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text("def cuStreamBeginCapture(s): return s")
+    python(f"""
+        import streampool
+        from streampool._native import Block
+        streampool.install("rmm")
+        {action}
+        device = streampool.Device("sim")
+        pool, queue = streampool.Pool(device), device.create_queue()
+        Block.on_stream(pool, 4096, queue.native, queue)
+        assert (pool.stats().pending > 0) == {withheld}
+    """)
+
+
 def test_an_unknown_library_is_named():
     with pytest.raises(ValueError, match="'jax' is not one of torch, cupy, numba, rmm"):
         streampool.install("jax")

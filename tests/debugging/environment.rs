@@ -1,7 +1,9 @@
 //! Which pools and queues the `STREAMPOOL` variable applies to.
 
+use std::collections::VecDeque;
+
 use streampool::internal::{DeviceInternals, Guest};
-use streampool::sim::{Call, Sim};
+use streampool::sim::{Call, CaptureMode, Sim};
 use streampool::{MemoryKind, On, Pool, QueueOptions};
 
 use crate::{Rig, apart};
@@ -66,4 +68,33 @@ fn the_variable_takes_undeclared_uses_from_every_queue() {
 #[test]
 fn a_thread_can_stand_in_for_the_drivers_device_wide_events() {
     expect_kept("undeclared_uses=true,device_events=false", [true; 5]);
+}
+
+#[test]
+fn where_captures_are_unannounced_memory_stays_with_its_owner_until_it_runs_out() {
+    let body = || {
+        let sim = Sim::new();
+        let rig = Rig::on(sim.platform(), Some(sim.clone()), "limit=1GiB");
+        let ([owner, other], foreign) = (rig.queues(), sim.create_stream(0));
+        // SAFETY: the pool never sees this stream.
+        unsafe { sim.begin_capture(foreign, CaptureMode::Relaxed) };
+        let mut blocks = VecDeque::new();
+        for step in 0..2000 {
+            blocks.push_back(rig.pool.alloc(&owner, (2 + step * 7919 % 23) << 20).unwrap());
+            if blocks.len() > 8 {
+                blocks.remove(step % 5);
+            }
+        }
+        rig.pool.alloc(&other, 64 << 20).unwrap();
+        rig.pool.catch_up().unwrap();
+        assert!(sim.end_capture(foreign).is_some());
+        let usage = sim.usage();
+        assert!(rig.pool.stats().moves > 0 && usage.mappings < 4 * usage.pages + 64, "{usage:?}");
+
+        blocks.clear();
+        rig.pool.alloc(&other, 1 << 30).unwrap();
+        sim.check().unwrap();
+    };
+    let settings = "undeclared_uses=true,unannounced_captures=true";
+    apart(settings, body).inspect(|ended| assert_eq!(ended.said(), ""));
 }

@@ -111,6 +111,16 @@ pub unsafe extern "C" fn streampool_framework_free_absent(
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn streampool_framework_empty_cache(
+    pool: Option<&streampool_pool_t>,
+) -> streampool_status_t {
+    boundary(|| {
+        need!(pool);
+        Ok(pool.pool.empty_cache()?)
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn streampool_framework_release_excess(
     pool: Option<&streampool_pool_t>,
 ) -> streampool_status_t {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest};
+use streampool::internal::{DeviceInternals, Guest, PoolInternals};
 use streampool::{Backend, DevicePtr, Error, MemoryKind, On, OutOfMemory, Result};
 
 use super::on_stream;
@@ -177,15 +177,14 @@ pub unsafe extern "C" fn streampool_torch_record_stream(ptr: *mut c_void, stream
     });
 }
 
-/// For `set_reset_fn`, which `torch.cuda.empty_cache` calls. Waits for each device whose default
-/// pool is in use, and trims that pool.
+/// For `set_reset_fn`, which `torch.cuda.empty_cache` calls. Trims each default pool that is in
+/// use, and first waits for its device if that frees more.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_torch_empty_cache() {
     reporting(|| {
         for device in devices(backend())? {
             if let Some(pool) = device.made_default_pool(MemoryKind::Device) {
-                device.device.synchronize()?;
-                pool.pool.trim(0)?;
+                pool.pool.empty_cache()?;
             }
         }
         Ok(())

@@ -82,6 +82,27 @@ impl Heap {
         idle
     }
 
+    /// Whether some page or slab is free, but cannot be released until work has finished.
+    pub fn has_pending_extent(&self) -> bool {
+        let (ranges, timelines) = (&self.ranges, &self.timelines);
+        let is_free = |id| {
+            ranges[id].is_free()
+                && !ranges.fences(id).any(|fence| timelines.is_held_by_graph(fence))
+        };
+        let firsts = Zone::ALL.into_iter().flat_map(|zone| ranges.free_from(zone, 0));
+        let mut firsts = firsts.filter(|&id| is_free(id) && !is_free(ranges[id].prev));
+        let is_pending = |fence| !timelines.is_complete(fence);
+        let has_busy_alias = self.alias_fences().iter().any(is_pending);
+        self.has_condemned()
+            || firsts.any(|first| {
+                let run: Vec<_> = ranges.onward(first).take_while(|&id| is_free(id)).collect();
+                let span = ranges[first].addr..ranges[run[run.len() - 1]].end();
+                let is_whole = |it: &Range<usize>| it.start >= span.start && it.end <= span.end;
+                (has_busy_alias || run.iter().flat_map(|&id| ranges.fences(id)).any(is_pending))
+                    && self.extents(span.clone()).iter().any(is_whole)
+            })
+    }
+
     /// Releases clean pages or slabs until at most `keep` bytes are held.
     pub fn trim(&mut self, keep: usize) -> DriverResult<()> {
         self.release_condemned()?;

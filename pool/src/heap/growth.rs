@@ -142,7 +142,11 @@ impl Heap {
         let (target, small) = (self.tuning.target(capacity), wanted.zone == Zone::Small);
         self.poll_aliases();
 
-        let mut plan = self.plan(wanted, reach, terms, capacity)?;
+        // Aliases that nothing will complete must not pile up while the heap can still grow.
+        let stuck = self.store().mappings.len() > self.most_mappings()
+            && self.timelines.withholds_fences(pool.link);
+        let may_move = terms.frugal || !stuck;
+        let mut plan = self.plan(wanted, reach, terms, capacity, may_move)?;
         // Free pages of an awkward size pay for new ones if they are idle, or else move after all.
         let paid = plan.as_mut().is_some_and(|plan| {
             let owed = plan.growth.saturating_sub(terms.slack);
@@ -157,7 +161,7 @@ impl Heap {
         if !paid && !terms.frugal {
             (terms.smallest_donor, terms.largest_donor) = (0, usize::MAX);
             terms.slack = target.saturating_sub(self.budget.reserved);
-            plan = self.plan(wanted, reach, terms, capacity)?;
+            plan = self.plan(wanted, reach, terms, capacity, may_move)?;
         }
         let Some(plan) = plan else { return Ok(None) };
         let pages = self.map_planned(&plan, pool.link)?;
@@ -200,11 +204,12 @@ impl Heap {
         reach: Reach,
         terms: Terms,
         capacity: usize,
+        may_move: bool,
     ) -> DriverResult<Option<Plan>> {
         loop {
             let Supply::Pages(store) = &self.supply else { unreachable!("the caller matched") };
             let planner = Planner { ranges: &self.ranges, store, wanted, reach, terms };
-            let movable = store.provider.pages().is_some_and(|pages| pages.aliases());
+            let movable = may_move && store.provider.pages().is_some_and(|pages| pages.aliases());
             let donors = planner.donors(|at| movable && !self.pins.contains_key(&at));
             if let Some(start) = planner.window(&donors) {
                 return Ok(planner.plan(start, donors));
@@ -344,10 +349,13 @@ impl Heap {
         let all = self.store().pages.len();
         self.tuning.note_moves(moved, all, pool.allocs);
 
-        let store = self.store();
-        let most = store.pages.len() * (1 + ALIASES_PER_PAGE) + 64;
-        if store.mappings.len() > most {
+        let most = self.most_mappings();
+        if self.store().mappings.len() > most {
             pool.link.note(self.unmap_aliases(most - most / 8));
         }
+    }
+
+    fn most_mappings(&mut self) -> usize {
+        self.store().pages.len() * (1 + ALIASES_PER_PAGE) + 64
     }
 }

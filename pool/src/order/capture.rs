@@ -68,26 +68,39 @@ impl CaptureTable {
     /// Notes which unannounced capture a stream is part of, if any.
     fn note(&mut self, link: &Link, stream: StreamKey, capture: Option<u64>) {
         if let Some(&earlier) = self.joined.get(&stream).filter(|&&it| Some(it) != capture) {
-            self.joined.retain(|_, capture| *capture != earlier);
+            self.end(link, &[earlier]);
         }
         self.joined.extend(capture.map(|capture| (stream, capture)));
         link.unannounced.store(self.joined.len(), Ordering::SeqCst);
     }
 
     fn forget(&mut self, link: &Link, gone: u64) -> Option<Arc<Graph>> {
-        self.joined.retain(|_, capture| *capture != gone);
-        link.unannounced.store(self.joined.len(), Ordering::SeqCst);
+        self.end(link, &[gone]);
         self.unannounced.remove(&gone)
+    }
+
+    fn end(&mut self, link: &Link, ended: &[u64]) {
+        self.joined.retain(|_, capture| !ended.contains(capture));
+        link.unannounced.store(self.joined.len(), Ordering::SeqCst);
     }
 }
 
 impl Timelines {
     /// Whether a capture that we have seen can still be in progress. Nobody tells us when an
-    /// unannounced one ends, so it counts until one of its streams is seen outside it, or its graph
-    /// is gone.
+    /// unannounced one ends, so it counts until one of its streams is seen outside it, the device
+    /// is synchronised, or its graph is gone.
     #[inline]
     pub fn may_be_capturing(&self, link: &Link) -> bool {
         link.is_capturing() || link.unannounced.load(Ordering::SeqCst) != 0
+    }
+
+    /// The unannounced captures that may be in progress.
+    pub(super) fn open_captures(&self, link: &Link) -> Vec<u64> {
+        self.devices[link.ordinal].captures.lock().joined.values().copied().collect()
+    }
+
+    pub(super) fn note_ended(&self, link: &Link, captures: &[u64]) {
+        self.devices[link.ordinal].captures.lock().end(link, captures);
     }
 
     /// The capture that the live stream `raw` is part of. Any that it was in before has ended.

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use super::{Fence, Source, Timeline, Timelines};
 use crate::backend::{DriverError, DriverErrorKind, DriverResult};
 use crate::link::Link;
-use crate::settings::device_events_allowed;
+use crate::settings::{device_events_allowed, expects_unannounced_captures};
 use crate::sync::{Arc, AtomicBool, Lock, Ordering, wait_until};
 use crate::{Misuse, Result};
 
@@ -93,10 +93,19 @@ impl Timelines {
         }
     }
 
+    /// Whether owners' frees must wait for somebody to synchronise the device, as they do on their
+    /// own allocators, because a fence could end a capture that nobody will tell us the end of.
+    pub fn withholds_fences(&self, link: &Link) -> bool {
+        expects_unannounced_captures() || link.unannounced.load(Ordering::SeqCst) != 0
+    }
+
     /// Gives a device-wide `fence` an event that stays put, unless a capture may be in progress.
     pub(super) fn fence_device_late(&self, fence: Fence) {
         let whole = self.get(fence.slot);
-        if !self.has_event(fence) && !self.may_be_capturing(&whole.link) {
+        if !self.has_event(fence)
+            && !whole.link.is_capturing()
+            && !self.withholds_fences(&whole.link)
+        {
             whole.link.note(self.fence_device(&whole.link));
         }
         whole.state.lock().marks.seal();
@@ -133,8 +142,11 @@ impl Timelines {
             _ => Some(timeline.fence(timeline.advance())),
         };
         let fences: Vec<_> = self.on_device(link).filter_map(|timeline| ending(timeline)).collect();
+        let captures = self.open_captures(link);
         link.call().synchronize()?;
         drop(calm);
+        // The driver refuses to wait for a device with a capture in progress.
+        self.note_ended(link, &captures);
         for fence in fences {
             self.get(fence.slot).complete(fence.epoch);
         }

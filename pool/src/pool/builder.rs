@@ -118,25 +118,27 @@ impl PoolBuilder {
     /// Applies settings in text form, such as `limit=8GiB,backing=slabs`.
     pub fn settings(mut self, text: &str) -> Result<Self> {
         self.settings = self.settings.with(text)?;
-        if self.settings.late_fences.is_some() {
-            let reason = "it belongs to queues; set it in their options or the environment";
-            return Err(Error::setting("late_fences", reason));
-        }
-        if self.settings.undeclared_uses.is_some() {
-            let reason = "it belongs to queues; set it in their options or the environment";
-            return Err(Error::setting("undeclared_uses", reason));
-        }
-        if self.settings.device_events.is_some() {
-            let reason = "it belongs to the process; set it in the environment";
-            return Err(Error::setting("device_events", reason));
-        }
-        if self.settings.strict.is_some() {
-            let reason = "it belongs to platforms; use `set_strict` or the environment";
-            return Err(Error::setting("strict", reason));
-        }
-        if self.settings.record.is_some() {
-            let reason = "it belongs to the process; use `start_recording` or the environment";
-            return Err(Error::setting("record", reason));
+        const QUEUES: &str = "it belongs to queues; set it in their options or the environment";
+        const PROCESS: &str = "it belongs to the process; set it in the environment";
+        let given = &self.settings;
+        let misplaced = [
+            ("late_fences", given.late_fences.is_some(), QUEUES),
+            ("undeclared_uses", given.undeclared_uses.is_some(), QUEUES),
+            ("device_events", given.device_events.is_some(), PROCESS),
+            ("unannounced_captures", given.unannounced_captures.is_some(), PROCESS),
+            (
+                "strict",
+                given.strict.is_some(),
+                "it belongs to platforms; use `set_strict` or the environment",
+            ),
+            (
+                "record",
+                given.record.is_some(),
+                "it belongs to the process; use `start_recording` or the environment",
+            ),
+        ];
+        if let Some((name, _, reason)) = misplaced.into_iter().find(|&(_, is_set, _)| is_set) {
+            return Err(Error::setting(name, reason));
         }
         Ok(self)
     }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Pool;
-use crate::Result;
 use crate::internal::{Arena, PoolInternals};
+use crate::{Error, Misuse, Result};
 
 impl PoolInternals for Pool {
     fn validate(&self) -> Result<(), String> {
@@ -26,6 +26,18 @@ impl PoolInternals for Pool {
     fn release_excess(&self) -> Result<()> {
         self.core.link.check_process()?;
         self.core.release_excess()
+    }
+
+    fn empty_cache(&self) -> Result<()> {
+        let core = &self.core;
+        core.link.check_process()?;
+        core.flush();
+        let worth_a_wait = core.heap.lock().has_pending_extent();
+        match worth_a_wait.then(|| self.device().synchronize()) {
+            Some(Err(Error::Misuse(Misuse::Capturing(_)))) | None => {}
+            Some(waited) => waited?,
+        }
+        self.trim(0).map(drop)
     }
 
     fn arena(&self, undivided: bool) -> Arena {

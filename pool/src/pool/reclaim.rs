@@ -160,17 +160,19 @@ impl Core {
         fences.retain(|fence| !timelines.poll(fence, true) && !timelines.is_held_by_graph(fence));
         // An owner's fence has no event of its own, and may follow several devices.
         let mut leaders = Fences::default();
-        for fence in fences.iter() {
-            let owners = timelines.leaders(timelines.get(fence.slot), fence.epoch);
-            leaders.extend(owners.map_or(fence.into(), |(_, leaders)| leaders).iter());
-        }
-        for fence in leaders.iter() {
+        fences.retain(|fence| {
+            let followed = timelines.leaders(timelines.get(fence.slot), fence.epoch);
+            followed.map(|(_, followed)| leaders.extend(followed.iter())).is_none()
+        });
+        for fence in leaders.iter().chain(fences.iter()) {
             let link = &timelines.get(fence.slot).link;
+            // An owner's own allocator would wait for the device here, whatever may be capturing.
+            let is_safe = leaders.covers(fence) || !timelines.may_be_capturing(link);
             if timelines.block_on(fence)? {
                 *waited = true;
-            } else if may_synchronize && !timelines.may_be_capturing(link) {
+            } else if may_synchronize && is_safe {
                 match timelines.synchronize(link) {
-                    // One has just been announced.
+                    // One is announced.
                     Err(Error::Misuse(Misuse::Capturing(_))) => {}
                     done => done.map(|()| *waited = true)?,
                 }

@@ -64,12 +64,13 @@ impl Core {
             return true;
         }
         self.poll();
-        let stats = self.stats();
-        let finished = stats.pending <= stats.graph_owned + stats.exported;
+        self.flush();
+        let pending = self.heap.lock().pending();
+        let finished = pending.bytes == pending.graph_owned;
         // Freeing a slab waits for the device, and would end a capture.
         let may_wait = finished && !self.timelines.may_be_capturing(&self.link);
         let trimmed = self.trim(self.release_threshold, may_wait);
-        let done = trimmed.is_err() || may_wait && stats.pending == 0;
+        let done = trimmed.is_err() || may_wait && pending.bytes == 0;
         self.link.reports.report(trimmed);
         done
     }

@@ -144,3 +144,37 @@ def test_run_reaches_torchruns_workers(python, tmp_path):
 def test_installing_after_the_first_array_is_too_late(python, first_use):
     done = python(f"import streampool; {first_use}; streampool.install()", status=1)
     assert "streampool.TooLateError" in done.stderr
+
+
+@pytest.mark.parametrize("first_line", ["", "import streampool; streampool.install()"])
+def test_a_capture_through_the_driver_is_left_alone_and_keeps_its_temporaries(python, first_line):
+    pytest.importorskip("torch")
+    pytest.importorskip("cuda.bindings")
+    program = f"""
+        {first_line}
+        import torch
+        from cuda.bindings import driver
+
+        def call(result):
+            assert result[0] == 0, result[0]
+            return result[-1]
+
+        origin, other = torch.cuda.Stream(), torch.cuda.Stream()
+        source, result = torch.ones(2, 16 << 20, device="cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(origin):
+            torch.add(source * 2, 1, out=result)
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            call(driver.cuStreamBeginCapture(origin.cuda_stream, relaxed))
+            torch.add(source * 2, 1, out=result)
+            with torch.cuda.stream(other):
+                torch.empty(64 << 20, device="cuda")
+            graph = call(driver.cuStreamEndCapture(origin.cuda_stream))
+        torch.cuda.synchronize()
+        bystanders = [torch.full_like(source, 7) for _ in range(8)]
+        torch.cuda.synchronize()
+        call(driver.cuGraphLaunch(call(driver.cuGraphInstantiate(graph, 0)), origin.cuda_stream))
+        torch.cuda.synchronize()
+        assert all((bystander == 7).all() for bystander in bystanders)
+    """
+    python(program)

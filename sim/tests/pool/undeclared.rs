@@ -1,7 +1,7 @@
 //! Frees that may have undeclared uses, as PyTorch's and CuPy's do.
 
 use streampool_pool::backend::{DefaultQueue, Driver, Identity, RawQueue};
-use streampool_pool::internal::{DeviceInternals, Guest};
+use streampool_pool::internal::{DeviceInternals, Guest, PoolInternals};
 use streampool_pool::{Device, GraphMemory, On, Order, Pool, Queue, QueueOptions};
 use streampool_sim::{Call, CaptureMode, Pace, Sim, Stream};
 
@@ -285,4 +285,33 @@ fn owners_that_take_turns_on_a_busy_device_hold_no_more_each_round() {
     }
     let each_at_most = 4 * 64 * MIB;
     assert!(rig.pool.stats().peak_reserved <= 4 * each_at_most * 5 / 4, "{:?}", rig.pool.stats());
+}
+
+#[test]
+fn a_kept_graph_whose_stream_is_never_seen_again_does_not_make_the_pool_run_out() {
+    let rig = Rig::new(Sim::builder().pace(Pace::AtOnce), |pool| pool.limit(34 * MIB));
+    let (owner, [other], origin) = (rig.owner(), rig.queues(), rig.sim.create_stream(0));
+    // SAFETY: only a bare stream takes part.
+    unsafe { rig.sim.begin_capture(origin, CaptureMode::Global) };
+    rig.cycle(origin, 4096);
+    let _graph = rig.sim.end_capture(origin).unwrap();
+    rig.cycle(&owner, 32 * MIB);
+    rig.free(&other, rig.alloc(&other, 32 * MIB));
+    // That wait has shown that the capture is over.
+    rig.cycle(&owner, 32 * MIB);
+    rig.alloc(&other, 32 * MIB);
+    assert_eq!(rig.pool.stats().host_waits, 1);
+}
+
+#[test]
+fn emptying_the_cache_waits_for_the_device_only_if_that_frees_something() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let owner = rig.owner();
+    rig.alloc(&owner, 4096);
+    rig.cycle(&owner, 4096);
+    rig.pool.empty_cache().unwrap();
+    assert_eq!(rig.sim.host_waits(), 0);
+    rig.cycle(&owner, 8 * MIB);
+    rig.pool.empty_cache().unwrap();
+    assert_eq!((rig.sim.host_waits(), rig.pool.stats().reserved), (1, 2 * MIB));
 }

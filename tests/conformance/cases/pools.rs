@@ -2,7 +2,7 @@
 
 use streampool::{Backing, Error, MemoryKind, Pool};
 
-use crate::fixture::{Case, Fixture, KIB, MIB, Outcome, cases};
+use crate::fixture::{Case, Fixture, KIB, MIB, Outcome, cases, needs};
 use crate::lane::Kind;
 
 /// How far the driver's free figure may stray, for its own page tables and the like.

@@ -31,6 +31,9 @@ streampool_status_t streampool_framework_free_bare(const streampool_pool_t *pool
 streampool_status_t streampool_framework_free_absent(const streampool_pool_t *pool,
                                                      uint64_t stream_id, void *ptr);
 
+/* Gives the driver all that is free, waiting for the device if that frees more. */
+streampool_status_t streampool_framework_empty_cache(const streampool_pool_t *pool);
+
 /* Releases what has finished above the pool's release threshold or limit. */
 streampool_status_t streampool_framework_release_excess(const streampool_pool_t *pool);
 

@@ -110,14 +110,7 @@ class Source {
         return stats;
     }
 
-    // Gives the driver all that is free, waiting for the device if that frees more.
-    void trim() {
-        size_t released = 0;
-        const bool drained = stats().pending == 0;
-        const auto status = drained ? STREAMPOOL_SUCCESS : streampool_device_synchronize(device);
-        if (status != STREAMPOOL_CAPTURING) warn(status);
-        warn(streampool_pool_trim(pool, 0, &released));
-    }
+    void trim() { warn(streampool_framework_empty_cache(pool)); }
 
   private:
     using Role = std::atomic<streampool_queue_t *> Registered::*;
