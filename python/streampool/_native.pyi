@@ -21,6 +21,12 @@ __all__ = [
     "command",
     "default_device",
     "devices",
+    "empty_cache",
+    "expect_unannounced_captures",
+    "figures",
+    "free_blocks",
+    "limit_growth",
+    "prefer_sharing",
     "start_recording",
     "stop_recording",
 ]
