@@ -164,6 +164,10 @@ impl<T> Struct<T> {
         self.words.as_mut_ptr().cast()
     }
 
+    pub fn has_fields(&self) -> bool {
+        self.words.len() > 1
+    }
+
     pub fn is_whole(&self) -> bool {
         self.words.len() >= Self::WORDS
     }

@@ -76,6 +76,7 @@ pub struct NewQueue {
     sort: Sort,
     order: i8,
     no_late_fences: bool,
+    undeclared_uses: bool,
     version: Version,
 }
 
@@ -199,11 +200,15 @@ impl World {
 
     pub fn new_queue(&mut self, new: NewQueue) {
         let (device, order, no_late_fences) = (self.device, new.order % 4, new.no_late_fences);
-        let options =
-            streampool_queue_options_t { struct_size: 0, order: any_enum(order), no_late_fences };
+        let options = streampool_queue_options_t {
+            struct_size: 0,
+            order: any_enum(order),
+            no_late_fences,
+            undeclared_uses: new.undeclared_uses.into(),
+        };
         let mut options = Struct::input(new.version, options);
         let mistakes =
-            [options.bad_input, invalid_unless(!options.is_whole() || (0..3).contains(&order))];
+            [options.bad_input, invalid_unless(!options.has_fields() || (0..3).contains(&order))];
         let Some(work) = Handle::try_new(Some(streampool_queue_destroy), |queue| {
             // SAFETY: it is such a struct.
             judge(
