@@ -55,6 +55,9 @@ impl Heap {
         let size = self.ranges[node].size;
         self.ranges.shelve(node, fence, timeline.completed(), false);
         let shelf = self.ranges.shelves[fence.slot.index()].as_mut().expect("it was just shelved");
+        if timeline.is_owner() && self.tuning.has_no_rival(shelf.unasked) {
+            timeline.note_contention(false);
+        }
         shelf.unsealed_bytes += size;
         if shelf.unsealed_bytes >= Tuning::eased(bytes, shelf.unasked) {
             shelf.unasked = shelf.unasked.saturating_add(1);

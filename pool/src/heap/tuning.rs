@@ -42,6 +42,9 @@ const PAGES_WHEN_FULL: usize = 2048;
 /// Larger blocks are few, so their remnants matter less, and moving pages for them costs more.
 const PACKED_PAGES: usize = 16;
 
+/// By this many events that nobody has looked at, a queue has freed its peak some sixty times over.
+const MOST_UNASKED: u32 = 256;
+
 #[derive(Default)]
 pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
@@ -133,6 +136,12 @@ impl Tuning {
     #[inline]
     pub fn spares_clean(&self, timeline: &Timeline) -> bool {
         self.shared && timeline.is_owner()
+    }
+
+    /// Whether the queues that found an owner busy are gone, after `unasked` events for them. They
+    /// seldom see it idle before they go, since it seems busy whenever any queue is.
+    pub fn has_no_rival(&self, unasked: u32) -> bool {
+        !self.shared || unasked >= MOST_UNASKED
     }
 
     /// Starts afresh from `live` bytes, as after a trim.

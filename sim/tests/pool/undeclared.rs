@@ -315,3 +315,18 @@ fn emptying_the_cache_waits_for_the_device_only_if_that_frees_something() {
     rig.pool.empty_cache().unwrap();
     assert_eq!((rig.sim.host_waits(), rig.pool.stats().reserved), (1, 2 * MIB));
 }
+
+#[test]
+fn an_owner_goes_back_to_making_no_driver_call_once_its_rival_has_gone() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let (owner, [rival]) = (rig.owner(), rig.queues());
+    rig.cycle(&owner, 64 * MIB);
+    rig.alloc(&rival, 64 * MIB);
+    let calls_in_a_run = || {
+        let before = rig.sim.total_calls();
+        (0..500).for_each(|_| _ = rig.cycle(&owner, 64 * MIB));
+        rig.sim.total_calls() - before
+    };
+    assert!(calls_in_a_run() > 0);
+    assert_eq!(calls_in_a_run(), 0);
+}
