@@ -141,7 +141,13 @@ impl World {
         let (lanes, blocks, divided, pins, capture, last_tag) = Default::default();
         let mut world = Self { device, pools, lanes, blocks, divided, pins, capture, last_tag };
         let (sort, version) = (Sort::Registered, Version::Ours);
-        world.new_queue(NewQueue { sort, order: 0, no_late_fences: false, version });
+        world.new_queue(NewQueue {
+            sort,
+            order: 0,
+            no_late_fences: false,
+            undeclared_uses: false,
+            version,
+        });
         world
     }
 
