@@ -14,24 +14,21 @@ impl Core {
         site: &Site,
         request: Request,
     ) -> Result<(DevicePtr, usize)> {
-        let attempt = || self.isolate(site, request);
-        let relieve = |step| match step {
-            0 => self.reclaim(site, false).map(drop),
-            1 => {
-                let handler = self.on_out_of_memory.as_ref();
-                handler.map(|handler| handler(&self.out_of_memory(request.size)));
-                self.reclaim(site, false).map(drop)
-            }
-            _ => self.reclaim(site, true).map(drop),
-        };
-        for step in 0..3 {
-            if let Some(found) = attempt()? {
-                return Ok(found);
-            }
-            relieve(step)?;
-            self.heap.lock().budget.forget();
+        if let Some(found) = self.isolate(site, request)? {
+            return Ok(found);
         }
-        attempt()?.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(request.size))))
+        let retry = |wait| {
+            self.reclaim(site, wait)?;
+            self.heap.lock().budget.forget();
+            self.isolate(site, request)
+        };
+        if let Some(found) = retry(false)? {
+            return Ok(found);
+        }
+        if let Some(found) = self.ask_handler(request.size, || retry(false))? {
+            return Ok(found);
+        }
+        retry(true)?.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(request.size))))
     }
 
     fn isolate(&self, site: &Site, request: Request) -> Result<Option<(DevicePtr, usize)>> {

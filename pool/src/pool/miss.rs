@@ -124,16 +124,8 @@ impl Miss<'_> {
         {
             return Ok(node);
         }
-        if let Some(handler) = &core.on_out_of_memory {
-            let mut used = usize::MAX;
-            // It is asked again for as long as its answers free something.
-            while std::mem::replace(&mut used, core.used()) > used
-                && handler(&core.out_of_memory(requested))
-            {
-                if let Some(node) = self.squeeze()? {
-                    return Ok(node);
-                }
-            }
+        if let Some(node) = core.ask_handler(requested, || self.squeeze())? {
+            return Ok(node);
         }
         for _ in 0..LAST_ATTEMPTS {
             if self.is_hopeless() {

@@ -147,6 +147,25 @@ impl Core {
         relieved.map(|()| progress || waited)
     }
 
+    /// Asks the user's handler to make room for `requested` bytes. Calls `retry` for as long as the
+    /// handler says to, and each of its calls frees something.
+    pub(super) fn ask_handler<T>(
+        &self,
+        requested: usize,
+        retry: impl Fn() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let Some(handler) = &self.on_out_of_memory else { return Ok(None) };
+        let mut used = usize::MAX;
+        while std::mem::replace(&mut used, self.used()) > used
+            && handler(&self.out_of_memory(requested))
+        {
+            if let Some(found) = retry()? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
     /// Blocks until the pending frees are complete, but for graphs'. Sets `waited` if it blocks.
     pub(super) fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
         self.flush();

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use streampool_pool::backend::DriverErrorKind::OutOfMemory;
 use streampool_pool::{Backing, Buffer, Error, GraphMemory, Pool, Request};
-use streampool_sim::{Call, CaptureMode, Fault, Sim};
+use streampool_sim::{Call, CaptureMode, Fault, Pace, Sim};
 
 use crate::{GIB, MIB, Rig, stalled};
 
@@ -28,36 +28,33 @@ fn another_pools_idle_memory_is_taken_before_the_handler_or_a_host_wait() {
 
 #[test]
 fn the_handler_is_asked_while_it_frees_something_and_says_to_try_again() {
-    // Its answer, the blocks that it can free, and how often it is then called.
-    for (answer, blocks, calls) in [(true, 2, 2), (true, 1, 2), (true, 0, 1), (false, 1, 1)] {
-        let (spare, called) = (Arc::<Mutex<Vec<Buffer>>>::default(), Arc::<AtomicUsize>::default());
-        let (kept, count) = (Arc::downgrade(&spare), called.clone());
-        let rig = Rig::new(stalled(), |pool| {
-            pool.limit(32 * MIB).on_out_of_memory(move |_| {
-                assert!(count.fetch_add(1, Relaxed) < calls, "it was called once too often");
-                kept.upgrade().unwrap().lock().unwrap().pop();
-                answer
-            })
-        });
-        let [queue] = rig.queues();
-        let mut all = Vec::from([(); 2].map(|()| rig.pool.alloc(&queue, 16 * MIB).unwrap()));
-        spare.lock().unwrap().extend(all.drain(..blocks));
-        assert_eq!(rig.pool.alloc(&queue, 32 * MIB).is_ok(), blocks == 2);
-        assert_eq!(called.load(Relaxed), calls);
+    let [plain, isolated] = PLAIN_AND_ISOLATED;
+    // Only a plain block can reuse a pending free. The others need it to finish.
+    let kinds = [
+        ("", plain, Pace::Manual),
+        ("", isolated, Pace::AtOnce),
+        ("passthrough=true", plain, Pace::AtOnce),
+    ];
+    for (settings, request, pace) in kinds {
+        // Its answer, the blocks that it can free, and how often it is then called.
+        for (answer, blocks, calls) in [(true, 2, 2), (true, 1, 2), (true, 0, 1), (false, 1, 1)] {
+            let spare = Arc::<Mutex<Vec<Buffer>>>::default();
+            let called = Arc::<AtomicUsize>::default();
+            let (kept, count) = (Arc::downgrade(&spare), called.clone());
+            let rig = Rig::new(Sim::builder().pace(pace), |pool| {
+                pool.settings(settings).unwrap().limit(32 * MIB).on_out_of_memory(move |_| {
+                    assert!(count.fetch_add(1, Relaxed) < calls, "it was called once too often");
+                    kept.upgrade().unwrap().lock().unwrap().pop();
+                    answer
+                })
+            });
+            let [queue] = rig.queues();
+            let mut all = Vec::from([(); 2].map(|()| rig.pool.alloc(&queue, 16 * MIB).unwrap()));
+            spare.lock().unwrap().extend(all.drain(..blocks));
+            let outcome = (rig.pool.alloc(&queue, request).is_ok(), called.load(Relaxed));
+            assert_eq!(outcome, (blocks == 2, calls), "{settings} {request:?}");
+        }
     }
-}
-
-#[test]
-fn the_handler_can_make_room_for_an_isolated_block() {
-    let spare = Arc::<Mutex<Option<Buffer>>>::default();
-    let kept = Arc::downgrade(&spare);
-    let rig = Rig::new(Sim::builder(), |pool| {
-        let free = move || kept.upgrade().unwrap().lock().unwrap().take().is_some();
-        pool.limit(32 * MIB).on_out_of_memory(move |_| free())
-    });
-    let [queue] = rig.queues();
-    *spare.lock().unwrap() = Some(rig.pool.alloc(&queue, 32 * MIB).unwrap());
-    rig.pool.alloc(&queue, Request::new(32 * MIB).isolated()).unwrap();
 }
 
 #[test]
