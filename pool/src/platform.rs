@@ -65,7 +65,10 @@ impl Platform {
     ///
     /// It runs with no pool lock held, on any thread. A panic in it goes no further.
     pub fn on_error(&self, handler: impl Fn(&Error) + Send + Sync + 'static) {
-        self.0.reports.set_handler(Arc::new(handler));
+        // A forked child reports nothing, and may have inherited the handler's lock held.
+        if !self.0.is_forked() {
+            self.0.reports.set_handler(Arc::new(handler));
+        }
     }
 }
 
@@ -83,9 +86,15 @@ impl fmt::Debug for Platform {
     }
 }
 
+impl PlatformState {
+    fn is_forked(&self) -> bool {
+        self.devices.iter().any(|device| device.link.is_forked())
+    }
+}
+
 impl Drop for PlatformState {
     fn drop(&mut self) {
-        if self.devices.iter().all(|device| !device.link.is_forked()) {
+        if !self.is_forked() {
             self.sharing.shut_down();
         }
         for device in self.devices.iter().filter(|device| !device.link.is_forked()) {

@@ -1,7 +1,8 @@
-//! Recording, the checking mode and the pass-through mode, on the simulator and the host.
+//! The debugging modes, and what depends on the process, on the simulator and the host.
 
 mod checking;
 mod environment;
+mod forks;
 mod leaks;
 mod passthrough;
 mod recording;

@@ -308,6 +308,10 @@ impl Pool {
 
     /// The most that it may hold, if that is set.
     pub fn limit(&self) -> Option<usize> {
+        if self.core.link.is_forked() {
+            // SAFETY: a forked child locks no heap, and the limit is a plain number.
+            return unsafe { self.core.heap.inherited() }.budget.limit;
+        }
         self.core.heap.lock().budget.limit
     }
 

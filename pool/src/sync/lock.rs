@@ -51,6 +51,17 @@ impl<T> Lock<T> {
         self.lock_as_favourite().unwrap_or_else(|| self.lock_as_anyone())
     }
 
+    /// The value as the parent left it, in a forked child, where the lock may never open.
+    ///
+    /// # Safety
+    ///
+    /// No thread of this process takes the lock. The parent may have been part of the way through a
+    /// change, so the caller follows no pointer in the value.
+    pub unsafe fn inherited(&self) -> &T {
+        // SAFETY: nothing writes to it any more.
+        unsafe { &*self.value.get() }
+    }
+
     #[inline(always)]
     pub fn lock_as_favourite(&self) -> Option<Guard<'_, T>> {
         let favourite = self.favourite.load(Ordering::Relaxed);
