@@ -4,6 +4,7 @@ mod checking;
 mod environment;
 mod forks;
 mod leaks;
+mod limits;
 mod passthrough;
 mod recording;
 

@@ -1,10 +1,12 @@
 //! The system calls behind host memory, and the guard that keeps a forked child away from it.
 
 use std::ffi::c_int;
+use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rustix::process::{Resource, getrlimit};
 use streampool_pool::DevicePtr;
 use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
 
@@ -61,6 +63,24 @@ pub(crate) unsafe fn munmap(at: DevicePtr, size: usize) -> DriverResult<()> {
         check("munmap", unsafe { libc::munmap(at.as_ptr(), size) })?;
     }
     Ok(())
+}
+
+/// The length past which this process may not make a file, even one in memory.
+pub(crate) fn file_size_limit() -> usize {
+    getrlimit(Resource::Fsize).current.map_or(usize::MAX, |bytes| bytes as usize)
+}
+
+/// Makes a memory file longer. Past the limit Linux would kill the process, so that comes first.
+pub(crate) fn lengthen(file: &File, len: usize) -> DriverResult<()> {
+    let limit = file_size_limit();
+    if len > limit {
+        let why = format!(
+            "host pages and shareable memory lie in a file, which needs {len} bytes, \
+             but `ulimit -f` allows {limit}"
+        );
+        return Err(DriverError::new(DriverErrorKind::Other, "ftruncate", libc::EFBIG.into(), why));
+    }
+    file.set_len(len as u64).map_err(|cause| error("ftruncate", cause))
 }
 
 /// Bytes of memory and swap in this machine.

@@ -59,7 +59,7 @@ impl PageFile {
         }
         let offset = extents.end;
         let end = offset.saturating_add(size);
-        self.file()?.set_len(end as u64).map_err(|cause| os::error("ftruncate", cause))?;
+        os::lengthen(self.file()?, end)?;
         extents.end = end;
         Ok(RawPage(offset))
     }
@@ -69,6 +69,11 @@ impl PageFile {
 unsafe impl Pages for PageFile {
     fn granularity(&self) -> usize {
         GRANULARITY
+    }
+
+    /// Slabs need no file, so they serve where a file may not be as large as the memory.
+    fn by_default(&self) -> bool {
+        os::file_size_limit() >= self.memory.capacity
     }
 
     fn reserve(&self, size: usize) -> DriverResult<DevicePtr> {

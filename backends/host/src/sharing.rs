@@ -95,7 +95,7 @@ impl SharedMemory {
             let common = pieces.common.clone().filter(|_| !apart);
             let (file, offset) = common.map_or_else(|| new_file().map(|file| (file, 0)), Ok)?;
             let end = offset + size.next_multiple_of(self.granularity());
-            file.set_len(end as u64).map_err(|cause| os::error("ftruncate", cause))?;
+            os::lengthen(&file, end)?;
             if !apart {
                 pieces.common = Some((file.clone(), end));
             }

@@ -1,0 +1,42 @@
+//! Pools in a process that `ulimit` restricts.
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use streampool::Backing;
+
+use crate::{Rig, apart};
+
+const MIB: usize = 1 << 20;
+
+fn with_files_of_8_mib(body: impl FnOnce()) {
+    let restricted = || {
+        let most = Some(8 * MIB as u64);
+        setrlimit(Resource::Fsize, Rlimit { current: most, maximum: most }).unwrap();
+        body();
+    };
+    apart("", restricted).inspect(|ended| assert_eq!(ended.said(), ""));
+}
+
+#[test]
+fn a_default_host_pool_outgrows_the_limit_on_files() {
+    with_files_of_8_mib(|| {
+        let rig = Rig::host("");
+        assert_eq!(rig.pool.backing(), Backing::Slabs);
+        rig.pool.alloc_sync(64 * MIB).unwrap().fill(1).unwrap();
+        rig.finish();
+    });
+}
+
+#[test]
+fn host_memory_that_needs_a_file_names_the_limit_on_files() {
+    with_files_of_8_mib(|| {
+        for settings in ["backing=pages", "shareable=true", "shareable=true,backing=slabs"] {
+            let rig = Rig::host(settings);
+            let mut small = rig.pool.alloc_sync(1000).unwrap();
+            let error = rig.pool.alloc_sync(64 * MIB).unwrap_err().to_string();
+            assert!(error.contains("`ulimit -f` allows 8388608"), "{settings}: {error}");
+            small.fill(1).unwrap();
+            drop(small);
+            rig.finish();
+        }
+    });
+}
