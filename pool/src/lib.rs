@@ -1,39 +1,34 @@
 //! All of streampool's policy, and the traits that a back end implements. Depend on the
 //! `streampool` crate, which adds the back ends.
+//!
+//! Each folder is a layer, which imports only from those below it. `docs/architecture.md` lists
+//! them, and defines the words that they use.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("streampool needs a 64-bit target");
 
+mod api;
 pub mod backend;
+mod base;
 mod debug;
-mod device;
-mod error;
-mod fork;
-mod graph;
 mod heap;
 mod hint;
 #[doc(hidden)]
 pub mod internal;
-mod link;
-mod native;
+#[cfg(loom)]
+mod models;
 mod order;
-mod platform;
 mod pool;
-mod queue;
-mod settings;
 mod share;
 mod sync;
-mod types;
 
+pub use api::{
+    BlockInfo, Buffer, Capture, Device, Event, GraphMemory, Hinted, Import, Native, On, Ownership,
+    Pin, Platform, Pool, PoolBuilder, Queue, QueueOptions,
+};
+pub use base::{
+    Advice, Backing, Destination, DevicePtr, Error, Hint, MemoryKind, Misuse, Order, OutOfMemory,
+    PoolId, Reason, Result, ShareError, ShareHandle, Warning,
+};
 pub use debug::{start_recording, stop_recording};
-pub use device::Device;
-pub use error::{Error, Misuse, OutOfMemory, Result};
-pub use graph::{Capture, GraphMemory};
-pub use hint::{Hint, Hinted, Reason, Warning};
-pub use native::Native;
-pub use platform::Platform;
-pub use pool::{BlockInfo, Buffer, Pin, Pool, PoolBuilder, PoolId, Request, Stats};
-pub use queue::{Event, On, Ownership, Queue, QueueOptions};
-pub use settings::Backing;
-pub use share::{Import, ShareError, ShareHandle};
-pub use types::{Advice, Destination, DevicePtr, MemoryKind, Order};
+pub use pool::{Request, Stats};

@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{
-    Captures, DriverError, DriverResult, GateOpener, Hints, MemorySpec, Natives, Provider,
-};
-use crate::{DevicePtr, Order};
+use super::optional::{Captures, Hints, Natives};
+use super::provider::{MemorySpec, Provider};
+use super::sharing::GateOpener;
+use crate::base::{DevicePtr, DriverError, DriverResult, Order};
 
 /// The vendor's own queue handle, such as a `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

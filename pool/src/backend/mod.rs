@@ -7,7 +7,7 @@
 //! panic, call back into the pool, or wait for the device unless its documentation says so.
 
 mod driver;
-mod error;
+mod link;
 mod optional;
 mod provider;
 mod sharing;
@@ -15,8 +15,10 @@ mod sharing;
 pub use driver::{
     DefaultQueue, DeviceInfo, Driver, Fencing, Identity, QueueInfo, RawEvent, RawQueue,
 };
-pub use error::{DriverError, DriverErrorKind, DriverResult};
+pub(crate) use link::{Link, Reports, count_call, counting_calls};
 pub use optional::{Captures, ForeignBlock, Hints, Lack, Natives};
 pub(crate) use provider::DEFAULT_ALIGNMENT;
 pub use provider::{MemoryInfo, MemorySpec, Pages, Provider, RawPage};
 pub use sharing::{Extent, GateOpener, Parcel, Sharing};
+
+pub use crate::base::{DriverError, DriverErrorKind, DriverResult};

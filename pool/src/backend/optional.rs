@@ -1,7 +1,7 @@
 //! Features that only some drivers have.
 
-use super::{DriverResult, RawEvent, RawQueue};
-use crate::{Advice, Destination, DevicePtr, MemoryKind};
+use super::driver::{RawEvent, RawQueue};
+use crate::base::{Advice, Destination, DevicePtr, DriverResult, MemoryKind};
 
 /// Graph capture: work put on a capturing queue is stored, and runs at each replay.
 ///

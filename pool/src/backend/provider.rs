@@ -2,8 +2,8 @@
 
 use std::any::Any;
 
-use super::{DriverError, DriverResult, Sharing};
-use crate::{DevicePtr, MemoryKind};
+use super::sharing::Sharing;
+use crate::base::{DevicePtr, DriverError, DriverResult, MemoryKind};
 
 pub(crate) const DEFAULT_ALIGNMENT: usize = 256;
 

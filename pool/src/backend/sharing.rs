@@ -2,8 +2,8 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use super::{DriverError, DriverResult, RawPage};
-use crate::DevicePtr;
+use super::provider::RawPage;
+use crate::base::{DevicePtr, DriverError, DriverResult};
 
 /// One whole page or slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

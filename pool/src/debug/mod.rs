@@ -1,19 +1,17 @@
-//! What the whole process shares for debugging: the recording, and the pools to list at exit.
+//! The debugging modes: recording, checking and passing through.
 //!
-//! None of it costs the fast path anything. While it is in use a [`Diversion`](crate::fork) sends
-//! every call to the general path, where `pool/watched.rs` takes over.
+//! None costs the fast path anything. While one is in use, a [`Diversion`](crate::base::Diversion)
+//! sends every call to the general path, which hands it to `watched.rs`.
 
+mod checked;
+mod leaks;
 mod origin;
 mod recording;
 mod trace_file;
+mod watched;
 
-pub(crate) use origin::Origin;
+pub(crate) use checked::Checker;
+pub(crate) use leaks::list_at_exit;
 pub use origin::describe_origins_with;
-pub(crate) use recording::{Recording, record_from_environment, with_recording};
+pub(crate) use recording::{record_from_environment, with_recording};
 pub use recording::{start_recording, stop_recording};
-
-/// Writes to standard error, for those who turned a mode on and may have no logger.
-pub(crate) fn tell(message: impl std::fmt::Display) {
-    // Not `eprintln`, whose lock a forked child could inherit held. There is nobody else to tell.
-    _ = rustix::io::write(rustix::stdio::stderr(), format!("streampool: {message}\n").as_bytes());
-}

@@ -5,14 +5,12 @@ use std::path::Path;
 
 use hashbrown::HashMap;
 
-use super::tell;
 use super::trace_file::TraceFile;
-use crate::fork::{Diversion, PerProcess, is_diverted};
+use crate::base::{DevicePtr, Diversion, Error, PerProcess, PoolId, Result, is_diverted, tell};
 use crate::order::{Site, Timeline};
-use crate::sync::Lock;
-use crate::{DevicePtr, Error, PoolId, Result};
+use crate::sync::Mutex;
 
-static RECORDER: PerProcess<Lock<Recorder>> = PerProcess::new();
+static RECORDER: PerProcess<Mutex<Recorder>> = PerProcess::new();
 
 /// Its lock comes before a lane's.
 #[derive(Default)]

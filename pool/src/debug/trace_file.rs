@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 pub(super) struct TraceFile {
     file: File,

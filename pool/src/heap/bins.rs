@@ -8,7 +8,7 @@ const BINS: usize = 64 << STEP_BITS;
 /// How many ranges of one bin a search compares.
 const LOOKS: usize = 8;
 
-pub(super) struct Bins {
+pub(crate) struct Bins {
     /// Bit `w` is set if `filled[w]` is not 0, which has a bit for each bin that is not empty.
     words: u64,
     filled: [u64; BINS / 64],

@@ -1,7 +1,7 @@
 //! How much a heap holds, and how much more it may take.
 
-use crate::backend::{DriverResult, MemoryInfo, Provider};
-use crate::link::count_call;
+use crate::backend::{MemoryInfo, Provider, count_call};
+use crate::base::DriverResult;
 
 /// The driver's free figure is read again after growing by this part of the device.
 const LOOKS_PER_DEVICE: usize = 32;

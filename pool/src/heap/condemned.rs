@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::nodes::{NodeId, State};
 use super::slabs::Leaving;
-use super::{Heap, NodeId, State, Supply};
-use crate::backend::DriverResult;
+use super::{Heap, Supply};
+use crate::base::DriverResult;
 use crate::order::{Fence, Fences};
 
-pub(super) struct Condemned {
+pub(crate) struct Condemned {
     /// Taken, and so in no free list.
     pub node: NodeId,
     fences: Fences,
@@ -16,7 +17,7 @@ pub(super) struct Condemned {
 }
 
 impl Heap {
-    pub(super) fn condemn(&mut self, node: NodeId, fences: Fences, abandoned: bool) {
+    pub fn condemn(&mut self, node: NodeId, fences: Fences, abandoned: bool) {
         self.condemned.push(Condemned { node, fences, abandoned });
     }
 
@@ -87,7 +88,7 @@ impl Heap {
     }
 
     /// Releases a clean page or slab, unless work can still reach it through an old address.
-    pub(super) fn release_extent(&mut self, extent: Range<usize>) -> DriverResult<()> {
+    pub fn release_extent(&mut self, extent: Range<usize>) -> DriverResult<()> {
         if let Supply::Slabs(slabs) = &mut self.supply {
             return slabs.release(&mut self.ranges, &mut self.budget, extent.start);
         }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use super::nodes::{NodeId, State};
 use super::pages::{Mapping, PageId};
-use super::{Heap, NodeId, State, Supply, Zone};
-use crate::DevicePtr;
-use crate::backend::{DriverError, DriverResult, Provider};
-use crate::link::count_call;
+use super::{Heap, Supply, Zone};
+use crate::backend::{Provider, count_call};
+use crate::base::{DevicePtr, DriverError, DriverResult};
 
 impl Heap {
     pub fn provider(&self) -> Option<&crate::sync::Arc<dyn Provider>> {
@@ -23,7 +23,7 @@ impl Heap {
     }
 
     /// The pages or slabs that overlap `range`, which has memory behind all of it.
-    pub(super) fn extents(&self, range: Range<usize>) -> Vec<Range<usize>> {
+    pub fn extents(&self, range: Range<usize>) -> Vec<Range<usize>> {
         if let Supply::Pages(store) = &self.supply {
             return store.overlapping(range).map(|(at, mapping)| at..at + mapping.size).collect();
         }
@@ -131,13 +131,13 @@ impl Heap {
     }
 
     /// Whether no work can reach `page` through an old address.
-    pub(super) fn has_idle_aliases(&self, page: PageId) -> bool {
+    pub fn has_idle_aliases(&self, page: PageId) -> bool {
         let Supply::Pages(store) = &self.supply else { return true };
         store.page(page).addresses.iter().all(|at| self.is_idle(&store.mappings[at]))
     }
 
     /// Releases an idle page, whose range `node` has been taken.
-    pub(super) fn release_page(&mut self, page: PageId, node: NodeId) -> DriverResult<()> {
+    pub fn release_page(&mut self, page: PageId, node: NodeId) -> DriverResult<()> {
         self.ranges.put(node, State::Gap);
         self.store().deactivate(page, Default::default(), 0);
         self.budget.reserved -= self.store().release(page)?;
@@ -145,7 +145,7 @@ impl Heap {
     }
 
     /// Unmaps idle aliases, oldest first, until at most `keep` mappings are left.
-    pub(super) fn unmap_aliases(&mut self, keep: usize) -> DriverResult<()> {
+    pub fn unmap_aliases(&mut self, keep: usize) -> DriverResult<()> {
         let Supply::Pages(store) = &self.supply else { return Ok(()) };
         let known_idle =
             |alias: &Mapping| alias.fences.iter().all(|f| self.timelines.is_complete(f));
@@ -157,7 +157,7 @@ impl Heap {
     }
 
     /// Gives back the reservations that nothing is mapped in.
-    pub(super) fn unreserve_empty(&mut self) -> DriverResult<()> {
+    pub fn unreserve_empty(&mut self) -> DriverResult<()> {
         let Supply::Pages(store) = &self.supply else { return Ok(()) };
         let regions = self.ranges.regions.iter().map(|(&base, &(end, _))| base..end);
         let empty = |region: &Range<usize>| store.mappings.range(region.clone()).next().is_none();

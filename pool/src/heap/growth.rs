@@ -1,12 +1,14 @@
 //! Serving a miss with memory from elsewhere: moved pages, new pages or a new slab.
 
+use super::nodes::State;
 use super::pages::{PageId, PageStore};
 use super::plan::{Fill, Plan, Planner, Terms};
-use super::{Heap, Reach, Served, State, Supply, Taken, Wanted, Zone};
-use crate::backend::{DriverError, DriverErrorKind, DriverResult};
-use crate::link::Link;
+use super::ranges::Taken;
+use super::search::{Reach, Wanted};
+use super::{Heap, Served, Supply, Zone};
+use crate::backend::Link;
+use crate::base::{DriverError, DriverErrorKind, DriverResult, Error, Result};
 use crate::order::Fences;
-use crate::{Error, Result};
 
 /// A reservation is this many times the most that the pool could hold, to leave room for gaps.
 const ADDRESS_FACTOR: usize = 4;
@@ -83,7 +85,7 @@ impl Heap {
         Ok(None)
     }
 
-    pub(super) fn store(&mut self) -> &mut PageStore {
+    pub fn store(&mut self) -> &mut PageStore {
         let Supply::Pages(store) = &mut self.supply else { unreachable!("the caller matched") };
         store
     }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use super::nodes::{NodeId, State};
 use super::slabs::{SLAB_STEP, SlabStore};
-use super::{Heap, NodeId, State, Supply, Zone};
-use crate::backend::{DriverErrorKind, DriverResult, Provider};
-use crate::link::{Link, count_call};
+use super::{Heap, Supply, Zone};
+use crate::backend::{Link, Provider, count_call};
+use crate::base::{DriverErrorKind, DriverResult, Error, Result};
 use crate::order::Fences;
-use crate::{Error, Result};
 
 /// Drivers pack small allocations, whatever they did for earlier ones. This is CUDA's figure.
 const SMALL_SLAB_ALIGNMENT: usize = 512;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Heap, State, Zone};
+use super::nodes::State;
+use super::{Heap, Zone};
 
 impl Heap {
     /// How many free ranges there are.

@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use super::{Heap, NodeId, Supply};
-use crate::ShareHandle;
+use super::nodes::NodeId;
+use super::{Heap, Supply};
 use crate::backend::Extent;
+use crate::base::{DevicePtr, ShareHandle};
 use crate::order::{Fence, Fences};
 
 #[derive(Default)]
@@ -133,7 +134,7 @@ impl Heap {
     pub fn extents_under(&self, part: Range<usize>, most: usize) -> Vec<(Range<usize>, Extent)> {
         let Supply::Pages(store) = &self.supply else {
             let slab = self.home_of(part.start);
-            return vec![(slab.clone(), Extent::Slab(crate::DevicePtr::new(slab.start)))];
+            return vec![(slab.clone(), Extent::Slab(DevicePtr::new(slab.start)))];
         };
         (store.overlapping(part).take(most))
             .map(|(at, mapping)| {

@@ -3,7 +3,6 @@
 //! `reserved = handed out to lanes + free ranges`, except for the few bytes that aligning a slab
 //! can cost.
 
-mod arena;
 mod bins;
 mod budget;
 mod condemned;
@@ -22,15 +21,13 @@ mod slabs;
 mod tuning;
 mod validate;
 
-pub use arena::Arena;
-pub(crate) use arena::ArenaBytes;
 pub(crate) use budget::Budget;
 pub(crate) use growth::{Effort, Supplied};
 pub(crate) use loans::Loan;
 pub(crate) use nodes::{NodeId, State};
 pub(crate) use ranges::{Ranges, Taken};
 pub(crate) use search::{Reach, Wanted};
-pub(crate) use slabs::Leaving;
+pub(crate) use slabs::{Leaving, SLAB_STEP};
 pub(crate) use tuning::Tuning;
 
 use self::pages::PageStore;

@@ -16,7 +16,7 @@ impl NodeId {
     pub const NONE: Self = Self(0);
 
     #[inline]
-    pub(super) fn get(self) -> Option<Self> {
+    pub fn get(self) -> Option<Self> {
         (self != Self::NONE).then_some(self)
     }
 }
@@ -58,7 +58,7 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(addr: usize, size: usize, zone: Zone, state: State) -> Self {
+    pub fn new(addr: usize, size: usize, zone: Zone, state: State) -> Self {
         let none = NodeId::NONE;
         Self { addr, size, state, zone, prev: none, next: none, bin: 0, up: none, down: none }
     }
@@ -75,7 +75,7 @@ impl Node {
 }
 
 /// Nodes tile each region exactly. A split or merge leaves the id with the lower address.
-pub(super) struct Nodes {
+pub(crate) struct Nodes {
     all: Vec<Node>,
     /// The first vacant record. They are chained through `next`.
     vacant: NodeId,

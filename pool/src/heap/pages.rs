@@ -10,16 +10,15 @@ use std::ops::Range;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::DevicePtr;
-use crate::backend::{DriverResult, Pages, Provider, RawPage};
-use crate::link::count_call;
+use crate::backend::{Pages, Provider, RawPage, count_call};
+use crate::base::{DevicePtr, DriverResult};
 use crate::order::Fences;
 use crate::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct PageId(usize);
+pub(crate) struct PageId(usize);
 
-pub(super) struct Page {
+pub(crate) struct Page {
     pub raw: RawPage,
     pub size: usize,
     pub active: Option<usize>,
@@ -27,7 +26,7 @@ pub(super) struct Page {
     pub addresses: SmallVec<[usize; 2]>,
 }
 
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     pub page: PageId,
     pub size: usize,
     /// For an alias: what must be complete before it is unmapped, and when it became one.
@@ -56,48 +55,45 @@ impl PageStore {
     }
 
     /// The driver, for one counted call.
-    pub(super) fn driver(&self) -> &dyn Pages {
+    pub fn driver(&self) -> &dyn Pages {
         count_call();
         self.provider.pages().expect("the builder checked")
     }
 
-    pub(super) fn page(&self, id: PageId) -> &Page {
+    pub fn page(&self, id: PageId) -> &Page {
         &self.pages[id.0]
     }
 
-    pub(super) fn is_active(&self, at: usize, mapping: &Mapping) -> bool {
+    pub fn is_active(&self, at: usize, mapping: &Mapping) -> bool {
         self.page(mapping.page).active == Some(at)
     }
 
-    pub(super) fn aliases(&self) -> impl Iterator<Item = (usize, &Mapping)> {
+    pub fn aliases(&self) -> impl Iterator<Item = (usize, &Mapping)> {
         let all = self.mappings.iter().map(|(&at, mapping)| (at, mapping));
         all.filter(|&(at, mapping)| !self.is_active(at, mapping))
     }
 
     /// The mappings that overlap `range`, in order.
-    pub(super) fn overlapping(
-        &self,
-        range: Range<usize>,
-    ) -> impl Iterator<Item = (usize, &Mapping)> {
+    pub fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (usize, &Mapping)> {
         let before = self.mappings.range(..range.start).next_back();
         (before.filter(|(at, mapping)| *at + mapping.size > range.start).into_iter())
             .chain(self.mappings.range(range))
             .map(|(&at, mapping)| (at, mapping))
     }
 
-    pub(super) fn create(&mut self, size: usize) -> DriverResult<PageId> {
+    pub fn create(&mut self, size: usize) -> DriverResult<PageId> {
         self.calls += 1;
         let raw = self.driver().create(size)?;
         Ok(self.adopt(raw, size))
     }
 
     /// Enters a page that the provider has just made.
-    pub(super) fn adopt(&mut self, raw: RawPage, size: usize) -> PageId {
+    pub fn adopt(&mut self, raw: RawPage, size: usize) -> PageId {
         PageId(self.pages.insert(Page { raw, size, active: None, addresses: SmallVec::new() }))
     }
 
     /// Maps a page, as an alias until [`Self::activate`].
-    pub(super) fn map(&mut self, page: PageId, at: usize) -> DriverResult<()> {
+    pub fn map(&mut self, page: PageId, at: usize) -> DriverResult<()> {
         self.unmap_ungranted(page)?;
         let Page { raw, size, .. } = *self.page(page);
         self.calls += 1;
@@ -110,26 +106,26 @@ impl PageStore {
     }
 
     /// Opens a run of whole mappings to the device and its peers.
-    pub(super) fn grant(&mut self, range: Range<usize>) -> DriverResult<()> {
+    pub fn grant(&mut self, range: Range<usize>) -> DriverResult<()> {
         // SAFETY: the caller passes whole mappings.
         unsafe { self.driver().grant(DevicePtr::new(range.start), range.len(), &self.peers) }?;
         self.mappings.range_mut(range).for_each(|(_, mapping)| mapping.granted = true);
         Ok(())
     }
 
-    pub(super) fn activate(&mut self, page: PageId, at: usize) {
+    pub fn activate(&mut self, page: PageId, at: usize) {
         self.pages[page.0].active = Some(at);
     }
 
     /// Makes a page's active address an alias, which work behind `fences` may still use.
-    pub(super) fn deactivate(&mut self, page: PageId, fences: Fences, now: u64) {
+    pub fn deactivate(&mut self, page: PageId, fences: Fences, now: u64) {
         let at = self.pages[page.0].active.take().expect("the page is active");
         let mapping = self.mappings.get_mut(&at).expect("an active address is mapped");
         (mapping.fences, mapping.left_at) = (fences, now);
     }
 
     /// Unmaps an alias whose fences are complete, unless it is gone already.
-    pub(super) fn unmap(&mut self, at: usize) -> DriverResult<()> {
+    pub fn unmap(&mut self, at: usize) -> DriverResult<()> {
         let Some(&Mapping { page, granted, .. }) = self.mappings.get(&at) else { return Ok(()) };
         // If a page loses one address while another awaits its grant, CUDA 13.0 fails every later
         // map of that page.
@@ -155,7 +151,7 @@ impl PageStore {
     /// Unmaps and releases a page with no active address and no work left. Returns its size.
     ///
     /// If that fails, the page is kept as a stray for the next trim.
-    pub(super) fn release(&mut self, page: PageId) -> DriverResult<usize> {
+    pub fn release(&mut self, page: PageId) -> DriverResult<usize> {
         self.strays.push(page);
         while let Some(&at) = self.page(page).addresses.last() {
             self.unmap(at)?;
@@ -170,7 +166,7 @@ impl PageStore {
     }
 
     /// Opens all mappings, present and future, to the device with ordinal `peer`.
-    pub(super) fn allow_peer(&mut self, peer: usize) -> DriverResult<()> {
+    pub fn allow_peer(&mut self, peer: usize) -> DriverResult<()> {
         if self.peers.contains(&peer) {
             return Ok(());
         }

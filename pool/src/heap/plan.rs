@@ -5,15 +5,16 @@
 use std::ops::Range;
 
 use super::pages::{Mapping, PageId, PageStore};
-use super::search::{Piece, cheapest_window, span};
-use super::{Ranges, Reach, Served, Wanted, Zone};
+use super::ranges::Ranges;
+use super::search::{Piece, Reach, Wanted, cheapest_window, span};
+use super::{Served, Zone};
 
 /// The price of a byte that needs a page mapped, far above that of any wait.
 const UNMAPPED: u64 = 1 << 32;
 
 /// A wholly free page that could move.
 #[derive(Clone, Copy)]
-pub(super) struct Donor {
+pub(crate) struct Donor {
     pub page: PageId,
     pub at: usize,
     pub size: usize,
@@ -48,13 +49,13 @@ pub(super) enum Fill {
     New,
 }
 
-pub(super) struct Step {
+pub(crate) struct Step {
     pub at: usize,
     pub size: usize,
     pub fill: Fill,
 }
 
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// Where the block starts.
     pub start: usize,
     pub steps: Vec<Step>,
@@ -76,7 +77,7 @@ impl Plan {
 
 /// What bounds a plan.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(crate) struct Terms {
     /// New bytes that are preferred to moves.
     pub slack: usize,
     /// New bytes that are allowed at all.
@@ -91,7 +92,7 @@ pub(super) struct Terms {
     pub largest_donor: usize,
 }
 
-pub(super) struct Planner<'a> {
+pub(crate) struct Planner<'a> {
     pub ranges: &'a Ranges,
     pub store: &'a PageStore,
     pub wanted: Wanted,

@@ -22,7 +22,7 @@ pub(crate) struct Taken {
 
 /// One timeline's own free ranges.
 #[derive(Default)]
-pub(super) struct Shelf {
+pub(crate) struct Shelf {
     pub bins: [Bins; 2],
     pub bytes: usize,
     /// About how many of those had finished before a later free, or were taken in from elsewhere.
@@ -65,10 +65,10 @@ pub(crate) struct Ranges {
     pub(super) nodes: Nodes,
     pub(super) clean: Box<[Bins; 2]>,
     pub(super) shelves: Vec<Option<Box<Shelf>>>,
-    pub(super) waiting: Slab<(NodeId, Fences)>,
+    pub waiting: Slab<(NodeId, Fences)>,
     pub(super) gaps: BTreeMap<usize, NodeId>,
     /// By base address: the end, and the first node.
-    pub(super) regions: BTreeMap<usize, (usize, NodeId)>,
+    pub regions: BTreeMap<usize, (usize, NodeId)>,
     /// Starting points for lookups, which only lookups maintain. They may be stale.
     landmarks: BTreeMap<usize, NodeId>,
     /// For each zone, whether two free ranges may lie side by side.
@@ -225,7 +225,7 @@ impl Ranges {
     }
 
     /// Takes exactly `range`, which holds no block, as one node.
-    pub(super) fn carve(&mut self, from: NodeId, range: Range<usize>) -> Taken {
+    pub fn carve(&mut self, from: NodeId, range: Range<usize>) -> Taken {
         let mut id = from;
         if self[id].addr < range.start {
             id = self.divide(id, range.start);
@@ -252,7 +252,7 @@ impl Ranges {
     }
 
     /// As [`Self::carve`], finding the first node by address.
-    pub(super) fn carve_at(&mut self, range: Range<usize>) -> Taken {
+    pub fn carve_at(&mut self, range: Range<usize>) -> Taken {
         let from = self.find(range.start).expect("the range is in a region");
         self.carve(from, range)
     }
@@ -288,7 +288,7 @@ impl Ranges {
         }
     }
 
-    pub(super) fn unfile(&mut self, id: NodeId) {
+    pub fn unfile(&mut self, id: NodeId) {
         let Node { addr, size, state, zone, .. } = self[id];
         match state {
             State::Clean => self.clean[zone as usize].remove(&mut self.nodes, id),
@@ -304,12 +304,12 @@ impl Ranges {
     }
 
     #[inline]
-    pub(super) fn shelf(&self, slot: Slot) -> Option<&Shelf> {
+    pub fn shelf(&self, slot: Slot) -> Option<&Shelf> {
         self.shelves.get(slot.index())?.as_deref()
     }
 
     /// The shelves that hold anything.
-    pub(super) fn stocked(&self) -> impl Iterator<Item = (Slot, &Shelf)> {
+    pub fn stocked(&self) -> impl Iterator<Item = (Slot, &Shelf)> {
         let shelves = self.shelves.iter().enumerate();
         shelves
             .filter_map(|(index, shelf)| Some((Slot(index as u32), shelf.as_deref()?)))
@@ -317,7 +317,7 @@ impl Ranges {
     }
 
     /// The fences on a free range.
-    pub(super) fn fences(&self, id: NodeId) -> impl Iterator<Item = Fence> {
+    pub fn fences(&self, id: NodeId) -> impl Iterator<Item = Fence> {
         let (one, many) = match self[id].state {
             State::Shelved { slot, epoch } => (Some(Fence { slot, epoch }), &[][..]),
             State::Waiting(entry) => (None, self.waiting[entry as usize].1.as_slice()),
@@ -338,7 +338,7 @@ impl Ranges {
     }
 
     /// Removes the region that starts at `base`, which is one node and no block.
-    pub(super) fn remove_region(&mut self, base: usize) {
+    pub fn remove_region(&mut self, base: usize) {
         let (_, id) = self.regions.remove(&base).expect("a region starts here");
         self.unfile(id);
         self.nodes.remove(id);

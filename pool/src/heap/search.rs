@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{NodeId, Ranges, State, Taken, Zone};
+use super::Zone;
+use super::nodes::{NodeId, State};
+use super::ranges::{Ranges, Taken};
 use crate::order::{Slot, View};
 
 /// Larger blocks are few, and leave remnants that are small beside them.
@@ -34,7 +36,7 @@ pub(crate) struct Reach<'a> {
 
 /// Part of a stretch of addresses, and what each of its bytes costs to use.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Piece {
+pub(crate) struct Piece {
     pub start: usize,
     pub end: usize,
     pub price: u64,
@@ -42,7 +44,7 @@ pub(super) struct Piece {
 
 impl Ranges {
     /// What a range costs to use, mostly in waiting, or `None` if it is out of reach.
-    pub(super) fn price(&self, id: NodeId, reach: Reach) -> Option<u64> {
+    pub fn price(&self, id: NodeId, reach: Reach) -> Option<u64> {
         if !self[id].is_free() {
             return None;
         }
@@ -58,7 +60,7 @@ impl Ranges {
     }
 
     /// Every free range of `zone` with at least `size` bytes.
-    pub(super) fn free_from(&self, zone: Zone, size: usize) -> impl Iterator<Item = NodeId> {
+    pub fn free_from(&self, zone: Zone, size: usize) -> impl Iterator<Item = NodeId> {
         let shelves = self.stocked().map(|(_, shelf)| &shelf.bins);
         let waiting = self.waiting.iter().map(|(_, (id, _))| *id);
         (shelves.chain([&*self.clean]))
@@ -67,7 +69,7 @@ impl Ranges {
     }
 
     /// The first node of the run of `member`s round `seed`, unless an earlier seed is in it.
-    pub(super) fn run_start(
+    pub fn run_start(
         &self,
         seed: NodeId,
         member: impl Fn(NodeId) -> bool,
@@ -84,12 +86,12 @@ impl Ranges {
     }
 
     /// `first` and the nodes after it.
-    pub(super) fn onward(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
+    pub fn onward(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(first), |&id| self[id].next.get())
     }
 
     /// Calls `visit` on runs of ranges in reach that may add up to `size`, with their first node.
-    pub(super) fn for_each_run(
+    pub fn for_each_run(
         &self,
         zone: Zone,
         size: usize,
@@ -166,7 +168,7 @@ impl Ranges {
     /// Whether a block of `size` in this range would take an island and leave a remnant. Best fit
     /// alone scatters such blocks over the islands that moves leave, and strands a part of each.
     #[inline]
-    pub(super) fn would_spoil(&self, id: NodeId, size: usize) -> bool {
+    pub fn would_spoil(&self, id: NodeId, size: usize) -> bool {
         // The rarest first, as the others are hard to predict.
         self.is_island(id)
             && size <= LARGEST_SPOILER
@@ -176,7 +178,7 @@ impl Ranges {
 
     /// The best fit that is no island, or else the largest island, which later blocks then share.
     #[inline(never)]
-    pub(super) fn rather_than_island(&self, size: usize, slot: Slot) -> NodeId {
+    pub fn rather_than_island(&self, size: usize, slot: Slot) -> NodeId {
         let own = self.shelf(slot).map(|shelf| &shelf.bins);
         (own.into_iter().chain([&*self.clean]))
             .flat_map(|bins| bins[Zone::Large as usize].from(&self.nodes, size).take(ISLAND_LOOKS))
@@ -186,13 +188,13 @@ impl Ranges {
 
     /// Whether `id` is a gap.
     #[inline]
-    pub(super) fn is_gap(&self, id: NodeId) -> bool {
+    pub fn is_gap(&self, id: NodeId) -> bool {
         matches!(self[id].state, State::Gap)
     }
 }
 
 /// The addresses that adjacent pieces cover.
-pub(super) fn span(pieces: &[Piece]) -> Range<usize> {
+pub fn span(pieces: &[Piece]) -> Range<usize> {
     match pieces {
         [] => 0..0,
         [first, ..] => first.start..pieces[pieces.len() - 1].end,
@@ -202,7 +204,7 @@ pub(super) fn span(pieces: &[Piece]) -> Range<usize> {
 /// The cost and start of the cheapest window for `wanted` in adjacent pieces; the lowest on a tie.
 ///
 /// Cost changes evenly between the pieces' edges, so the best window touches one.
-pub(super) fn cheapest_window(pieces: &[Piece], wanted: Wanted) -> Option<(u128, usize)> {
+pub fn cheapest_window(pieces: &[Piece], wanted: Wanted) -> Option<(u128, usize)> {
     let Wanted { size, align, .. } = wanted;
     let all = span(pieces);
     if all.len() < size {

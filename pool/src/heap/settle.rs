@@ -2,8 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::{Heap, NodeId, State, Tuning, Zone};
-use crate::link::counting_calls;
+use super::nodes::{NodeId, State};
+use super::tuning::Tuning;
+use super::{Heap, Zone};
+use crate::backend::counting_calls;
 use crate::order::{Fence, Fences, Slot, Timeline, View};
 
 /// Free bytes that work or a graph may still touch.

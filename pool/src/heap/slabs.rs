@@ -5,15 +5,17 @@ use std::ops::Range;
 
 use hashbrown::HashMap;
 
-use super::nodes::Node;
-use super::{Budget, Heap, Ranges, State, Supply, Wanted, Zone};
-use crate::backend::{DriverResult, Provider};
-use crate::link::count_call;
+use super::budget::Budget;
+use super::nodes::{Node, State};
+use super::ranges::Ranges;
+use super::search::Wanted;
+use super::{Heap, Supply, Zone};
+use crate::backend::{Provider, count_call};
+use crate::base::{DevicePtr, DriverResult, Error, Result, host_page};
 use crate::sync::Arc;
-use crate::{DevicePtr, Error, Result};
 
 /// Drivers round slabs to this anyway.
-pub(super) const SLAB_STEP: usize = 2 << 20;
+pub(crate) const SLAB_STEP: usize = 2 << 20;
 
 pub(crate) struct SlabStore {
     pub provider: Arc<dyn Provider>,
@@ -37,7 +39,7 @@ pub(crate) struct Leaving {
 }
 
 impl Leaving {
-    pub(super) fn condemned(self, abandoned: bool) -> Self {
+    pub fn condemned(self, abandoned: bool) -> Self {
         Self { condemned: Some(abandoned), ..self }
     }
 
@@ -100,7 +102,7 @@ impl SlabStore {
             provider,
             slabs: BTreeMap::new(),
             real_sizes: HashMap::new(),
-            alignment: crate::hint::host_page(),
+            alignment: host_page(),
             small_bytes: 0,
         }
     }

@@ -1,6 +1,8 @@
 //! The heap's invariants, executed.
 
-use super::{Heap, State, Supply, Zone};
+use super::nodes::State;
+use super::{Heap, Supply, Zone};
+use crate::base::Result;
 
 macro_rules! ensure {
     ($holds:expr) => {

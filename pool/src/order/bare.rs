@@ -4,12 +4,13 @@ use std::cell::RefCell;
 
 use hashbrown::HashMap;
 
-use super::{Fence, Guest, Slot, Source, Timeline, Timelines};
-use crate::Result;
-use crate::backend::{DriverResult, Identity, RawQueue};
-use crate::link::Link;
-use crate::settings::{has_undeclared_uses, late_fences_allowed};
-use crate::sync::{Arc, Lock, Ordering};
+use super::fence::{Fence, Slot};
+use super::owners::Guest;
+use super::timeline::{Source, Timeline};
+use super::timelines::Timelines;
+use crate::backend::{Identity, Link, RawQueue};
+use crate::base::{DriverResult, Result, has_undeclared_uses, late_fences_allowed};
+use crate::sync::{Arc, Mutex, Ordering};
 
 /// Streams that a device remembers before it lets go of those not in use.
 const MOST_STREAMS: usize = 256;
@@ -18,7 +19,7 @@ const MOST_STREAMS: usize = 256;
 const MOST_FAMILIAR: usize = 8;
 
 /// While anyone but the device's map holds one, the stream keeps its slot.
-pub(crate) struct Tenancy {
+pub(crate) struct BareStream {
     id: u64,
     pub slot: Slot,
     /// The owner of its frees, if they may have undeclared uses.
@@ -29,7 +30,7 @@ struct Familiar {
     raw: RawQueue,
     guest: Option<Guest>,
     device: Arc<()>,
-    tenancy: Arc<Tenancy>,
+    stream: Arc<BareStream>,
 }
 
 impl Familiar {
@@ -50,7 +51,7 @@ type Key = (u64, Option<Guest>);
 pub(super) struct BareStreams {
     /// Tells this device from all others, for as long as any thread remembers it.
     identity: Arc<()>,
-    streams: Lock<HashMap<Key, Arc<Tenancy>>>,
+    streams: Mutex<HashMap<Key, Arc<BareStream>>>,
 }
 
 impl Timelines {
@@ -68,8 +69,8 @@ impl Timelines {
         let identity = &self.devices[link.ordinal].bare.identity;
         let find = |known: &RefCell<Vec<Familiar>>| {
             let known = known.borrow();
-            let tenancy = &known.iter().find(|f| f.is(identity, raw, guest))?.tenancy;
-            Some((tenancy.id, tenancy.owner.unwrap_or(tenancy.slot)))
+            let stream = &known.iter().find(|f| f.is(identity, raw, guest))?.stream;
+            Some((stream.id, stream.owner.unwrap_or(stream.slot)))
         };
         let (id, slot) = FAMILIAR.try_with(find).ok()??;
         // SAFETY: the caller holds the stream alive.
@@ -83,7 +84,7 @@ impl Timelines {
     pub const FAMILIAR_CALLS: u64 = 2;
 
     /// The slots of `guest` on the stream with this id, if they are still remembered.
-    pub(super) fn remembered(&self, link: &Link, id: u64, guest: Guest) -> Option<Arc<Tenancy>> {
+    pub(super) fn remembered(&self, link: &Link, id: u64, guest: Guest) -> Option<Arc<BareStream>> {
         self.devices[link.ordinal].bare.streams.lock().get(&(id, Some(guest))).cloned()
     }
 
@@ -94,13 +95,13 @@ impl Timelines {
         raw: RawQueue,
         id: u64,
         guest: Option<Guest>,
-    ) -> Result<Arc<Tenancy>> {
+    ) -> Result<Arc<BareStream>> {
         let bare = &self.devices[link.ordinal].bare;
         let undeclared = has_undeclared_uses(guest.is_some())?;
         let key = (id, guest.filter(|_| undeclared));
         let mut streams = bare.streams.lock();
-        let tenancy = match streams.get(&key) {
-            Some(tenancy) => tenancy.clone(),
+        let stream = match streams.get(&key) {
+            Some(stream) => stream.clone(),
             None => {
                 let order = link.describe(raw)?.order;
                 let exact = !late_fences_allowed()?;
@@ -112,7 +113,7 @@ impl Timelines {
                 }
                 let slot = self.acquire(link, Source::Bare, order, exact).slot;
                 let owner = undeclared.then(|| self.owner_for(link, order).slot);
-                streams.entry(key).or_insert(Arc::new(Tenancy { id, slot, owner })).clone()
+                streams.entry(key).or_insert(Arc::new(BareStream { id, slot, owner })).clone()
             }
         };
         drop(streams);
@@ -121,10 +122,10 @@ impl Timelines {
             let known = &mut *known.borrow_mut();
             known.retain(|f| !f.is(&bare.identity, raw, guest));
             known.truncate(MOST_FAMILIAR - 1);
-            let (device, tenancy) = (bare.identity.clone(), tenancy.clone());
-            known.insert(0, Familiar { raw, guest, device, tenancy });
+            let (device, stream) = (bare.identity.clone(), stream.clone());
+            known.insert(0, Familiar { raw, guest, device, stream });
         });
-        Ok(tenancy)
+        Ok(stream)
     }
 }
 

@@ -4,16 +4,18 @@ use std::thread::ThreadId;
 
 use hashbrown::HashMap;
 
-use super::{Fence, Guest, Slot, Source, Timeline, Timelines};
-use crate::backend::{DefaultQueue, DriverResult, RawQueue};
-use crate::link::{Link, count_call};
-use crate::sync::{Arc, Lock, Ordering};
-use crate::{Order, Result};
+use super::fence::{Fence, Slot};
+use super::owners::Guest;
+use super::timeline::{Source, Timeline};
+use super::timelines::Timelines;
+use crate::backend::{DefaultQueue, Link, RawQueue, count_call};
+use crate::base::{DriverResult, Order, Result};
+use crate::sync::{Arc, Mutex, Ordering};
 
 /// The timelines of one graph, or of several that share their memory.
 #[derive(Default)]
 pub(crate) struct Graph {
-    streams: Lock<Vec<GraphStream>>,
+    streams: Mutex<Vec<GraphStream>>,
 }
 
 /// A capturing stream has no id to ask for. The thread tells per-thread streams apart.
@@ -136,7 +138,7 @@ impl Timelines {
         }
         drop(table);
         device.sweeper.wait();
-        link.wait_for_calm_calls();
+        link.wait_for_device_waits();
     }
 
     pub fn end_capture(&self, link: &Link, origin: RawQueue, graph: &Arc<Graph>) {

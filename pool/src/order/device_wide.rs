@@ -2,12 +2,15 @@
 
 use std::thread::JoinHandle;
 
-use super::{Fence, Source, Timeline, Timelines};
-use crate::backend::{DriverError, DriverErrorKind, DriverResult};
-use crate::link::Link;
-use crate::settings::{device_events_allowed, expects_unannounced_captures};
-use crate::sync::{Arc, AtomicBool, Lock, Ordering, wait_until};
-use crate::{Misuse, Result};
+use super::fence::Fence;
+use super::timeline::{Source, Timeline};
+use super::timelines::Timelines;
+use crate::backend::Link;
+use crate::base::{
+    DriverError, DriverErrorKind, DriverResult, Misuse, Result, device_events_allowed,
+    expects_unannounced_captures,
+};
+use crate::sync::{Arc, AtomicBool, Mutex, Ordering, wait_until};
 
 /// Stands in for device-wide events where the driver has none, by synchronising on a thread.
 #[derive(Default)]
@@ -15,7 +18,7 @@ pub(super) struct Sweeper {
     /// Both change only under the device-wide timeline's lock.
     running: Arc<AtomicBool>,
     wanted: Arc<AtomicBool>,
-    threads: Lock<Vec<JoinHandle<()>>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Sweeper {
@@ -134,7 +137,8 @@ impl Timelines {
     /// Blocks until the device is idle, which completes every fence but those of graphs, and of
     /// owners whose memory a busy peer can reach.
     pub fn synchronize(&self, link: &Link) -> Result<()> {
-        let calm = link.calm().ok_or(Misuse::Capturing("synchronise the device"))?;
+        let no_capture =
+            link.forbid_captures().ok_or(Misuse::Capturing("synchronise the device"))?;
         self.close_owners(link);
         let ending = |timeline: &Timeline| match timeline.state.lock().source {
             Source::Graph | Source::Follows(_) | Source::Owner => None,
@@ -144,7 +148,7 @@ impl Timelines {
         let fences: Vec<_> = self.on_device(link).filter_map(|timeline| ending(timeline)).collect();
         let captures = self.open_captures(link);
         link.call().synchronize()?;
-        drop(calm);
+        drop(no_capture);
         // The driver refuses to wait for a device with a capture in progress.
         self.note_ended(link, &captures);
         for fence in fences {

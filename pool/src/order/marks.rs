@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::backend::{DriverResult, RawEvent};
-use crate::link::Link;
+use crate::backend::{Link, RawEvent};
+use crate::base::DriverResult;
 use crate::sync::Arc;
 
 /// Past this many marks a timeline looks for finished ones, then thins out the rest.

@@ -11,11 +11,11 @@
 //! timeline, any other timeline.
 
 mod bare;
-mod calm;
 mod capture;
 mod device_wide;
 mod fence;
 mod marks;
+mod no_capture;
 mod owners;
 mod site;
 mod timeline;

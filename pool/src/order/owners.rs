@@ -9,11 +9,12 @@
 
 use std::collections::VecDeque;
 
+use super::fence::{Fence, Fences};
 use super::marks::thin_out;
-use super::{Fence, Fences, Source, Timeline, Timelines};
-use crate::Order;
-use crate::backend::RawQueue;
-use crate::link::Link;
+use super::timeline::{Source, Timeline};
+use super::timelines::Timelines;
+use crate::backend::{Link, RawQueue};
+use crate::base::Order;
 use crate::sync::Arc;
 
 /// Past this many unfinished epochs, every second one is left to finish with the next.

@@ -1,13 +1,15 @@
 //! Where one call is ordered: its queue, resolved to a timeline.
 
-use super::bare::Tenancy;
-use super::capture::Role;
-use super::{Fence, Fences, Graph, Guest, Signal, Source, Timeline, Timelines, View};
-use crate::backend::{DefaultQueue, DriverResult, Fencing, Identity, RawQueue};
-use crate::link::Link;
-use crate::settings::has_undeclared_uses;
+use super::bare::BareStream;
+use super::capture::{Graph, Role};
+use super::fence::{Fence, Fences};
+use super::marks::Signal;
+use super::owners::Guest;
+use super::timeline::{Source, Timeline};
+use super::timelines::{Timelines, View};
+use crate::backend::{DefaultQueue, Fencing, Identity, Link, RawQueue};
+use crate::base::{DriverResult, Order, Result, has_undeclared_uses};
 use crate::sync::Arc;
-use crate::{Order, Result};
 
 /// A queue for the length of one call, during which its handle is alive.
 pub(crate) struct Site<'a> {
@@ -26,14 +28,14 @@ enum Kind<'a> {
     /// A registered queue that must be fenced during this call.
     Eager,
     Bare {
-        _hold: Arc<Tenancy>,
+        _hold: Arc<BareStream>,
     },
     /// A bare stream with no id: each of its fences gets a timeline of its own.
     Anonymous,
     NoQueue,
     /// A bare stream that may be gone, so that only its owner is known.
     Absent {
-        _hold: Option<Arc<Tenancy>>,
+        _hold: Option<Arc<BareStream>>,
     },
     Capturing {
         graph: Arc<Graph>,

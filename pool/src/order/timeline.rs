@@ -2,12 +2,11 @@
 
 use crossbeam_utils::CachePadded;
 
+use super::fence::{Fence, Fences, Slot};
 use super::marks::{Marks, Signal};
 use super::owners::Leaders;
-use super::{Fence, Fences, Slot};
-use crate::Order;
-use crate::backend::{DriverResult, RawEvent, RawQueue};
-use crate::link::Link;
+use crate::backend::{Link, RawEvent, RawQueue};
+use crate::base::{DriverResult, Order};
 use crate::sync::{Arc, AtomicBool, AtomicU8, AtomicU64, Lock, Ordering};
 
 /// How many looks must find a queue idle before it stops closing epochs early.
@@ -64,10 +63,10 @@ pub(crate) struct Timeline {
     is_owner: AtomicBool,
     /// Above 0 while other queues want this one's memory and find it still busy.
     contention: AtomicU8,
-    pub(super) state: CachePadded<Lock<State>>,
+    pub(super) state: CachePadded<Lock<Progress>>,
 }
 
-pub(super) struct State {
+pub(super) struct Progress {
     pub source: Source,
     /// The first epoch since it was last assigned.
     pub born: u64,
@@ -82,7 +81,8 @@ pub(super) struct State {
 impl Timeline {
     pub(super) fn new(slot: Slot, link: Arc<Link>) -> Self {
         let (marks, leaders, known) = Default::default();
-        let state = State { source: Source::Retired, born: 1, exact: false, marks, leaders, known };
+        let state =
+            Progress { source: Source::Retired, born: 1, exact: false, marks, leaders, known };
         Self {
             slot,
             link,
@@ -177,7 +177,7 @@ impl Timeline {
     #[inline]
     pub(super) fn close_with(
         &self,
-        state: &mut State,
+        state: &mut Progress,
         movable: bool,
         record: impl FnOnce(RawEvent) -> DriverResult<bool>,
     ) -> DriverResult<Option<Fence>> {
@@ -206,7 +206,7 @@ impl Timeline {
     #[inline]
     pub(super) fn close(
         &self,
-        state: &mut State,
+        state: &mut Progress,
         raw: RawQueue,
         movable: bool,
     ) -> DriverResult<Fence> {
@@ -220,7 +220,7 @@ impl Timeline {
     }
 
     /// Gives `epoch` an event that stays put, if that can be done from here.
-    fn fence_late(&self, state: &mut State, epoch: u64, under_pressure: bool) {
+    fn fence_late(&self, state: &mut Progress, epoch: u64, under_pressure: bool) {
         state.marks.seal();
         // An announcement takes this lock after raising the count, so no event lands in a capture.
         if epoch <= self.recorded().max(self.completed()) || self.link.is_capturing() {
@@ -253,7 +253,7 @@ impl Timeline {
         None
     }
 
-    fn refresh(&self, state: &mut State) {
+    fn refresh(&self, state: &mut Progress) {
         state.marks.forget(self.completed());
         if let Some(finished) = self.link.note(state.marks.latest_finished()) {
             self.complete(finished);

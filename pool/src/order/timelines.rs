@@ -7,16 +7,17 @@ use hashbrown::HashMap;
 use super::bare::BareStreams;
 use super::capture::CaptureTable;
 use super::device_wide::Sweeper;
-use super::{Fence, Fences, Guest, Slot, Source, Timeline};
-use crate::backend::{DriverResult, RawQueue};
-use crate::link::Link;
-use crate::sync::{Arc, Lock, Ordering, Table, fence};
-use crate::{Order, Result};
+use super::fence::{Fence, Fences, Slot};
+use super::owners::Guest;
+use super::timeline::{Source, Timeline};
+use crate::backend::{Link, QueueInfo, RawQueue, count_call};
+use crate::base::{DriverResult, Order, Result};
+use crate::sync::{Arc, Mutex, Ordering, Table, fence};
 
 pub(crate) struct Timelines {
     /// Slot `n` is the device-wide timeline of device `n`.
     table: Table<Timeline>,
-    slots: Lock<Slots>,
+    slots: Mutex<Slots>,
     pub(super) devices: Vec<DeviceOrder>,
 }
 
@@ -29,14 +30,14 @@ struct Slots {
 #[derive(Default)]
 pub(super) struct DeviceOrder {
     pub bare: BareStreams,
-    pub captures: Lock<CaptureTable>,
+    pub captures: Mutex<CaptureTable>,
     pub sweeper: Sweeper,
     /// These are made on first use and never retired.
-    pub legacy: Lock<Option<Slot>>,
-    pub owners_by_handle: Lock<HashMap<(RawQueue, Option<Guest>), Slot>>,
-    pub unowned: Lock<Option<Slot>>,
+    pub legacy: Mutex<Option<Slot>>,
+    pub owners_by_handle: Mutex<HashMap<(RawQueue, Option<Guest>), Slot>>,
+    pub unowned: Mutex<Option<Slot>>,
     /// The device-wide timelines of the other devices that may touch this one's memory.
-    pub peers: Lock<Vec<Slot>>,
+    pub peers: Mutex<Vec<Slot>>,
 }
 
 impl Timelines {
@@ -47,7 +48,7 @@ impl Timelines {
             table.get_or_insert(index, new).assign(Source::Device, Order::OutOfOrder, false);
         }
         let retired = vec![VecDeque::new(); links.len()];
-        let slots = Lock::new(Slots { next: links.len() as u32, retired });
+        let slots = Mutex::new(Slots { next: links.len() as u32, retired });
         Self { table, slots, devices: links.iter().map(|_| DeviceOrder::default()).collect() }
     }
 
@@ -253,13 +254,13 @@ impl Link {
     #[inline]
     pub(crate) fn capture_of(&self, raw: RawQueue) -> DriverResult<Option<u64>> {
         let Some(captures) = self.driver.captures() else { return Ok(None) };
-        crate::link::count_call();
+        count_call();
         // SAFETY: callers hold the queue alive.
         unsafe { captures.capture_id(raw) }
     }
 
     /// Checks that a live queue is on this device, and describes it.
-    pub(crate) fn describe(&self, raw: RawQueue) -> Result<crate::backend::QueueInfo> {
+    pub(crate) fn describe(&self, raw: RawQueue) -> Result<QueueInfo> {
         // SAFETY: callers hold the queue alive.
         let info = unsafe { self.call().describe_queue(raw) }?;
         self.check_ordinal(info.device)?;

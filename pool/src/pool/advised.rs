@@ -2,63 +2,36 @@
 
 use std::ops::Range;
 
+use super::blocks::{Block, Status};
 use super::core::Core;
-use super::lane::{Block, OpenLane, Status};
-use crate::hint::host_page;
-use crate::link::Link;
-use crate::order::{Fence, Fences, Site, Use};
+use super::lane::OpenLane;
+use crate::backend::Link;
+use crate::base::{Advice, Hint, Result, host_page};
+use crate::order::{Fences, Site, Use};
 use crate::sync::Arc;
-use crate::{Advice, DevicePtr, Hint, Result};
 
 /// What one device's queues have advised. Some flags are about that device, so only it undoes them.
 #[derive(Clone)]
 pub(crate) struct Advised {
-    link: Arc<Link>,
-    undo: Advice,
+    pub link: Arc<Link>,
+    pub undo: Advice,
     /// A driver that applies advice in queue order has done so by these.
-    after: Fences,
+    pub after: Fences,
 }
 
 impl Core {
     /// The host pages that lie wholly inside a block, or all of one that the driver made alone.
-    pub(super) fn advisable(&self, block: &Block) -> Range<usize> {
+    pub fn advisable(&self, block: &Block) -> Range<usize> {
         let page = host_page();
-        match self.passes_through() {
+        match self.passes_through {
             true => block.addr..block.addr + block.requested(),
             false => block.addr.next_multiple_of(page)..(block.addr + block.size) / page * page,
         }
     }
 
-    /// Makes the block's free wait for a hint, and undo it if it is advice.
-    pub(super) fn note_hint(
-        &self,
-        ptr: DevicePtr,
-        link: &Arc<Link>,
-        hint: Hint,
-        done: Option<Fence>,
-    ) -> Result<()> {
-        let (mut lane, id, _) = self.locate(ptr, None)?;
-        let ties = lane.tie(id);
-        if let Some(fence) = done {
-            self.add_use(ties, Use { fence, until_free: false });
-        }
-        let Hint::Advice(advice) = hint else { return Ok(()) };
-        let known = ties.advised.iter().position(|advised| Arc::ptr_eq(&advised.link, link));
-        let index = known.unwrap_or_else(|| {
-            let (link, undo, after) = (link.clone(), Advice::empty(), Fences::default());
-            ties.advised.push(Advised { link, undo, after });
-            ties.advised.len() - 1
-        });
-        let advised = &mut ties.advised[index];
-        advised.undo |= advice.undoing();
-        advised.after.retain(|fence| !self.timelines.is_complete(fence));
-        advised.after.extend(done);
-        Ok(())
-    }
-
     /// Undoes a block's advice, before a free on `site` takes its fence.
     #[inline]
-    pub(super) fn undo_advice(
+    pub fn undo_advice(
         &self,
         lane: &mut OpenLane,
         block: &Block,

@@ -2,35 +2,16 @@
 
 use super::core::Core;
 use super::lane::OpenLane;
-use super::request::{LARGE, Shape};
-use crate::fork::is_diverted;
+use super::request::{LARGE, Request, Shape};
+use crate::base::{DevicePtr, Result};
 use crate::heap::{Heap, Zone};
 use crate::order::Site;
-use crate::{DevicePtr, On, Request, Result};
 
 impl Core {
-    /// The fast path: its lane's lock, and no driver call or heap allocation.
-    #[inline(always)]
-    pub fn alloc(&self, on: On, request: Request) -> Result<DevicePtr> {
-        let Some(queue) = on.direct(&self.link).filter(|_| request.is_plain(self.unit())) else {
-            return self.alloc_indirect(on, request);
-        };
-        let shape = self.shape(request.size);
-        match self.take_ready(self.lane(queue.home()).open(), shape) {
-            Some(ptr) => Ok(ptr),
-            None => self.alloc_missed(queue, shape),
-        }
-    }
-
     /// A block from the lane's buckets, or else from a range that needs no check.
     #[inline(always)]
-    pub(super) fn take_ready(&self, mut lane: OpenLane, shape: Shape) -> Option<DevicePtr> {
+    pub fn take_ready(&self, mut lane: OpenLane, shape: Shape) -> Option<DevicePtr> {
         lane.reuse(shape).or_else(move || self.take_range(lane, shape)).map(DevicePtr::new)
-    }
-
-    #[inline(never)]
-    fn alloc_indirect(&self, on: On, request: Request) -> Result<DevicePtr> {
-        self.alloc_bare(on, request).map_or_else(|| self.alloc_general(on, request), Ok)
     }
 
     /// Serves a bucket miss from the queue's own ranges or the clean ones.
@@ -62,7 +43,7 @@ impl Core {
 
     /// Samples the peak, and passes on the limit for buckets that follows from it.
     #[inline]
-    pub(super) fn note_admission(&self, lane: &mut OpenLane, heap: &mut Heap) {
+    pub fn note_admission(&self, lane: &mut OpenLane, heap: &mut Heap) {
         // Other lanes' counters are read only when the ranges handed out could make a new peak.
         let [small, large] = heap.ranges.handed_out;
         if small + large > heap.budget.peak_used.min(heap.tuning.peak_live) {
@@ -71,48 +52,10 @@ impl Core {
         lane.books.bucket_limit = heap.tuning.bucket_bytes(small, heap.budget.limit);
     }
 
-    #[cold]
-    fn alloc_missed(&self, queue: &crate::Queue, shape: Shape) -> Result<DevicePtr> {
-        self.metered(|| {
-            let site = queue.site()?;
-            match site.is_capturing() {
-                true => self.alloc_at(&site, Request::new(shape.requested), shape),
-                false => self.miss(&site, shape, self.unit()),
-            }
-        })
-    }
-
-    /// Checks a request against its queue, before anything is changed.
-    pub fn check(&self, on: On, request: Request) -> Result<()> {
-        request.check()?;
-        self.link.check_process()?;
-        on.device().map_or(Ok(()), |device| self.link.check_device(device.link()))
-    }
-
-    #[inline(never)]
-    fn alloc_general(&self, on: On, request: Request) -> Result<DevicePtr> {
-        self.check(on, request)?;
-        if request.size == 0 {
-            return Ok(DevicePtr::NULL);
-        }
-        self.metered(|| {
-            let site = on.site(&self.timelines, &self.link)?;
-            match is_diverted() {
-                true => self.alloc_watched(&site, request),
-                false => self.alloc_at(&site, request, self.shape(request.size)),
-            }
-        })
-    }
-
     /// Serves a checked request with a block of `shape`.
     #[inline]
-    pub(super) fn alloc_at(
-        &self,
-        site: &Site,
-        request: Request,
-        shape: Shape,
-    ) -> Result<DevicePtr> {
-        let alone = request.isolated || self.passes_through();
+    pub fn alloc_at(&self, site: &Site, request: Request, shape: Shape) -> Result<DevicePtr> {
+        let alone = request.isolated || self.passes_through;
         let found = (request.align <= self.unit() && !alone)
             .then(|| self.take_ready(self.lane(site.home()).open(), shape));
         let (ptr, len) = match found.flatten() {

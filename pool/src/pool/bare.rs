@@ -2,34 +2,44 @@
 //!
 //! `None` leaves everything as it was, for the general path.
 
+use super::blocks::Status;
 use super::core::Core;
-use super::lane::{OpenLane, Status};
-use crate::backend::RawQueue;
-use crate::link::counting_calls;
-use crate::order::Timelines;
-use crate::{DevicePtr, On, Request, Result};
+use super::lane::OpenLane;
+use super::request::Request;
+use crate::backend::{RawQueue, counting_calls};
+use crate::base::{DevicePtr, Result};
+use crate::order::{Guest, Timelines};
 
 impl Core {
     #[inline]
-    fn familiar_lane(&self, on: On) -> Option<(OpenLane<'_>, RawQueue)> {
-        let (raw, guest) = on.bare_on(&self.link)?;
+    fn familiar_lane(&self, raw: RawQueue, guest: Option<Guest>) -> Option<OpenLane<'_>> {
         let timeline = self.timelines.familiar(&self.link, raw, guest);
         let timeline = timeline.filter(|timeline| timeline.is_in_order())?;
         let mut lane = self.lane(timeline).open();
         lane.books.driver_calls += Timelines::FAMILIAR_CALLS;
-        Some((lane, raw))
+        Some(lane)
     }
 
     #[inline]
-    pub(super) fn alloc_bare(&self, on: On, request: Request) -> Option<DevicePtr> {
+    pub fn alloc_bare(
+        &self,
+        raw: RawQueue,
+        guest: Option<Guest>,
+        request: Request,
+    ) -> Option<DevicePtr> {
         let shape = request.is_plain(self.unit()).then(|| self.shape(request.size))?;
-        let (lane, _) = self.familiar_lane(on)?;
+        let lane = self.familiar_lane(raw, guest)?;
         self.take_ready(lane, shape)
     }
 
     #[inline]
-    pub(super) fn free_bare(&self, on: On, ptr: DevicePtr) -> Option<Result<()>> {
-        let (mut lane, raw) = self.familiar_lane(on)?;
+    pub fn free_bare(
+        &self,
+        raw: RawQueue,
+        guest: Option<Guest>,
+        ptr: DevicePtr,
+    ) -> Option<Result<()>> {
+        let mut lane = self.familiar_lane(raw, guest)?;
         let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live)?;
         let home = &lane.lane.timeline;
         let (fence, calls) =

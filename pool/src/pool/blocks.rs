@@ -40,7 +40,7 @@ pub(crate) enum Status {
 
 impl Block {
     #[inline(always)]
-    pub(super) fn live(shape: Shape, addr: usize, node: NodeId) -> Self {
+    pub fn live(shape: Shape, addr: usize, node: NodeId) -> Self {
         let (size, word, none) = (shape.size, shape.requested as u64, BlockId::NONE);
         let (class, status) = (shape.class, Status::Live);
         Self { addr, size, word, node, next: none, chain: none, class, status }

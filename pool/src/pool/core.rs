@@ -2,18 +2,29 @@
 
 use crossbeam_utils::CachePadded;
 
-use super::lane::{Block, BlockId, Lane, OpenLane, Status};
+use super::blocks::{Block, BlockId, Status};
+use super::lane::{Lane, OpenLane};
+use super::registry::Registry;
 use super::request::Shape;
 use super::threshold::Trimmer;
-use super::watched::Modes;
-use super::{BlockInfo, PoolId, Registry};
-use crate::heap::{ArenaBytes, Heap, State};
-use crate::link::{Link, counting_calls};
+use crate::backend::{Link, counting_calls};
+use crate::base::{Backing, DevicePtr, Diversion, MemoryKind, Misuse, OutOfMemory, PoolId, Result};
+use crate::heap::{Heap, State};
 use crate::order::{Timeline, Timelines};
-use crate::sync::{Arc, AtomicBool, AtomicU64, Lock, Ordering, Table};
-use crate::{Backing, Device, DevicePtr, MemoryKind, Misuse, OutOfMemory, Result};
+use crate::sync::{Arc, AtomicBool, AtomicU64, AtomicUsize, Lock, Mutex, Ordering, Table};
 
 pub(crate) type OutOfMemoryHandler = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+
+/// What the checking mode is told of its pool's life.
+pub(crate) trait Watcher: std::any::Any + Send + Sync {
+    /// Some work is known to have finished.
+    fn after_synchronize(&self, core: &Core);
+
+    /// The pool has given back all that it can, for good.
+    fn end(&self, core: &Core, may_wait: bool) -> Result<()>;
+
+    fn dropped(&self, core: &Core);
+}
 
 pub(crate) struct Core {
     pub link: Arc<Link>,
@@ -26,7 +37,7 @@ pub(crate) struct Core {
     pub heap: CachePadded<Lock<Heap>>,
     /// Held while slabs are on their way out, so that a last attempt sees the room that they leave.
     /// It is taken before any other lock.
-    pub freeing_slabs: Lock<()>,
+    pub freeing_slabs: Mutex<()>,
     pub timelines: Arc<Timelines>,
     pub registry: std::sync::Weak<Registry>,
     pub id: PoolId,
@@ -36,14 +47,20 @@ pub(crate) struct Core {
     pub backing: Backing,
     pub shareable: bool,
     pub release_threshold: usize,
-    pub trimmer: Lock<Option<Trimmer>>,
+    pub trimmer: Mutex<Option<Trimmer>>,
     /// Those of its blocks that arenas divide.
     pub in_arenas: Arc<ArenaBytes>,
     pub pending_budget: Option<usize>,
     pub on_out_of_memory: Option<OutOfMemoryHandler>,
     /// Its last handle is gone, so it gives back all that it can.
     pub closed: AtomicBool,
-    pub modes: Option<Box<Modes>>,
+    /// Each block comes from the driver, and goes back there.
+    pub passes_through: bool,
+    /// What each block has after its end, for the checking mode.
+    pub guard_bytes: usize,
+    pub watcher: Option<Box<dyn Watcher>>,
+    /// Keeps the fast paths shut while the pool is in a debugging mode.
+    pub _diversion: Option<Diversion>,
     pub driver_calls: CachePadded<AtomicU64>,
 }
 
@@ -75,18 +92,21 @@ impl Core {
         self.lanes.iter().map(|lane| lane.allocs()).sum()
     }
 
-    /// Runs work that may call the driver: counts the calls, then reports stray failures.
-    /// No lock may be held when it returns.
+    /// [`Link::enter`] for a call on this pool, which also counts its driver calls.
     #[inline]
-    pub fn metered<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (result, calls) = counting_calls(work);
-        if calls != 0 {
-            self.driver_calls.fetch_add(calls, Ordering::Relaxed);
-        }
-        if !self.link.is_forked() {
-            self.link.reports.deliver();
-        }
-        result
+    pub fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.link.enter(|| {
+            let (result, calls) = counting_calls(call);
+            if calls != 0 {
+                self.driver_calls.fetch_add(calls, Ordering::Relaxed);
+            }
+            result
+        })
+    }
+
+    /// [`Link::enter_drop`] for a call on this pool.
+    pub fn enter_drop(&self, call: impl FnOnce() -> Result<()>) {
+        self.link.enter_drop(|| self.enter(call));
     }
 
     /// The live block that holds `ptr`, with its lane locked. `likely` is tried first.
@@ -128,17 +148,20 @@ impl Core {
         let base = DevicePtr::new(found.2.addr);
         if base == ptr { Ok(found) } else { Err(Misuse::InteriorPointer { ptr, base }) }
     }
+}
 
-    pub fn describe(&self, device: &Device, ptr: DevicePtr) -> Option<BlockInfo> {
-        self.link.check_process().ok()?;
-        let (_, _, block) = self.locate(ptr, None).ok()?;
-        Some(BlockInfo {
-            base: DevicePtr::new(block.addr),
-            size: block.requested(),
-            usable_size: if self.modes.is_some() { block.requested() } else { block.size },
-            kind: self.kind,
-            device: device.clone(),
-            pool: self.id,
-        })
+impl Drop for Core {
+    fn drop(&mut self) {
+        if let Some(watcher) = self.watcher.as_ref().filter(|_| !self.link.is_forked()) {
+            watcher.dropped(self);
+        }
     }
+}
+
+/// The slabs that arenas have from one pool, so that its figures do not call them all live.
+#[derive(Default)]
+pub(crate) struct ArenaBytes {
+    pub held: AtomicUsize,
+    /// The part in blocks.
+    pub used: AtomicUsize,
 }

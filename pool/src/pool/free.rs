@@ -1,34 +1,29 @@
 //! Frees and declared uses: which fences a block leaves with.
 
+use super::blocks::{BlockId, Status};
 use super::core::Core;
-use super::lane::{BlockId, OpenLane, Status, Ties};
-use crate::fork::is_diverted;
-use crate::link::Link;
+use super::lane::{OpenLane, Ties};
+use crate::backend::Link;
+use crate::base::{DevicePtr, Error, Misuse, Result};
 use crate::order::{Fence, Fences, Site, Timeline, Use};
 use crate::sync::Ordering;
-use crate::{DevicePtr, Error, Event, On, Queue, Result};
 
 impl Core {
-    /// The fast path: a block with no declared use, freed on the queue that allocated it.
+    /// Frees a block with no declared use that came from `home`'s lane, when that is an in-order
+    /// queue that is fenced late. Returns `false`, with nothing changed, for any other block.
     #[inline(always)]
-    pub fn free(&self, on: On, ptr: DevicePtr) -> Result<()> {
-        if let Some(queue) = on.direct(&self.link)
-            && let Some(lane) = self.lanes.get(queue.home().slot.index())
-        {
-            let lane = lane.open();
-            if let Some((id, block)) = lane.find(ptr.addr())
-                && block.status == Status::Live
-            {
-                self.put_back(lane, id, queue.home().open().epoch);
-                return Ok(());
-            }
-        }
-        self.free_indirect(on, ptr)
+    pub fn free_at_home(&self, home: &Timeline, ptr: DevicePtr) -> bool {
+        let Some(lane) = self.lanes.get(home.slot.index()) else { return false };
+        let lane = lane.open();
+        let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
+        let Some((id, _)) = live else { return false };
+        self.put_back(lane, id, home.open().epoch);
+        true
     }
 
     /// Frees a block whose one fence is `epoch` of its own lane's in-order queue.
     #[inline(always)]
-    pub(super) fn put_back(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
+    pub fn put_back(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
         lane.retire(id);
         if !lane.cache(id, epoch) {
             self.spill(lane, id, epoch);
@@ -40,25 +35,19 @@ impl Core {
     fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
         lane.spill(&mut self.heap.lock(), id, epoch);
         drop(lane);
-        self.link.reports.deliver();
-        self.reap_if_closed();
+        self.after_free();
     }
 
-    #[inline(never)]
-    fn free_indirect(&self, on: On, ptr: DevicePtr) -> Result<()> {
-        if ptr.is_null() || on.direct(&self.link).is_some_and(|queue| self.free_away(queue, ptr)) {
-            return Ok(());
-        }
-        match self.free_bare(on, ptr).unwrap_or_else(|| self.free_general(on, ptr)) {
-            Err(error) if !error.is_after_the_end() => Err(error),
-            _ => Ok(()),
-        }
+    /// What the entry guard does for other calls. The fast paths have ruled out a fork.
+    #[inline]
+    fn after_free(&self) {
+        self.reap_if_closed();
+        self.link.reports.deliver();
     }
 
     /// Frees a block with no declared use that came from the same queue as this queue's last one
     /// from elsewhere, as a consumer's do. Returns `false`, with nothing changed, for any other.
-    fn free_away(&self, queue: &Queue, ptr: DevicePtr) -> bool {
-        let timeline = queue.home();
+    pub fn free_away(&self, timeline: &Timeline, ptr: DevicePtr) -> bool {
         let supplier = self.lane(timeline).supplier.load(Ordering::Relaxed);
         let lane = self.lanes.get(supplier).filter(|lane| !lane.timeline.is_owner());
         let Some(mut lane) = lane.map(|lane| lane.open()) else { return false };
@@ -68,28 +57,13 @@ impl Core {
         let producer = lane.lane.timeline.slot;
         self.heap.lock().give_back_consumed(lane.evict(id).node, timeline, producer);
         drop(lane);
-        self.link.reports.deliver();
-        self.reap_if_closed();
+        self.after_free();
         true
-    }
-
-    #[inline(never)]
-    fn free_general(&self, on: On, ptr: DevicePtr) -> Result<()> {
-        let freed = self.metered(|| {
-            let site = on.site(&self.timelines, &self.link)?;
-            if is_diverted() {
-                self.free_watched(Some(&site), ptr)
-            } else {
-                self.free_at(&site, ptr)
-            }
-        });
-        self.reap_if_closed();
-        freed
     }
 
     /// Frees a block after the work on `site`, and after all that it is tied to.
     #[inline]
-    pub(super) fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
+    pub fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
         let (mut lane, id, block) = self.locate_start(ptr, Some(site.home()))?;
         self.undo_advice(&mut lane, &block, Some(site))?;
         // Taken before the stamp, which does not cover a wait that another thread adds after it.
@@ -128,13 +102,13 @@ impl Core {
 
     /// What a block that an owner allocated on `home` also waits for, if it is freed elsewhere. The
     /// owner may have taken its memory while undeclared uses of an earlier block were running.
-    pub(super) fn inherited(&self, home: &Timeline, freed_on: Option<&Site>) -> Option<Fence> {
+    pub fn inherited(&self, home: &Timeline, freed_on: Option<&Site>) -> Option<Fence> {
         let elsewhere = freed_on.is_none_or(|site| site.home().slot != home.slot);
         (home.is_owner() && elsewhere).then(|| self.timelines.unowned(&self.link).open())
     }
 
     /// Adds the fences of a block's uses and graph, and returns the graph's.
-    pub(super) fn add_ties(
+    pub fn add_ties(
         &self,
         lane: &OpenLane,
         addr: usize,
@@ -146,25 +120,6 @@ impl Core {
             self.timelines.settle_use(declared, fences)?;
         }
         Ok(ties.born)
-    }
-
-    /// Frees a block after `wait`, and returns an event for that point of the queue.
-    pub fn free_after(&self, on: On, ptr: DevicePtr, wait: &[Event]) -> Result<Event> {
-        self.link.check_process()?;
-        if !ptr.is_null() {
-            self.locate_start(ptr, None)?;
-        }
-        self.wait_for_all(on, wait)?;
-        // Recorded first, so that on any error the block is still live.
-        let event = on.record()?;
-        self.free(on, ptr).map(|()| event)
-    }
-
-    /// Makes a queue wait for all of `events`, or for none if one is not of this platform.
-    pub fn wait_for_all(&self, on: On, events: &[Event]) -> Result<()> {
-        self.link.check_platform(on.handle()?.0.link())?;
-        events.iter().try_for_each(|event| self.link.check_platform(event.device().link()))?;
-        events.iter().try_for_each(|event| on.wait(event))
     }
 
     /// Reports a free that failed with no caller to try again, and holds the block back until the
@@ -188,23 +143,12 @@ impl Core {
                 self.heap.lock().give_back_block(lane.evict(id).node, fences);
             }
         }
-        self.link.reports.report::<()>(Err(error));
+        self.link.reports.keep(error);
     }
 
     /// Frees a block that no work can touch, unless through a graph or a declared use.
-    pub fn free_idle(&self, ptr: DevicePtr) -> Result<()> {
-        if ptr.is_null() || self.link.is_forked() {
-            return Ok(());
-        }
-        let free =
-            || if is_diverted() { self.free_watched(None, ptr) } else { self.free_unused(ptr) };
-        let freed = self.metered(free);
-        self.reap_if_closed();
-        freed
-    }
-
     #[inline]
-    pub(super) fn free_unused(&self, ptr: DevicePtr) -> Result<()> {
+    pub fn free_unused(&self, ptr: DevicePtr) -> Result<()> {
         let no_queue = self.timelines.whole(&self.link);
         let (mut lane, id, block) = self.locate_start(ptr, Some(no_queue))?;
         let mut fences = Fences::default();
@@ -221,32 +165,23 @@ impl Core {
         Ok(())
     }
 
-    /// Makes the block's free also wait for work on `on`: up to the free, or only up to now.
-    pub fn record_use(&self, on: On, ptr: DevicePtr, until_free: bool) -> Result<()> {
-        if ptr.is_null() {
-            return Ok(());
+    /// Makes the block's free also wait for work on `site`: up to the free, or only up to now.
+    /// Returns the block's start.
+    pub fn declare_use(&self, site: &Site, ptr: DevicePtr, until_free: bool) -> Result<DevicePtr> {
+        let (mut lane, id, block) = self.locate(ptr, None)?;
+        let declared = match until_free {
+            true => site.declare()?,
+            false => Use { fence: site.stamp()?, until_free },
+        };
+        let ties = lane.tie(id);
+        self.add_use(ties, declared);
+        if let Some(outside) = site.outside_capture(ties.born) {
+            self.add_use(ties, Use { until_free: until_free && outside.until_free, ..outside });
         }
-        self.metered(|| {
-            let site = on.site(&self.timelines, &self.link)?;
-            let (mut lane, id, block) = self.locate(ptr, None)?;
-            let declared = match until_free {
-                true => site.declare()?,
-                false => Use { fence: site.stamp()?, until_free },
-            };
-            let ties = lane.tie(id);
-            self.add_use(ties, declared);
-            if let Some(outside) = site.outside_capture(ties.born) {
-                self.add_use(ties, Use { until_free: until_free && outside.until_free, ..outside });
-            }
-            drop(lane);
-            if is_diverted() {
-                self.use_watched(&site, DevicePtr::new(block.addr));
-            }
-            Ok(())
-        })
+        Ok(DevicePtr::new(block.addr))
     }
 
-    pub(super) fn add_use(&self, ties: &mut Ties, declared: Use) {
+    pub fn add_use(&self, ties: &mut Ties, declared: Use) {
         let uses = &mut ties.uses;
         // A later use on a timeline covers the earlier ones there.
         uses.retain(|earlier| match earlier.until_free {
@@ -260,9 +195,27 @@ impl Core {
     }
 
     #[inline]
-    pub(super) fn reap_if_closed(&self) {
-        if self.closed.load(Ordering::Relaxed) && !self.link.is_forked() {
-            self.link.reports.report(self.reap(false));
+    pub fn reap_if_closed(&self) {
+        if self.closed.load(Ordering::Relaxed) {
+            self.link.reports.note(self.reap(false));
+        }
+    }
+
+    /// Blocks until the work of a block's declared uses so far has finished.
+    pub fn wait_for_uses(&self, ptr: DevicePtr) -> Result<()> {
+        let (timelines, mut fences) = (&self.timelines, Fences::default());
+        let (lane, _, block) = self.locate(ptr, None)?;
+        self.add_ties(&lane, block.addr, &mut fences)?;
+        drop(lane);
+        for fence in fences.iter().filter(|&fence| !timelines.is_held_by_graph(fence)) {
+            if !timelines.block_on(fence)? {
+                timelines.synchronize(&timelines.get(fence.slot).link)?;
+            }
+        }
+        // Replays are launched behind our back, so a graph has no event to wait for.
+        match fences.iter().all(|fence| timelines.poll(fence, true)) {
+            true => Ok(()),
+            false => Err(Misuse::HeldByGraph(ptr).into()),
         }
     }
 }

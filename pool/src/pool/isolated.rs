@@ -1,19 +1,14 @@
 //! Allocating a block that shares no page or slab: an isolated one, or any that is passed through.
 
-use super::checked::Checker;
 use super::core::Core;
-use super::request::{LARGE, Shape};
+use super::request::{LARGE, Request, Shape};
+use crate::base::{DevicePtr, Error, Result};
 use crate::order::{Fences, Site};
-use crate::{DevicePtr, Error, Request, Result};
 
 impl Core {
     /// Returns the block, and how many bytes from there on are real.
     #[cold]
-    pub(super) fn alloc_isolated(
-        &self,
-        site: &Site,
-        request: Request,
-    ) -> Result<(DevicePtr, usize)> {
+    pub fn alloc_isolated(&self, site: &Site, request: Request) -> Result<(DevicePtr, usize)> {
         if let Some(found) = self.isolate(site, request)? {
             return Ok(found);
         }
@@ -38,7 +33,7 @@ impl Core {
             self.link.note(heap.release_condemned());
         }
         let (unit, align) = (self.unit(), request.align.max(self.unit()));
-        let least = request.size + self.checker().map_or(0, Checker::guard_bytes);
+        let least = request.size + self.guard_bytes;
         let node = match request.isolated {
             true => heap.isolate(least.next_multiple_of(unit), align, unit, &self.link)?,
             false => heap.pass_through(least, align, unit)?,

@@ -6,8 +6,7 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::advised::Advised;
-use super::blocks::Blocks;
-pub(super) use super::blocks::{Block, BlockId, Status};
+use super::blocks::{Block, BlockId, Blocks, Status};
 use super::request::{CLASSES, LARGE, Shape};
 use crate::heap::{Heap, NodeId};
 use crate::order::{Fence, Timeline, Use};

@@ -8,9 +8,9 @@
 use super::core::Core;
 use super::lane::Keep;
 use super::request::Shape;
+use crate::base::{DevicePtr, Error, Result};
 use crate::heap::{Effort, Heap, Reach, Served, Supplied, Taken, Wanted, Zone};
 use crate::order::{Site, View};
-use crate::{DevicePtr, Error, Result};
 
 /// How often a request waits and trims while other threads take the room that this makes. Frees
 /// that have an event are taken before any wait for them, so they cannot be lost in this way.
@@ -29,7 +29,7 @@ struct Miss<'a> {
 
 impl Core {
     /// Serves a request by whatever it takes. Called with no lock held.
-    pub(super) fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
+    pub fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
         let mut heap = self.heap.lock();
         heap.tuning.note_miss(site.home().slot);
         let (zone, spares_clean) =

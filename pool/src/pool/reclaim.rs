@@ -2,14 +2,14 @@
 
 use super::core::Core;
 use super::lane::{Keep, Lane};
+use crate::backend::counting_calls;
+use crate::base::{DevicePtr, Error, Misuse, Result};
 use crate::heap::Leaving;
-use crate::link::counting_calls;
 use crate::order::{Fences, Site};
 use crate::sync::{Arc, Ordering};
-use crate::{Error, Misuse, Result};
 
 /// While this lives, its lanes cache nothing.
-pub(super) struct Bypass(Vec<Arc<Lane>>);
+pub(crate) struct Bypass(Vec<Arc<Lane>>);
 
 impl Drop for Bypass {
     fn drop(&mut self) {
@@ -18,14 +18,14 @@ impl Drop for Bypass {
 }
 
 impl Core {
-    pub(super) fn bypass_buckets(&self) -> Bypass {
+    pub fn bypass_buckets(&self) -> Bypass {
         let lanes: Vec<_> = self.lanes.iter().cloned().collect();
         lanes.iter().for_each(|lane| lane.open().books.bypass += 1);
         Bypass(lanes)
     }
 
     /// Gives the heap every lane's cached large block.
-    pub(super) fn flush_recent(&self) {
+    pub fn flush_recent(&self) {
         for lane in self.lanes.iter() {
             let mut lane = lane.open();
             if lane.has_recent() {
@@ -35,17 +35,17 @@ impl Core {
     }
 
     /// Gives the heap every lane's cached blocks.
-    pub(super) fn flush(&self) {
+    pub fn flush(&self) {
         self.flush_all_but(Keep::Nothing);
     }
 
-    pub(super) fn flush_all_but(&self, keep: Keep) {
+    pub fn flush_all_but(&self, keep: Keep) {
         self.lanes.iter().for_each(|lane| lane.open().flush(&mut self.heap.lock(), keep));
     }
 
     /// Learns which frees have finished. Its driver calls are not counted, so that looking at the
     /// figures does not change them.
-    pub(super) fn poll(&self) {
+    pub fn poll(&self) {
         counting_calls(|| {
             for lane in self.lanes.iter() {
                 let newest = lane.open().bucketed().map(|(_, it)| it).max_by_key(|it| it.epoch);
@@ -53,12 +53,11 @@ impl Core {
             }
             self.heap.lock().poll(None);
         });
-        self.link.reports.deliver();
     }
 
     /// Releases what has finished above the release threshold, or above a limit that a guest set
     /// below what the pool held. It waits for nothing.
-    pub(super) fn release_excess(&self) -> Result<()> {
+    pub fn release_excess(&self) -> Result<()> {
         let heap = self.heap.lock();
         let keep = self.release_threshold.min(heap.budget.limit.unwrap_or(usize::MAX));
         let exceeds = heap.budget.reserved > keep;
@@ -69,10 +68,11 @@ impl Core {
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
     /// Slabs whose release waits for the device stay unless `may_wait`, and during a capture.
     pub fn trim(&self, keep: usize, may_wait: bool) -> Result<usize> {
-        self.metered(|| {
+        self.enter(|| {
             self.flush();
             let mut heap = self.heap.lock();
-            let calm = (may_wait && heap.release_waits()).then(|| self.link.calm()).flatten();
+            let calm =
+                (may_wait && heap.release_waits()).then(|| self.link.forbid_captures()).flatten();
             if heap.budget.reserved <= keep && keep > 0 || heap.release_waits() && calm.is_none() {
                 return Ok(0);
             }
@@ -89,7 +89,7 @@ impl Core {
 
     /// Frees slabs with the heap unlocked, so that other threads do not wait for the device too.
     /// Condemned ones go whatever `keep` is.
-    pub(super) fn trim_slabs(&self, keep: usize) -> Result<usize> {
+    pub fn trim_slabs(&self, keep: usize) -> Result<usize> {
         let (_turn, mut released) = (self.freeing_slabs.lock(), 0);
         let condemned = || self.heap.lock().detach_condemned();
         while let Some(leaving) = condemned()? {
@@ -116,7 +116,7 @@ impl Core {
 
     /// Frees idle memory here and in the device's other pools, for a request on `site`. With
     /// `wait`, first waits for pending frees. Says whether that may have made room.
-    pub(super) fn reclaim(&self, site: &Site, wait: bool) -> Result<bool> {
+    pub fn reclaim(&self, site: &Site, wait: bool) -> Result<bool> {
         // Neither a device-wide event nor a free that waits may happen during a capture.
         let calm = !site.is_capturing() && !self.link.is_capturing();
         if calm && wait {
@@ -149,7 +149,7 @@ impl Core {
 
     /// Asks the user's handler to make room for `requested` bytes. Calls `retry` for as long as the
     /// handler says to, and each of its calls frees something.
-    pub(super) fn ask_handler<T>(
+    pub fn ask_handler<T>(
         &self,
         requested: usize,
         retry: impl Fn() -> Result<Option<T>>,
@@ -167,7 +167,7 @@ impl Core {
     }
 
     /// Blocks until the pending frees are complete, but for graphs'. Sets `waited` if it blocks.
-    pub(super) fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
+    pub fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
         self.flush();
         let mut fences = {
             let heap = self.heap.lock();
@@ -214,17 +214,49 @@ impl Core {
             && let Some(registry) = self.registry.upgrade()
         {
             registry.remove(self.id);
-            self.end_checks(may_wait)?;
+            self.end_watch(may_wait)?;
         }
         Ok(())
+    }
+
+    pub fn end_watch(&self, may_wait: bool) -> Result<()> {
+        self.watcher.iter().try_for_each(|watcher| watcher.end(self, may_wait))
     }
 
     /// Gives back all but the live blocks, at the end of the platform.
     pub fn tear_down(&self) -> Result<()> {
         self.stop_trimmer();
         // Memory that a lost peer used is stuck, and the rest is not.
-        self.link.reports.report(self.wait_for_frees(true, &mut false));
-        self.end_checks(true)?;
+        self.link.reports.note(self.wait_for_frees(true, &mut false));
+        self.end_watch(true)?;
         self.trim(0, true).map(drop)
+    }
+
+    /// Whether the live block at `ptr` has ever been exported.
+    pub fn is_exported(&self, ptr: DevicePtr) -> bool {
+        self.shareable && self.heap.lock().loans.is_exported(ptr.addr())
+    }
+
+    /// Releases the pages or slabs of condemned ranges, where they are empty.
+    pub fn release_condemned(&self, may_wait: bool) -> Result<()> {
+        let heap = self.heap.lock();
+        if !heap.has_condemned() || heap.release_waits() && !may_wait {
+            return Ok(());
+        }
+        drop(heap);
+        self.enter(|| {
+            self.flush();
+            let mut heap = self.heap.lock();
+            let calm = self.link.forbid_captures();
+            if heap.release_waits() && calm.is_none() {
+                return Ok(());
+            }
+            heap.poll(None);
+            if heap.release_waits() {
+                drop(heap);
+                return self.trim_slabs(usize::MAX).map(drop);
+            }
+            Ok(heap.release_condemned()?)
+        })
     }
 }

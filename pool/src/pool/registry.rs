@@ -1,16 +1,15 @@
 //! The pools of one device.
 
 use super::core::Core;
-use super::{Hold, PoolId};
-use crate::sync::{Arc, Lock, Ordering};
-use crate::{MemoryKind, Result, ShareHandle};
+use crate::base::{MemoryKind, PoolId, Result};
+use crate::sync::{Arc, Mutex, Ordering};
 
 #[derive(Default)]
 pub(crate) struct Registry {
     /// A dropped pool stays here until its last block has come back.
-    pools: Lock<Vec<Arc<Core>>>,
+    pools: Mutex<Vec<Arc<Core>>>,
     /// Held while a default pool is made, so that there is only ever one of each kind.
-    defaults: Lock<Vec<Arc<Core>>>,
+    defaults: Mutex<Vec<Arc<Core>>>,
 }
 
 impl Registry {
@@ -18,22 +17,17 @@ impl Registry {
         self.pools.lock().clone()
     }
 
-    /// Takes a hold on the block of a handle, if that is one of these pools'.
-    pub fn hold(&self, handle: &ShareHandle) -> Option<Hold> {
-        self.all().iter().find_map(|core| Hold::take(core, handle))
-    }
-
-    pub(super) fn add(&self, core: Arc<Core>) {
+    pub fn add(&self, core: Arc<Core>) {
         self.pools.lock().push(core);
     }
 
-    pub(super) fn remove(&self, id: PoolId) {
+    pub fn remove(&self, id: PoolId) {
         let removed: Vec<_> = self.pools.lock().extract_if(.., |core| core.id == id).collect();
         // Outside the lock, since it may drop the user's callback.
         drop(removed);
     }
 
-    pub(super) fn default_pool(
+    pub fn default_pool(
         &self,
         kind: MemoryKind,
         make: impl FnOnce() -> Result<Arc<Core>>,
@@ -48,7 +42,7 @@ impl Registry {
     /// Applies release thresholds, and gives back what dropped pools have left.
     pub fn after_synchronize(&self, device_is_idle: bool) -> Result<()> {
         for core in self.all() {
-            core.verify_guards();
+            core.watcher.iter().for_each(|watcher| watcher.after_synchronize(&core));
             if core.closed.load(Ordering::Relaxed) {
                 core.reap(device_is_idle)?;
             } else if core.release_threshold != usize::MAX {

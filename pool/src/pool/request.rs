@@ -1,7 +1,7 @@
 //! Requests, and how they are rounded.
 
+use crate::base::{Misuse, Result};
 use crate::heap::Zone;
-use crate::{Misuse, Result};
 
 /// Blocks up to this size are rounded to a class, and have pages of their own.
 pub(crate) const SMALL: usize = 1 << 20;

@@ -1,7 +1,7 @@
 //! Statistics, gathered when asked for so that no call has to write a shared counter.
 
 use super::core::Core;
-use crate::OutOfMemory;
+use crate::base::{OutOfMemory, Result};
 use crate::sync::Ordering;
 
 /// A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
@@ -59,9 +59,6 @@ pub struct Stats {
 impl Core {
     pub fn stats(&self) -> Stats {
         let mut stats = Stats::default();
-        if self.link.is_forked() {
-            return stats;
-        }
         let held = |fence| self.timelines.is_held_by_graph(fence);
         for lane in self.lanes.iter() {
             let lane = lane.open();
@@ -121,7 +118,7 @@ impl Core {
         (budget.peak_used, budget.peak_reserved) = (self.used(), budget.reserved);
     }
 
-    pub(super) fn out_of_memory(&self, size: usize) -> OutOfMemory {
+    pub fn out_of_memory(&self, size: usize) -> OutOfMemory {
         let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
             self.stats();
         let capturing = self.timelines.may_be_capturing(&self.link);

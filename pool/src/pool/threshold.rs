@@ -6,8 +6,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::core::Core;
-use crate::fork::PerProcess;
-use crate::sync::{Arc, Lock};
+use crate::base::PerProcess;
+use crate::sync::{Arc, Mutex};
 
 /// A pool must be unused for this long. Trimming one that is in use would only make it grow again.
 const QUIET: Duration = Duration::from_millis(50);
@@ -19,7 +19,7 @@ pub(crate) struct Trimmer {
 }
 
 /// The pools that have one, which must end before the driver's own exit handlers run.
-static TRIMMED: PerProcess<Lock<Vec<Weak<Core>>>> = PerProcess::new();
+static TRIMMED: PerProcess<Mutex<Vec<Weak<Core>>>> = PerProcess::new();
 
 extern "C" fn exiting() {
     let pools = std::mem::take(&mut *TRIMMED.get().lock());
@@ -28,7 +28,7 @@ extern "C" fn exiting() {
 
 impl Core {
     /// Starts the thread, if the pool has a threshold and its work can finish unseen.
-    pub(super) fn start_trimmer(self: &Arc<Self>) -> std::io::Result<()> {
+    pub fn start_trimmer(self: &Arc<Self>) -> std::io::Result<()> {
         if self.release_threshold == usize::MAX || self.link.driver.is_simulated() {
             return Ok(());
         }
@@ -71,12 +71,12 @@ impl Core {
         let may_wait = finished && !self.timelines.may_be_capturing(&self.link);
         let trimmed = self.trim(self.release_threshold, may_wait);
         let done = trimmed.is_err() || may_wait && pending.bytes == 0;
-        self.link.reports.report(trimmed);
+        self.link.enter_drop(|| trimmed.map(drop));
         done
     }
 
     /// Waits for the thread to end, if there is one.
-    pub(super) fn stop_trimmer(&self) {
+    pub fn stop_trimmer(&self) {
         let Some(Trimmer { stop, thread }) = self.trimmer.lock().take() else { return };
         drop(stop);
         if thread.thread().id() != std::thread::current().id() {

@@ -1,23 +1,16 @@
 //! The little work that the pool itself puts on queues.
 
 use super::core::Core;
-use crate::backend::{DriverResult, RawQueue};
-use crate::link::Link;
+use crate::backend::{Link, RawQueue};
+use crate::base::{DevicePtr, DriverResult, Order};
 use crate::order::{Fence, Fences, Signal, Site, Source};
 use crate::sync::Arc;
-use crate::{DevicePtr, Order};
 
 impl Core {
     /// Fills part of a new block so that all later work on its queue sees that, or with no queue,
     /// all work.
     #[cold]
-    pub(super) fn fill(
-        &self,
-        site: &Site,
-        ptr: DevicePtr,
-        byte: u8,
-        len: usize,
-    ) -> DriverResult<()> {
+    pub fn fill(&self, site: &Site, ptr: DevicePtr, byte: u8, len: usize) -> DriverResult<()> {
         let link = &self.link;
         // SAFETY: the queue is alive for this call, and nobody else has the block yet.
         let fill = |raw| unsafe { link.call().fill(raw, ptr, byte, len) };
@@ -34,7 +27,7 @@ impl Core {
     }
 
     /// Orders a queue's later work after its earlier work, where it does not by itself.
-    pub(super) fn barrier(&self, site: &Site) -> DriverResult<()> {
+    pub fn barrier(&self, site: &Site) -> DriverResult<()> {
         let Some(raw) = site.raw.filter(|_| !site.timeline.is_in_order()) else { return Ok(()) };
         let signal = self.signal_on(raw)?;
         // SAFETY: both handles are alive.
@@ -50,7 +43,7 @@ impl Core {
     /// Enqueues `work` after `fences` on a queue of its own, so that no queue of the user's has to
     /// wait for another. Each fence is complete or has an event.
     #[cold]
-    pub(super) fn aside(
+    pub fn aside(
         &self,
         link: &Arc<Link>,
         fences: &Fences,

@@ -4,10 +4,10 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use super::connection::{Connection, RemoteHold};
-use super::socket::PATIENCE;
 use super::watch::{Look, Pause};
 use super::{Worker, lock};
-use crate::link::Reports;
+use crate::backend::Reports;
+use crate::base::PATIENCE;
 use crate::order::{Fences, Timelines};
 use crate::sync::Arc;
 
@@ -128,7 +128,7 @@ impl Closing {
         self.draining = false;
         let mut step = || {
             // Closing a slab may wait for the device, which a capture forbids.
-            let Some(_calm) = connection.link().calm() else { return Ok(false) };
+            let Some(_no_capture) = connection.link().forbid_captures() else { return Ok(false) };
             for fence in self.fences.iter() {
                 if !look.is_complete(fence)? {
                     return Ok(false);

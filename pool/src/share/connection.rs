@@ -8,13 +8,12 @@ use std::time::Instant;
 use hashbrown::HashMap;
 
 use super::mirror::Mirror;
-use super::socket::{PATIENCE, Packet, Received, Socket};
+use super::socket::{Packet, Received, Socket};
 use super::wire::{Body, Message, Place};
-use super::{ShareError, ShareHandle, Worker, lock};
-use crate::backend::{DriverResult, GateOpener, Parcel, Provider};
-use crate::link::Link;
+use super::{Worker, lock};
+use crate::backend::{GateOpener, Link, Parcel, Provider};
+use crate::base::{DevicePtr, DriverResult, PATIENCE, Result, ShareError, ShareHandle};
 use crate::sync::Arc;
-use crate::{DevicePtr, Result};
 
 type Answer = Result<Packet, ShareError>;
 

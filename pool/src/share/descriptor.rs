@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once};
 
 use super::lock;
-use crate::fork::Process;
+use crate::base::Process;
 
 type Open = MutexGuard<'static, BTreeSet<RawFd>>;
 

@@ -5,25 +5,25 @@ use std::sync::{Mutex, Weak, mpsc};
 use hashbrown::HashMap;
 
 use super::connection::{Connection, RemoteHold};
+use super::hold::Hold;
 use super::watch::{Look, Pause};
-use super::{Exchange, ShareError, ShareHandle, lock};
-use crate::backend::{DriverErrorKind, MemorySpec};
-use crate::order::{Fence, Fences, Site};
-use crate::pool::Hold;
+use super::{Exchange, lock, naming};
+use crate::backend::{Link, MemorySpec};
+use crate::base::{DevicePtr, DriverErrorKind, Error, Misuse, Result, ShareError, ShareHandle};
+use crate::order::{Fence, Fences, Site, Timelines};
 use crate::sync::Arc;
-use crate::{Device, DevicePtr, Error, Misuse, On, Result};
 
 /// So that a block which stays open, and is handed over again and again, costs no more with time.
 const MOST_HOLDS: usize = 8;
 
 #[derive(Default)]
-pub(super) struct Imports(Mutex<Table>);
+pub(super) struct Imports(Mutex<Opens>);
 
 /// A handle, and the ordinal of the device that opened it.
 type Key = (ShareHandle, usize);
 
 #[derive(Default)]
-struct Table {
+struct Opens {
     by_handle: HashMap<Key, Held>,
     by_address: HashMap<DevicePtr, Opened>,
     /// By exporter and ordinal.
@@ -57,18 +57,16 @@ impl Held {
 }
 
 impl Exchange {
-    pub(super) fn open(&self, device: &Device, on: On, handle: &ShareHandle) -> Result<DevicePtr> {
-        let link = device.link();
-        let site = on.site(device.timelines(), link)?;
-        link.check_device(site.link())?;
+    pub fn open(&self, site: &Site, handle: &ShareHandle) -> Result<DevicePtr> {
+        let link = site.link();
         if site.is_capturing() {
             return Err(Misuse::Capturing("open a handle").into());
         }
-        let key = (*handle, device.ordinal());
-        let held = self.open_again(&key).map_or_else(|| self.open_anew(device, key), Ok)?;
+        let key = (*handle, link.ordinal);
+        let held = self.open_again(&key).map_or_else(|| self.open_anew(link, key), Ok)?;
         let ordered = match &held {
-            Held::Here(hold) => wait_here(device, &site, hold.ready),
-            Held::Remote(hold) => wait_remote(&site, hold),
+            Held::Here(hold) => wait_here(&self.timelines, site, hold.ready),
+            Held::Remote(hold) => wait_remote(site, hold),
         };
         if let Err(error) = ordered {
             self.close_after(held.ptr(), None)?;
@@ -84,15 +82,14 @@ impl Exchange {
         Some(held.clone())
     }
 
-    fn open_anew(&self, device: &Device, key: Key) -> Result<Held> {
+    fn open_anew(&self, link: &Arc<Link>, key: Key) -> Result<Held> {
         let handle = &key.0;
-        handle.check_device(device)?;
+        handle.check_device(&naming(link))?;
         let held = if self.is_exporter_of(handle) {
-            let devices = &device.platform().0.devices;
-            let hold = devices.iter().find_map(|device| device.registry.hold(handle));
+            let hold = Hold::find(&self.registries, handle);
             Held::Here(hold.ok_or(ShareError::Stale)?)
         } else {
-            Held::Remote(Arc::new(self.open_remote(device, handle)?))
+            Held::Remote(Arc::new(self.open_remote(link, handle)?))
         };
         let mut table = lock(&self.imports.0);
         let opened = table.by_address.entry(held.ptr()).or_default();
@@ -107,32 +104,32 @@ impl Exchange {
         Ok(held)
     }
 
-    fn open_remote(&self, device: &Device, handle: &ShareHandle) -> Result<RemoteHold> {
+    fn open_remote(&self, link: &Arc<Link>, handle: &ShareHandle) -> Result<RemoteHold> {
         let spec = MemorySpec { shareable: true, ..MemorySpec::new(handle.kind()) };
-        let provider = device.link().call().provider(spec)?;
+        let provider = link.call().provider(spec)?;
         if provider.sharing().is_none() {
-            let (name, kind) = (device.platform().name(), handle.kind());
+            let (name, kind) = (&link.reports.platform, handle.kind());
             return Err(Error::Unsupported(format!("{name} cannot share {kind} memory")));
         }
-        let connection = self.connect(device, handle.exporter())?;
+        let connection = self.connect(link, handle.exporter())?;
         let hold = connection.open(handle, provider);
         if hold.is_err() {
             let tidied = connection.try_books().map(|mut books| connection.tidy(&mut books));
-            if tidied.and_then(|tidied| device.link().note(tidied)) != Some(true) {
+            if tidied.and_then(|tidied| link.note(tidied)) != Some(true) {
                 self.closer.add(connection, None, Fences::default());
             }
         }
         hold
     }
 
-    fn connect(&self, device: &Device, exporter: u64) -> Result<Arc<Connection>, ShareError> {
-        let key = (exporter, device.ordinal());
-        let known = |table: &Table| table.connections.get(&key).and_then(Weak::upgrade);
+    fn connect(&self, link: &Arc<Link>, exporter: u64) -> Result<Arc<Connection>, ShareError> {
+        let key = (exporter, link.ordinal);
+        let known = |table: &Opens| table.connections.get(&key).and_then(Weak::upgrade);
         if let Some(connection) = known(&lock(&self.imports.0)) {
             return Ok(connection);
         }
         // With no lock held, since this exporter may be slow.
-        let new = Arc::new(Connection::new(exporter, device.link())?);
+        let new = Arc::new(Connection::new(exporter, link)?);
         let mut table = lock(&self.imports.0);
         table.connections.retain(|_, connection| connection.strong_count() > 0);
         Ok(known(&table).unwrap_or_else(|| {
@@ -141,18 +138,18 @@ impl Exchange {
         }))
     }
 
-    pub(super) fn close(&self, device: &Device, on: On, ptr: DevicePtr) -> Result<()> {
-        let fence = on.site(device.timelines(), device.link())?.stamp()?;
+    pub fn close(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
+        let fence = site.stamp()?;
         // A late event would also cover later work, and keep the exporter waiting for that.
         let is_last = lock(&self.imports.0).by_address.get(&ptr).is_some_and(|it| it.count == 1);
         if is_last {
-            device.timelines().poll(fence, true);
+            self.timelines.poll(fence, true);
         }
         self.close_after(ptr, Some(fence))
     }
 
     /// Undoes one open. The last one ends the block's holds, after the fences of them all.
-    pub(super) fn close_after(
+    pub fn close_after(
         &self,
         ptr: DevicePtr,
         fences: impl IntoIterator<Item = Fence>,
@@ -181,7 +178,7 @@ impl Exchange {
     }
 
     /// Fails if the exporter's work on an open block will never finish.
-    pub(super) fn check(&self, ptr: DevicePtr) -> Result<()> {
+    pub fn check(&self, ptr: DevicePtr) -> Result<()> {
         let table = lock(&self.imports.0);
         for (_, held) in &table.by_address.get(&ptr).ok_or(Misuse::NotOpen(ptr))?.holds {
             if let Held::Remote(hold) = held {
@@ -193,8 +190,8 @@ impl Exchange {
 }
 
 /// Orders a queue, or with none the host, after work of this process.
-fn wait_here(device: &Device, site: &Site, ready: Fence) -> Result<()> {
-    let (timelines, mut pause) = (device.timelines(), Pause::default());
+fn wait_here(timelines: &Timelines, site: &Site, ready: Fence) -> Result<()> {
+    let mut pause = Pause::default();
     let view = site.view();
     if view.is_after(ready) {
         return Ok(());

@@ -8,11 +8,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use super::ShareError;
 use super::wire::{Place, contains};
-use crate::backend::{DriverResult, Pages, Parcel, Provider, RawPage, Sharing};
+use crate::backend::{Pages, Parcel, Provider, RawPage, Sharing};
+use crate::base::{DevicePtr, DriverResult, Result, ShareError};
 use crate::sync::Arc;
-use crate::{DevicePtr, Result};
 
 /// The twin of one reservation or slab.
 pub(super) struct Mirror {
@@ -31,12 +30,12 @@ struct Imported {
     end: usize,
     /// The holds whose blocks lie on it.
     users: usize,
-    state: State,
+    state: Stage,
 }
 
 /// Between opens, only a failed call leaves a page other than `Open`.
 #[derive(Clone, Copy)]
-enum State {
+enum Stage {
     Unmapped(RawPage),
     Mapped(RawPage),
     Open(RawPage),
@@ -104,10 +103,10 @@ impl Mirror {
         // SAFETY: the exporter made the parcel for this device, and gave its size.
         let state = unsafe {
             if self.paged {
-                State::Unmapped(self.sharing().import_page(parcel, range.len())?)
+                Stage::Unmapped(self.sharing().import_page(parcel, range.len())?)
             } else {
                 self.base = Some(self.sharing().import_slab(parcel, range.len())?);
-                State::Slab
+                Stage::Slab
             }
         };
         self.extents.insert(range.start, Imported { end: range.end, users: 0, state });
@@ -119,10 +118,10 @@ impl Mirror {
     fn map(&mut self, start: usize) -> DriverResult<()> {
         let at = self.local(start);
         let extent = self.extents.get_mut(&start).expect("the caller found it");
-        if let (State::Unmapped(page), Some(pages)) = (extent.state, self.provider.pages()) {
+        if let (Stage::Unmapped(page), Some(pages)) = (extent.state, self.provider.pages()) {
             // SAFETY: the page is live, and its addresses are reserved and vacant.
             unsafe { pages.map(at, page, extent.end - start) }?;
-            extent.state = State::Mapped(page);
+            extent.state = Stage::Mapped(page);
         }
         Ok(())
     }
@@ -130,7 +129,7 @@ impl Mirror {
     /// Makes the extents under `part` ready for use.
     pub fn grant(&mut self, part: &Range<usize>) -> DriverResult<()> {
         let closed = (self.extents.range(self.floor(part.start)..part.end))
-            .filter(|(_, extent)| matches!(extent.state, State::Unmapped(_) | State::Mapped(_)));
+            .filter(|(_, extent)| matches!(extent.state, Stage::Unmapped(_) | Stage::Mapped(_)));
         let mut runs: Vec<Range<usize>> = Vec::new();
         for page in closed.map(|(&start, extent)| start..extent.end).collect::<Vec<_>>() {
             self.map(page.start)?;
@@ -144,8 +143,8 @@ impl Mirror {
             // SAFETY: the run is whole mappings.
             unsafe { pages.grant(self.local(run.start), run.len(), &[]) }?;
             for (_, extent) in self.extents.range_mut(run) {
-                if let State::Mapped(page) = extent.state {
-                    extent.state = State::Open(page);
+                if let Stage::Mapped(page) = extent.state {
+                    extent.state = Stage::Open(page);
                 }
             }
         }
@@ -192,11 +191,11 @@ impl Mirror {
         let size = extent.end - start;
         // SAFETY: the extent is ours and whole, and has no user.
         unsafe {
-            if let State::Mapped(page) | State::Open(page) = extent.state {
+            if let Stage::Mapped(page) | Stage::Open(page) = extent.state {
                 pages().unmap(at, size)?;
-                extent.state = State::Unmapped(page);
+                extent.state = Stage::Unmapped(page);
             }
-            if let State::Unmapped(page) = extent.state {
+            if let Stage::Unmapped(page) = extent.state {
                 pages().release(page, size)?;
             } else {
                 self.sharing().close_slab(at, size)?;

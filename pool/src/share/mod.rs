@@ -10,9 +10,7 @@
 mod closer;
 mod connection;
 mod descriptor;
-mod error;
-mod handle;
-mod import;
+mod hold;
 mod imports;
 mod mirror;
 mod peer;
@@ -24,37 +22,45 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-pub use error::ShareError;
-pub use handle::ShareHandle;
-pub use import::Import;
+pub(crate) use hold::is_open;
 pub use wire::check_message;
 
 use self::closer::Closer;
 use self::imports::Imports;
 use self::server::Server;
+use crate::backend::{Link, Reports};
+use crate::base::{Process, Result, ShareError, ShareHandle};
 use crate::order::Timelines;
+use crate::pool::Registry;
 use crate::sync::Arc;
-use crate::{Platform, Result};
 
 /// One platform's part in sharing. It has no thread or descriptor until it is used.
 pub(crate) struct Exchange {
+    timelines: Arc<Timelines>,
+    /// Each device's pools.
+    registries: Vec<Arc<Registry>>,
+    reports: Arc<Reports>,
     server: Mutex<Option<Server>>,
     imports: Imports,
     closer: Arc<Closer>,
 }
 
 impl Exchange {
-    pub fn new(timelines: Arc<Timelines>) -> Self {
-        let (server, imports) = Default::default();
-        Self { server, imports, closer: Arc::new(Closer::new(timelines)) }
+    pub fn new(
+        timelines: Arc<Timelines>,
+        registries: Vec<Arc<Registry>>,
+        reports: Arc<Reports>,
+    ) -> Self {
+        let ((server, imports), closer) = (Default::default(), Closer::new(timelines.clone()));
+        Self { timelines, registries, reports, server, imports, closer: Arc::new(closer) }
     }
 
     /// The number that names the platform's socket, which listens from the first call on.
-    pub fn listen(&self, platform: &Platform) -> Result<u64> {
+    fn listen(&self) -> Result<u64> {
         let mut server = lock(&self.server);
         match &*server {
             Some(server) => Ok(server.name),
-            None => Ok(server.insert(Server::start(platform)?).name),
+            None => Ok(server.insert(Server::start(self)?).name),
         }
     }
 
@@ -81,13 +87,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// A thread that has been told to end by the time this is dropped, and is then joined.
-struct Worker(Option<JoinHandle<()>>, crate::fork::Process);
+struct Worker(Option<JoinHandle<()>>, Process);
 
 impl Worker {
     fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Self, ShareError> {
         let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
         let thread = thread.map_err(|cause| ShareError::system("pthread_create", cause))?;
-        Ok(Self(Some(thread), crate::fork::Process::current()))
+        Ok(Self(Some(thread), Process::current()))
     }
 }
 
@@ -102,4 +108,9 @@ impl Drop for Worker {
             drop(thread.join());
         }
     }
+}
+
+/// A handle that names only a device, to make others from or to compare them with.
+pub(crate) fn naming(link: &Link) -> ShareHandle {
+    ShareHandle::naming(&link.reports.platform, link.driver.info().uuid)
 }

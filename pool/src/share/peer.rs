@@ -7,14 +7,15 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use rustix::event::{PollFd, PollFlags};
 
-use super::descriptor::NoFork;
-use super::socket::{PATIENCE, Packet, Received, Socket};
+use super::descriptor::{Descriptor, NoFork};
+use super::hold::Hold;
+use super::socket::{Packet, Received, Socket};
 use super::watch::Look;
 use super::wire::{BATCH, Body, Message, Piece, Place, contains};
-use super::{ShareError, ShareHandle};
-use crate::link::Reports;
+use crate::backend::Reports;
+use crate::base::{PATIENCE, Result, ShareError, ShareHandle};
 use crate::order::{Fence, Fences};
-use crate::pool::{Hold, Registry};
+use crate::pool::Registry;
 use crate::sync::Arc;
 
 /// The most requests that one peer has served before the others get a turn.
@@ -140,7 +141,7 @@ impl Peer {
         if self.holds.contains_key(&number) {
             return Err(ShareError::Protocol);
         }
-        let Some(hold) = pools.iter().find_map(|registry| registry.hold(handle)) else {
+        let Some(hold) = Hold::find(pools, handle) else {
             return Ok(Body::Stale);
         };
         self.stranger_since = None;
@@ -161,7 +162,7 @@ impl Peer {
         &self,
         number: u64,
         part: Range<usize>,
-    ) -> Result<(Body, Vec<super::descriptor::Descriptor>), ShareError> {
+    ) -> Result<(Body, Vec<Descriptor>), ShareError> {
         let hold = self.holds.get(&number).filter(|hold| contains(&hold.block, &part));
         let parcels = match hold.ok_or(ShareError::Protocol)?.export(part, BATCH) {
             Ok(parcels) => parcels,

@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd};
 
 use super::descriptor::{Descriptor, NoFork};
-use super::handle::random;
 use super::peer::Peer;
 use super::socket::{Socket, poll};
 use super::watch::{Look, Pause};
-use super::{ShareError, Worker};
-use crate::Platform;
-use crate::link::Reports;
+use super::{Exchange, Worker};
+use crate::backend::Reports;
+use crate::base::{Result, ShareError, random};
 use crate::order::Timelines;
 use crate::pool::Registry;
 use crate::sync::Arc;
@@ -38,21 +37,20 @@ struct Serving {
 }
 
 impl Server {
-    pub fn start(platform: &Platform) -> Result<Self, ShareError> {
+    pub fn start(exchange: &Exchange) -> Result<Self, ShareError> {
         let name = u64::from_le_bytes(random()?);
         let stop = {
             let mut no_fork = NoFork::new();
             let fd = eventfd(0, EventfdFlags::CLOEXEC);
             Arc::new(no_fork.adopt(fd.map_err(|cause| ShareError::system("eventfd", cause))?))
         };
-        let state = &platform.0;
         let serving = Serving {
             listener: Socket::listen(name)?,
             stop: stop.clone(),
             peers: Vec::new(),
-            registries: state.devices.iter().map(|device| device.registry.clone()).collect(),
-            timelines: state.timelines.clone(),
-            reports: state.reports.clone(),
+            registries: exchange.registries.clone(),
+            timelines: exchange.timelines.clone(),
+            reports: exchange.reports.clone(),
             pause: Pause::default(),
             refused: None,
         };

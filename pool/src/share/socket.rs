@@ -15,12 +15,9 @@ use rustix::net::{
     sockopt,
 };
 
-use super::ShareError;
 use super::descriptor::{Descriptor, NoFork};
 use super::wire::{BATCH, LONGEST, Message};
-
-/// How long one side waits for the other's next step.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+use crate::base::{PATIENCE, Result, ShareError};
 
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(BATCH));
 

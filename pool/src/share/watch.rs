@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::backend::DriverResult;
+use crate::base::DriverResult;
 use crate::order::{Fence, Timelines};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);

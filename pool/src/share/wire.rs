@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{ShareError, ShareHandle};
+use crate::base::{Result, ShareError, ShareHandle};
 
 /// The most extents, and so descriptors, in one message.
 pub(super) const BATCH: usize = 64;

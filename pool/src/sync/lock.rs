@@ -16,7 +16,7 @@ const SEATS: usize = 8;
 
 /// Ending a favour takes a few microseconds, which this many cheap entries repay. Tests need
 /// favours to begin and end often.
-pub(super) const STREAK: usize = cfg_select! {
+pub(crate) const STREAK: usize = cfg_select! {
     loom => 2,
     debug_assertions => 32,
     _ => 4096,

@@ -3,9 +3,8 @@
 #[cfg(not(loom))]
 mod barrier;
 mod lock;
-#[cfg(loom)]
-mod models;
-#[cfg_attr(loom, path = "models/primitives.rs")]
+mod mutex;
+#[cfg_attr(loom, path = "loom.rs")]
 mod primitives;
 mod table;
 
@@ -14,7 +13,8 @@ pub(crate) use std::sync::{Arc, OnceLock};
 
 pub(crate) use barrier::prepare;
 pub(crate) use lock::{Guard, Lock};
-#[cfg(loom)]
-use primitives::barrier;
+pub(crate) use mutex::Mutex;
 pub(crate) use primitives::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence, wait_until};
 pub(crate) use table::Table;
+#[cfg(loom)]
+pub(crate) use {lock::STREAK, primitives::barrier};

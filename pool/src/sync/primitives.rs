@@ -1,8 +1,8 @@
-//! What the pool's synchronisation is built on. `models/primitives.rs` has loom's counterparts.
+//! What the pool's synchronisation is built on. `loom.rs` has loom's counterparts.
 
 pub(super) use std::cell::UnsafeCell;
-pub(super) use std::sync::OnceLock as Entry;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence};
+pub(super) use std::sync::{Mutex as RawMutex, MutexGuard, OnceLock as Entry};
 use std::time::Duration;
 
 use crossbeam_utils::Backoff;

@@ -1,0 +1,351 @@
+//! Making a pool.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::device::Device;
+use super::pool::Pool;
+use crate::backend::{DEFAULT_ALIGNMENT, MemorySpec, Provider, counting_calls};
+use crate::base::{
+    Backing, DevicePtr, Diversion, Error, MemoryKind, Misuse, OutOfMemory, PoolId, Result,
+    Settings, is_sharing_preferred,
+};
+use crate::debug::{Checker, list_at_exit, record_from_environment};
+use crate::heap::{Budget, Heap, Supply, Tuning};
+use crate::hint::advice_unit;
+use crate::pool::{Core, LARGEST_CLASS, OutOfMemoryHandler, Request, SMALL};
+use crate::sync::{Arc, Lock, Ordering};
+
+/// The settings of a new [`Pool`].
+///
+/// For device memory, what is not set here comes from the `STREAMPOOL` environment variable.
+#[must_use]
+pub struct PoolBuilder {
+    device: Device,
+    spec: MemorySpec,
+    settings: Settings,
+    origin: Origin,
+    on_out_of_memory: Option<OutOfMemoryHandler>,
+}
+
+enum Origin {
+    Device,
+    Provider(Arc<dyn Provider>),
+    Memory(Range<usize>),
+}
+
+impl PoolBuilder {
+    pub(super) fn new(device: &Device) -> Self {
+        let (device, (spec, settings)) = (device.clone(), Default::default());
+        Self { device, spec, settings, origin: Origin::Device, on_out_of_memory: None }
+    }
+
+    /// The kind of memory. The default is [`MemoryKind::Device`].
+    pub fn kind(mut self, kind: MemoryKind) -> Self {
+        self.spec.kind = kind;
+        self
+    }
+
+    /// Hints that kernels never write the pool's memory. Fills and copies still may.
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.spec.read_only = read_only;
+        self
+    }
+
+    /// Lets the pool's blocks be [exported](crate::Buffer::export) to other processes. Building
+    /// then fails if the back end cannot share this kind of memory. The default is off.
+    pub fn shareable(mut self, shareable: bool) -> Self {
+        self.settings.shareable = Some(shareable);
+        self
+    }
+
+    /// The most that the pool ever holds, even briefly. The default is no limit.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.settings.limit = Some(bytes);
+        self
+    }
+
+    /// Memory to take at once, so that early allocations need not grow the pool.
+    pub fn initial_size(mut self, bytes: usize) -> Self {
+        self.settings.initial_size = Some(bytes);
+        self
+    }
+
+    /// Trims the pool to `bytes` whenever a queue or the device is synchronised through this
+    /// library, and from a thread of its own once it has been unused for a tenth of a second. By
+    /// default the pool keeps what it has.
+    pub fn release_threshold(mut self, bytes: usize) -> Self {
+        self.settings.release_threshold = Some(bytes);
+        self
+    }
+
+    /// Device memory that growth leaves free, for libraries that call the driver themselves.
+    pub fn headroom(mut self, bytes: usize) -> Self {
+        self.settings.headroom = Some(bytes);
+        self
+    }
+
+    /// How many freed bytes may be pending on other queues before a request waits for them on the
+    /// device rather than grows the pool. The default is the peak of live bytes, or 256 MiB if
+    /// that is more.
+    pub fn pending_budget(mut self, bytes: usize) -> Self {
+        self.settings.pending_budget = Some(bytes);
+        self
+    }
+
+    /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 512 B on CUDA
+    /// and HIP, and 256 B elsewhere. For shared memory that takes advice it is a page of the host,
+    /// so that blocks never share advice.
+    pub fn alignment(mut self, bytes: usize) -> Self {
+        self.settings.alignment = Some(bytes);
+        self
+    }
+
+    /// Pages or slabs.
+    pub fn backing(mut self, backing: Backing) -> Self {
+        self.settings.backing = Some(backing);
+        self
+    }
+
+    /// The trade between memory and time: the pool grows to this fraction above its peak of live
+    /// bytes before it moves pages. 0 holds the least, and more is faster.
+    ///
+    /// The default starts small, widens while moves keep recurring, and narrows as the device fills.
+    pub fn slack(mut self, fraction: f64) -> Self {
+        self.settings.slack = Some(Some(fraction));
+        self
+    }
+
+    /// Applies settings in text form, such as `limit=8GiB,backing=slabs`.
+    pub fn settings(mut self, text: &str) -> Result<Self> {
+        self.settings = self.settings.with(text)?;
+        const QUEUES: &str = "it belongs to queues; set it in their options or the environment";
+        const PROCESS: &str = "it belongs to the process; set it in the environment";
+        let given = &self.settings;
+        let misplaced = [
+            ("late_fences", given.late_fences.is_some(), QUEUES),
+            ("undeclared_uses", given.undeclared_uses.is_some(), QUEUES),
+            ("device_events", given.device_events.is_some(), PROCESS),
+            ("unannounced_captures", given.unannounced_captures.is_some(), PROCESS),
+            (
+                "strict",
+                given.strict.is_some(),
+                "it belongs to platforms; use `set_strict` or the environment",
+            ),
+            (
+                "record",
+                given.record.is_some(),
+                "it belongs to the process; use `start_recording` or the environment",
+            ),
+        ];
+        if let Some((name, _, reason)) = misplaced.into_iter().find(|&(_, is_set, _)| is_set) {
+            return Err(Error::setting(name, reason));
+        }
+        Ok(self)
+    }
+
+    /// Takes memory from `provider` rather than from the device's own.
+    ///
+    /// # Safety
+    ///
+    /// Its memory is of the pool's kind, and the device's queues can reach it.
+    pub unsafe fn provider(mut self, provider: Arc<dyn Provider>) -> Self {
+        self.origin = Origin::Provider(provider);
+        self
+    }
+
+    /// Divides `len` bytes at `ptr` that the caller already has. The pool never grows or frees.
+    ///
+    /// # Safety
+    ///
+    /// The range is initialised memory of the pool's kind that the device's queues can reach, and
+    /// no work is pending on it. It stays valid, and is used only through the pool, until the pool
+    /// and its blocks are gone and their work is done.
+    pub unsafe fn over(mut self, ptr: DevicePtr, len: usize) -> Self {
+        self.origin = Origin::Memory(ptr.addr()..ptr.addr().wrapping_add(len));
+        self
+    }
+
+    /// Calls `handler`, with no pool lock held, before a request blocks the host or fails. If it
+    /// returns `true` the request is tried again, for as long as each call frees something.
+    pub fn on_out_of_memory(
+        mut self,
+        handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.on_out_of_memory = Some(Box::new(handler));
+        self
+    }
+
+    /// Makes the pool.
+    pub fn build(self) -> Result<Pool> {
+        let device = self.device.clone();
+        let core = device.link().enter(|| {
+            // A program may make and drop pools for ever, and never synchronise through this library.
+            device.state().registry.all().iter().for_each(|core| core.reap_if_closed());
+            self.build_core()
+        })?;
+        Ok(Pool::new(device, core, true))
+    }
+
+    pub(super) fn build_core(self) -> Result<Arc<Core>> {
+        let Self { device, mut spec, mut settings, origin, on_out_of_memory } = self;
+        let link = device.link();
+        let environment = Settings::from_environment()?;
+        environment.record.as_deref().map_or(Ok(()), record_from_environment)?;
+        if matches!(origin, Origin::Device) {
+            let Settings { check, passthrough, .. } = environment;
+            let for_any_kind = Settings { check, passthrough, ..Settings::default() };
+            settings = settings.or(if spec.kind == MemoryKind::Device {
+                environment
+            } else {
+                for_any_kind
+            });
+        }
+        let passthrough = settings.passthrough == Some(true);
+        if passthrough {
+            if matches!(origin, Origin::Memory(_)) {
+                return Err(Error::setting("passthrough", "the pool's memory is the user's own"));
+            }
+            (settings.backing, settings.initial_size) = (Some(Backing::Slabs), None);
+        } else if spec.kind == MemoryKind::Shared && matches!(origin, Origin::Device) {
+            settings.alignment = settings.alignment.or_else(|| advice_unit(link));
+        }
+        let preferred = matches!(origin, Origin::Device) && spec.kind == MemoryKind::Device;
+        spec.shareable = settings.shareable.unwrap_or(preferred && is_sharing_preferred());
+        let provider = match &origin {
+            Origin::Device => Some(link.call().provider(spec)?),
+            Origin::Provider(provider) => Some(provider.clone()),
+            Origin::Memory(_) => None,
+        };
+        let can_share = provider.as_ref().is_some_and(|provider| provider.sharing().is_some());
+        if settings.shareable == Some(true) && !can_share {
+            let reason = format!("this pool's source of {} memory cannot share it", spec.kind);
+            return Err(Error::setting("shareable", reason));
+        }
+        let natural = provider.as_ref().map_or(DEFAULT_ALIGNMENT, |provider| provider.alignment());
+        let unit = *settings.alignment.get_or_insert(natural);
+        settings.check()?;
+        let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
+        let new_heap = |supply| {
+            let budget = Budget::new(limit, settings.headroom.unwrap_or(0));
+            Heap::new(
+                supply,
+                budget,
+                Tuning::new(settings.slack.flatten()),
+                device.timelines().clone(),
+            )
+        };
+        let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
+        let choose = |provider| choose_supply(provider, settings.backing.unwrap_or_default());
+        let (supply, backing) = provider.map_or(Ok((Supply::Fixed, Backing::Slabs)), choose)?;
+        let mut heap = new_heap(supply);
+        if let Origin::Memory(range) = origin {
+            heap.adopt(usable_part(range, unit, &settings)?);
+        }
+        // A guard would hide overruns from the sanitizer that blocks are passed through for.
+        let checker = (settings.check == Some(true)).then(|| checker(&device, !passthrough));
+        let checker = checker.transpose()?;
+        let core = Arc::new(Core {
+            link: link.clone(),
+            shift: unit.ilog2(),
+            largest_class: if heap.tuning.is_lavish() { LARGEST_CLASS } else { SMALL },
+            lanes: Default::default(),
+            heap: Lock::new(heap).into(),
+            freeing_slabs: Default::default(),
+            timelines: device.timelines().clone(),
+            registry: Arc::downgrade(&device.state().registry),
+            id: PoolId::next(),
+            kind: spec.kind,
+            host_accessible,
+            backing,
+            shareable: spec.shareable && can_share,
+            release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
+            trimmer: Default::default(),
+            in_arenas: Default::default(),
+            pending_budget: settings.pending_budget,
+            on_out_of_memory,
+            closed: false.into(),
+            passes_through: passthrough,
+            guard_bytes: checker.as_ref().map_or(0, Checker::guard_bytes),
+            _diversion: (passthrough || checker.is_some()).then(Diversion::new),
+            watcher: checker.map(|checker| Box::new(checker) as _),
+            driver_calls: Default::default(),
+        });
+        let prefilled = (core.start_trimmer())
+            .map_err(|error| Error::setting("release_threshold", format!("no thread: {error}")))
+            .and_then(|()| core.prefill(settings.initial_size.unwrap_or(0)));
+        if prefilled.is_err() && !core.heap.lock().is_empty() {
+            // What the driver would not take back is offered again, as a dropped pool's memory is.
+            core.close();
+            device.state().registry.add(core.clone());
+        }
+        prefilled.or_else(|error| core.end_watch(false).and(Err(error)))?;
+        list_at_exit(&core);
+        device.state().registry.add(core.clone());
+        Ok(core)
+    }
+}
+
+/// The checking mode, with host memory for copies of its `guards` if it is to have them.
+fn checker(device: &Device, guards: bool) -> Result<Checker> {
+    let build = || {
+        let builder = Pool::builder(device).kind(MemoryKind::Host);
+        let core = builder.settings("check=false,passthrough=false,backing=slabs")?.build_core()?;
+        match core.host_accessible {
+            Some(true) => Ok(core),
+            _ => Err(Misuse::NoHostAccess(MemoryKind::Host).into()),
+        }
+    };
+    let explain = |error: Error| Error::setting("check", format!("it needs host memory: {error}"));
+    Ok(Checker::new(guards.then(build).transpose().map_err(explain)?))
+}
+
+fn choose_supply(provider: Arc<dyn Provider>, backing: Backing) -> Result<(Supply, Backing)> {
+    match (backing, provider.pages().map(|pages| pages.by_default())) {
+        (Backing::Pages, None) => {
+            Err(Error::setting("backing", "the back end cannot map pages of this kind of memory"))
+        }
+        (Backing::Pages, _) | (Backing::Auto, Some(true)) => {
+            Ok((Supply::pages(provider), Backing::Pages))
+        }
+        _ => Ok((Supply::slabs(provider), Backing::Slabs)),
+    }
+}
+
+/// The aligned part of the user's memory, within the limit.
+fn usable_part(range: Range<usize>, unit: usize, settings: &Settings) -> Result<Range<usize>> {
+    if settings.backing == Some(Backing::Pages) {
+        return Err(Error::setting("backing", "a pool over the user's memory has no pages"));
+    }
+    let start = range.start.checked_next_multiple_of(unit).filter(|_| range.start != 0);
+    let len = start.map_or(0, |start| range.end.saturating_sub(start));
+    match (start, len.min(settings.limit.unwrap_or(usize::MAX)) & !(unit - 1)) {
+        (Some(start), len @ 1..) => Ok(start..start + len),
+        _ => Err(Error::setting("over", format!("the memory holds no block aligned to {unit}"))),
+    }
+}
+
+impl Core {
+    fn prefill(&self, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        Request::new(bytes).check().map_err(|e| Error::setting("initial_size", e))?;
+        let (filled, calls) =
+            counting_calls(|| self.heap.lock().prefill(bytes, self.unit(), &self.link));
+        self.driver_calls.store(calls, Ordering::Relaxed);
+        if matches!(filled, Ok(true)) {
+            return Ok(());
+        }
+        self.link.note(self.heap.lock().trim(0));
+        Err(filled.err().unwrap_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(bytes)))))
+    }
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("PoolBuilder").field("device", &self.device).field("spec", &self.spec))
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}
