@@ -1,9 +1,9 @@
 //! What streampool's own crates and tests need beyond the public interface. It may change in any
 //! release, which is why those crates depend on each other's exact version.
 
-pub use crate::api::Arena;
-pub use crate::api::{DeviceInternals, PoolInternals};
+pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
 pub use crate::base::{expect_unannounced_captures, prefer_sharing};
 pub use crate::debug::describe_origins_with;
 pub use crate::order::Guest;
 pub use crate::share::check_message;
+pub use crate::space::Segment;

@@ -10,16 +10,19 @@ compile_error!("streampool needs a 64-bit target");
 mod api;
 pub mod backend;
 mod base;
+mod cache;
 mod debug;
-mod heap;
 mod hint;
 #[doc(hidden)]
 pub mod internal;
 #[cfg(loom)]
 mod models;
 mod order;
+mod placement;
 mod pool;
 mod share;
+mod space;
+mod store;
 mod sync;
 
 pub use api::{

@@ -1,4 +1,5 @@
-"""The PyTorch layer compiles, links and installs on each release that `.ci/full` has fetched."""
+"""The PyTorch layer compiles, links and installs on each release that `.ci/full` has fetched,
+and its private pools work on the simulator."""
 
 import subprocess
 import sys
@@ -17,12 +18,29 @@ assert layer.streampool_torch_layer_install()
 """
 
 
-@pytest.mark.parametrize("rig", ["torch-headers", "torch-headers-newest"])
-def test_the_layer_fits(rig, tmp_path, monkeypatch):
-    torch, layer = RIGS / rig / "torch", tmp_path / "layer.so"
+def libraries_for(torch, monkeypatch):
     libraries = [RIGS / "cuda/lib/libcudart.so", torch / "lib/libc10_cuda.so", _library.path()]
     if not all(library.exists() for library in libraries):
         pytest.skip("needs .ci/rigs/cuda and .ci/rigs/torch-headers, with and without `newest`")
     monkeypatch.setenv("CUDA_HOME", str(RIGS / "cuda"))
+    return libraries
+
+
+@pytest.mark.parametrize("rig", ["torch-headers", "torch-headers-newest"])
+def test_the_layer_fits(rig, tmp_path, monkeypatch):
+    torch, layer = RIGS / rig / "torch", tmp_path / "layer.so"
+    libraries = libraries_for(torch, monkeypatch)
     subprocess.run([*_build.command(torch, layer), "-Wall", "-Wextra", "-Werror"], check=True)
     subprocess.run([sys.executable, "-c", LOAD, *libraries, layer], check=True)
+
+
+def test_private_pools_on_the_simulator(tmp_path, monkeypatch):
+    torch, sources = RIGS / "torch-headers/torch", Path(__file__).with_name("layer")
+    libraries = libraries_for(torch, monkeypatch)
+    runtime, layer = tmp_path / "runtime.so", tmp_path / "layer.so"
+    for source, output in [("runtime.cpp", runtime), ("on_sim.cpp", layer)]:
+        command = _build.command(torch, output)
+        command[command.index("-o") - 1] = sources / source
+        subprocess.run([*command, "-fvisibility=default"], check=True)
+    program = [sys.executable, "-c", LOAD + "layer.run_tests()", *libraries, layer]
+    subprocess.run(program, check=True, env={"LD_PRELOAD": str(runtime)})

@@ -40,3 +40,21 @@ fn host_memory_that_needs_a_file_names_the_limit_on_files() {
         }
     });
 }
+
+#[test]
+fn a_limit_on_addresses_is_shared_with_the_program_and_named_when_it_is_reached() {
+    let restricted = || {
+        let rig = Rig::host("");
+        let status = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let in_use: u64 = status.split(' ').next().unwrap().parse().unwrap();
+        let most = Some(in_use * rustix::param::page_size() as u64 + (1 << 30));
+        setrlimit(Resource::As, Rlimit { current: most, maximum: most }).unwrap();
+        let blocks = [8 * MIB, 100 * MIB, 1000].map(|size| rig.pool.alloc_sync(size).unwrap());
+        Vec::<u8>::new().try_reserve(512 * MIB).expect("the program keeps most of its addresses");
+        let error = rig.pool.alloc_sync(1024 * MIB).unwrap_err().to_string();
+        assert!(error.contains("`ulimit -v`") && !error.contains("other users"), "{error}");
+        drop(blocks);
+        rig.finish();
+    };
+    apart("", restricted).inspect(|ended| assert_eq!(ended.said(), ""));
+}

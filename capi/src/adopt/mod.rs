@@ -14,6 +14,8 @@ use crate::status::{Outcome, boundary, streampool_status_t};
 
 /// cbindgen:ignore
 mod framework;
+/// cbindgen:ignore
+mod private;
 pub mod torch;
 
 /// Runs `call` on `stream` as one of `device`, or else of the device that it turns out to be on.

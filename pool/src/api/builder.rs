@@ -10,11 +10,14 @@ use crate::base::{
     Backing, DevicePtr, Diversion, Error, MemoryKind, Misuse, OutOfMemory, PoolId, Result,
     Settings, is_sharing_preferred,
 };
+use crate::cache::LARGEST_CLASS;
 use crate::debug::{Checker, list_at_exit, record_from_environment};
-use crate::heap::{Budget, Heap, Supply, Tuning};
 use crate::hint::advice_unit;
-use crate::pool::{Core, LARGEST_CLASS, OutOfMemoryHandler, Request, SMALL};
-use crate::sync::{Arc, Lock, Ordering};
+use crate::placement::{Heap, SMALL, Tuning};
+use crate::pool::{Core, OutOfMemoryHandler, Request};
+use crate::space::{Listing, Spaces};
+use crate::store::{Budget, ExtentSource, PageSource, SlabSource, Store};
+use crate::sync::{Arc, Lock, Mutex, Ordering};
 
 /// The settings of a new [`Pool`].
 ///
@@ -31,7 +34,8 @@ pub struct PoolBuilder {
 enum Origin {
     Device,
     Provider(Arc<dyn Provider>),
-    Memory(Range<usize>),
+    /// With none, it is given slabs later.
+    Memory(Option<Range<usize>>),
 }
 
 impl PoolBuilder {
@@ -162,8 +166,12 @@ impl PoolBuilder {
     /// no work is pending on it. It stays valid, and is used only through the pool, until the pool
     /// and its blocks are gone and their work is done.
     pub unsafe fn over(mut self, ptr: DevicePtr, len: usize) -> Self {
-        self.origin = Origin::Memory(ptr.addr()..ptr.addr().wrapping_add(len));
+        self.origin = Origin::Memory(Some(ptr.addr()..ptr.addr().wrapping_add(len)));
         self
+    }
+
+    pub(super) fn over_nothing(self) -> Self {
+        Self { origin: Origin::Memory(None), ..self }
     }
 
     /// Calls `handler`, with no pool lock held, before a request blocks the host or fails. If it
@@ -172,7 +180,7 @@ impl PoolBuilder {
         mut self,
         handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.on_out_of_memory = Some(Box::new(handler));
+        self.on_out_of_memory = Some(Arc::new(handler));
         self
     }
 
@@ -181,7 +189,7 @@ impl PoolBuilder {
         let device = self.device.clone();
         let core = device.link().enter(|| {
             // A program may make and drop pools for ever, and never synchronise through this library.
-            device.state().registry.all().iter().for_each(|core| core.reap_if_closed());
+            device.state().registry.to_visit().iter().for_each(|core| core.reap_if_closed());
             self.build_core()
         })?;
         Ok(Pool::new(device, core, true))
@@ -226,44 +234,42 @@ impl PoolBuilder {
         let unit = *settings.alignment.get_or_insert(natural);
         settings.check()?;
         let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
-        let new_heap = |supply| {
-            let budget = Budget::new(limit, settings.headroom.unwrap_or(0));
-            Heap::new(
-                supply,
-                budget,
-                Tuning::new(settings.slack.flatten()),
-                device.timelines().clone(),
-            )
-        };
         let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
-        let choose = |provider| choose_supply(provider, settings.backing.unwrap_or_default());
-        let (supply, backing) = provider.map_or(Ok((Supply::Fixed, Backing::Slabs)), choose)?;
-        let mut heap = new_heap(supply);
-        if let Origin::Memory(range) = origin {
-            heap.adopt(usable_part(range, unit, &settings)?);
-        }
+        let choose = |provider| choose_source(provider, settings.backing.unwrap_or_default());
+        let source = provider.map(choose).transpose()?;
+        let store = Store::new(source, Budget::new(limit, settings.headroom.unwrap_or(0)));
+        let backing = if store.is_paged() { Backing::Pages } else { Backing::Slabs };
+        let given = match origin {
+            Origin::Memory(Some(range)) => Some(usable_part(range, unit, &settings)?),
+            _ => None,
+        };
         // A guard would hide overruns from the sanitizer that blocks are passed through for.
         let checker = (settings.check == Some(true)).then(|| checker(&device, !passthrough));
         let checker = checker.transpose()?;
+        let (id, registry) = (PoolId::next(), &device.state().registry);
+        let listing = Listing(registry.directory.clone(), id);
+        let spaces = Spaces::new(store, unit, listing, device.timelines().clone(), link.clone());
+        let mut heap = Heap::new(spaces, Tuning::new(settings.slack.flatten()));
+        given.map_or(Ok(()), |memory| heap.adopt_whole(memory))?;
         let core = Arc::new(Core {
             link: link.clone(),
             shift: unit.ilog2(),
-            largest_class: if heap.tuning.is_lavish() { LARGEST_CLASS } else { SMALL },
+            largest_class: if heap.tuning.caches_all_sizes() { LARGEST_CLASS } else { SMALL },
             lanes: Default::default(),
             heap: Lock::new(heap).into(),
             freeing_slabs: Default::default(),
             timelines: device.timelines().clone(),
-            registry: Arc::downgrade(&device.state().registry),
-            id: PoolId::next(),
+            registry: Arc::downgrade(registry),
+            id,
             kind: spec.kind,
             host_accessible,
             backing,
             shareable: spec.shareable && can_share,
             release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
             trimmer: Default::default(),
-            in_arenas: Default::default(),
+            broken: Default::default(),
             pending_budget: settings.pending_budget,
-            on_out_of_memory,
+            handlers: Mutex::new(on_out_of_memory.into_iter().collect()),
             closed: false.into(),
             passes_through: passthrough,
             guard_bytes: checker.as_ref().map_or(0, Checker::guard_bytes),
@@ -274,13 +280,16 @@ impl PoolBuilder {
         let prefilled = (core.start_trimmer())
             .map_err(|error| Error::setting("release_threshold", format!("no thread: {error}")))
             .and_then(|()| core.prefill(settings.initial_size.unwrap_or(0)));
-        if prefilled.is_err() && !core.heap.lock().is_empty() {
+        if prefilled.is_err() && !core.heap().spaces.is_empty() {
             // What the driver would not take back is offered again, as a dropped pool's memory is.
             core.close();
             device.state().registry.add(core.clone());
         }
-        prefilled.or_else(|error| core.end_watch(false).and(Err(error)))?;
+        prefilled.or_else(|error| core.end_watcher(false).and(Err(error)))?;
         list_at_exit(&core);
+        if core.watcher.is_some() || core.release_threshold != usize::MAX {
+            core.ask_for_visits();
+        }
         device.state().registry.add(core.clone());
         Ok(core)
     }
@@ -300,15 +309,13 @@ fn checker(device: &Device, guards: bool) -> Result<Checker> {
     Ok(Checker::new(guards.then(build).transpose().map_err(explain)?))
 }
 
-fn choose_supply(provider: Arc<dyn Provider>, backing: Backing) -> Result<(Supply, Backing)> {
+fn choose_source(provider: Arc<dyn Provider>, backing: Backing) -> Result<Arc<dyn ExtentSource>> {
     match (backing, provider.pages().map(|pages| pages.by_default())) {
         (Backing::Pages, None) => {
             Err(Error::setting("backing", "the back end cannot map pages of this kind of memory"))
         }
-        (Backing::Pages, _) | (Backing::Auto, Some(true)) => {
-            Ok((Supply::pages(provider), Backing::Pages))
-        }
-        _ => Ok((Supply::slabs(provider), Backing::Slabs)),
+        (Backing::Pages, _) | (Backing::Auto, Some(true)) => Ok(Arc::new(PageSource(provider))),
+        _ => Ok(Arc::new(SlabSource(provider))),
     }
 }
 
@@ -331,13 +338,12 @@ impl Core {
             return Ok(());
         }
         Request::new(bytes).check().map_err(|e| Error::setting("initial_size", e))?;
-        let (filled, calls) =
-            counting_calls(|| self.heap.lock().prefill(bytes, self.unit(), &self.link));
+        let (filled, calls) = counting_calls(|| self.heap().prefill(bytes));
         self.driver_calls.store(calls, Ordering::Relaxed);
         if matches!(filled, Ok(true)) {
             return Ok(());
         }
-        self.link.note(self.heap.lock().trim(0));
+        self.link.note(self.heap().spaces.trim(0));
         Err(filled.err().unwrap_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(bytes)))))
     }
 }

@@ -5,7 +5,8 @@ use super::event::Event;
 use super::on::On;
 use super::queue::Queue;
 use crate::base::{DevicePtr, Error, Result, is_diverted};
-use crate::pool::{Core, Request, Shape};
+use crate::cache::Shape;
+use crate::pool::{Core, Request};
 
 /// The fast path takes its lane's lock, and makes no driver call or heap allocation.
 #[inline(always)]

@@ -134,8 +134,8 @@ impl Device {
     /// The live block that holds `ptr`, in any of this device's pools. Where one pool divides a
     /// block of another, it is the inner one's.
     pub fn find(&self, ptr: DevicePtr) -> Option<BlockInfo> {
-        let pools = self.link().enter(|| Ok(self.state().registry.all())).ok()?;
-        pools.iter().rev().find_map(|core| BlockInfo::find(core, self, ptr))
+        let pools = self.link().enter(|| Ok(self.state().registry.at(ptr))).ok()?;
+        pools.iter().find_map(|core| BlockInfo::find(core, self, ptr))
     }
 
     /// The pool of this device whose addresses include `ptr`, so that a block can be freed by its

@@ -28,7 +28,7 @@ impl Pool {
 
     /// Makes one of this pool's handles stale. Those who have it open keep the block.
     pub fn withdraw(&self, handle: &ShareHandle) -> Result<()> {
-        let withdrawn = self.core.enter(|| Ok(self.core.heap.lock().loans.withdraw(handle)))?;
+        let withdrawn = self.core.enter(|| Ok(self.core.heap().spaces.loans.withdraw(handle)))?;
         if withdrawn { Ok(()) } else { Err(ShareError::Stale.into()) }
     }
 

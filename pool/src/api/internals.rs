@@ -1,22 +1,20 @@
 //! What the plug-ins and the tests need of a pool, beyond the public calls.
 
-use std::ops::Range;
-
-use super::arena::Arena;
 use super::device::Device;
 use super::on::On;
 use super::pool::Pool;
 use crate::backend::{Driver, Identity, RawQueue};
 use crate::base::{Error, Misuse, Result, has_undeclared_uses};
 use crate::order::Guest;
+use crate::space::{Segment, SpaceId};
 
 /// What the plug-ins and the tests need of a pool.
 pub trait PoolInternals {
     /// Checks the invariants of a quiet pool.
     fn validate(&self) -> Result<(), String>;
 
-    /// Each run of addresses with memory behind it, in order, and whether it is for small blocks.
-    fn segments(&self) -> Result<Vec<(Range<usize>, bool)>>;
+    /// Each run of addresses with memory behind it, in order.
+    fn segments(&self) -> Result<Vec<Segment>>;
 
     /// How many pieces its free memory is in.
     fn free_blocks(&self) -> Result<usize>;
@@ -27,9 +25,6 @@ pub trait PoolInternals {
     /// Gives the driver all that is free. It waits for the device only if that frees more, as
     /// PyTorch's and CuPy's allocators do, and never during a capture.
     fn empty_cache(&self) -> Result<()>;
-
-    /// An arena for slabs that are blocks of this pool, whose figures then tell its idle bytes.
-    fn arena(&self, undivided: bool) -> Arena;
 
     /// As `set_limit`, but a pool that cannot shrink so far just stops growing.
     fn limit_growth(&self, limit: Option<usize>) -> Result<()>;
@@ -94,21 +89,35 @@ impl DeviceInternals for Device {
     }
 }
 
+impl Pool {
+    /// Waits for the device if a page or slab would then be idle, unless a capture forbids that.
+    pub(super) fn wait_if_worthwhile(&self) -> Result<()> {
+        let worth_a_wait = self.core.enter(|| {
+            self.core.flush();
+            Ok(self.core.heap().spaces.has_pending_extent())
+        })?;
+        match worth_a_wait.then(|| self.device().synchronize()) {
+            Some(Err(Error::Misuse(Misuse::Capturing(_)))) | None => Ok(()),
+            Some(waited) => waited,
+        }
+    }
+}
+
 impl PoolInternals for Pool {
     fn validate(&self) -> Result<(), String> {
         self.core.validate()
     }
 
-    fn segments(&self) -> Result<Vec<(Range<usize>, bool)>> {
-        self.core.enter(|| Ok(self.core.heap.lock().segments()))
+    fn segments(&self) -> Result<Vec<Segment>> {
+        self.core.enter(|| Ok(self.core.heap().spaces.segments()))
     }
 
     fn free_blocks(&self) -> Result<usize> {
         let core = &self.core;
         core.enter(|| {
             let bucketed: usize =
-                core.lanes.iter().map(|lane| lane.open().bucketed().count()).sum();
-            Ok(bucketed + core.heap.lock().free_ranges())
+                core.lanes.active().iter().map(|lane| lane.open().bucketed().count()).sum();
+            Ok(bucketed + core.heap().spaces.ranges.free_ranges(SpaceId::MAIN).count())
         })
     }
 
@@ -117,25 +126,13 @@ impl PoolInternals for Pool {
     }
 
     fn empty_cache(&self) -> Result<()> {
-        let core = &self.core;
-        let worth_a_wait = core.enter(|| {
-            core.flush();
-            Ok(core.heap.lock().has_pending_extent())
-        })?;
-        match worth_a_wait.then(|| self.device().synchronize()) {
-            Some(Err(Error::Misuse(Misuse::Capturing(_)))) | None => {}
-            Some(waited) => waited?,
-        }
+        self.wait_if_worthwhile()?;
         self.trim(0).map(drop)
-    }
-
-    fn arena(&self, undivided: bool) -> Arena {
-        Arena::counted(self.device(), undivided, self.core.in_arenas.clone())
     }
 
     fn limit_growth(&self, limit: Option<usize>) -> Result<()> {
         self.trim(limit.unwrap_or(usize::MAX))?;
-        self.core.heap.lock().budget.limit = limit;
+        self.core.heap().spaces.store.budget.limit = limit;
         Ok(())
     }
 }

@@ -24,8 +24,7 @@ impl Device {
             return Err(Misuse::UnknownHandle { what: "allocation", raw: 0 }.into());
         }
         for device in self.platform().devices() {
-            // Newest first, since a pool may divide a block of an older one.
-            for core in device.state().registry.all().into_iter().rev() {
+            for core in device.state().registry.at(ptr) {
                 let block = match core.locate(ptr, None) {
                     Err(Misuse::ForeignPointer(_)) => continue,
                     found => found?.2,

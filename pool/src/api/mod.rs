@@ -1,6 +1,5 @@
 //! The public types, which put the layers below together. Each call passes the entry guard here.
 
-mod arena;
 mod buffer;
 mod builder;
 mod calls;
@@ -18,10 +17,10 @@ mod on;
 mod pin;
 mod platform;
 mod pool;
+mod private;
 mod queue;
 mod staged;
 
-pub use arena::Arena;
 pub use buffer::Buffer;
 pub use builder::PoolBuilder;
 pub use device::Device;
@@ -35,4 +34,5 @@ pub use on::On;
 pub use pin::Pin;
 pub use platform::Platform;
 pub use pool::{BlockInfo, Pool};
+pub use private::{PrivateId, PrivatePools, Supplier};
 pub use queue::{Ownership, Queue, QueueOptions};

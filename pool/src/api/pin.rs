@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::device::Device;
 use crate::base::{DevicePtr, Result};
 use crate::pool::Core;
+use crate::store::Store;
 use crate::sync::Arc;
 
 /// Keeps a block's pages or slab in place through trims and moves, until it is dropped.
@@ -24,7 +25,7 @@ impl Pin {
             // The lane's lock keeps the block live until it is pinned.
             let (_lane, _, block) = core.locate(ptr, None)?;
             let range = block.addr..block.addr + block.size;
-            core.heap.lock().pin(range.clone());
+            core.heap().spaces.for_extents(range.clone(), Store::pin);
             Ok(range)
         })?;
         Ok(Self { core, range, _device: device })
@@ -34,7 +35,7 @@ impl Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         self.core.enter_drop(|| {
-            self.core.heap.lock().unpin(self.range.clone());
+            self.core.heap().spaces.for_extents(self.range.clone(), Store::unpin);
             self.core.reap_if_closed();
             Ok(())
         });

@@ -13,6 +13,7 @@ use super::pin::Pin;
 use super::queue::Queue;
 use crate::base::{Backing, DevicePtr, Error, MemoryKind, Misuse, PoolId, Result};
 use crate::pool::{Core, Request, Stats};
+use crate::space::Spaces;
 use crate::sync::{Arc, Ordering, Table};
 
 /// A live block.
@@ -90,12 +91,15 @@ impl Pool {
     }
 
     pub(crate) fn holding(device: &Device, ptr: DevicePtr) -> Result<Option<Self>> {
-        let holds = |core: &Arc<Core>| match core.locate(ptr, None) {
-            Ok(_) => true,
-            Err(Misuse::ForeignPointer(_)) => false,
-            Err(_) => !core.closed.load(Ordering::Relaxed),
+        let holds = |core: &Arc<Core>| {
+            core.broken.get().is_some()
+                || match core.locate(ptr, None) {
+                    Ok(_) => true,
+                    Err(Misuse::ForeignPointer(_)) => false,
+                    Err(_) => !core.closed.load(Ordering::Relaxed),
+                }
         };
-        let newest = || Ok(device.state().registry.all().into_iter().rfind(holds));
+        let newest = || Ok(device.state().registry.at(ptr).into_iter().find(holds));
         Ok(device.link().enter(newest)?.map(|core| Self::new(device.clone(), core, false)))
     }
 
@@ -258,7 +262,8 @@ impl Pool {
         core.enter(|| {
             core.link.check_platform(peer.link())?;
             if peer != self.device() {
-                core.heap.lock().allow_peer(peer.ordinal())?;
+                let Spaces { mappings, store, .. } = &mut core.heap().spaces;
+                mappings.allow_peer(store, peer.ordinal())?;
                 core.timelines.add_peer(&core.link, peer.link());
             }
             Ok(())
@@ -269,20 +274,26 @@ impl Pool {
     /// many bytes that was. It waits for no pending free, but a driver may wait to free a slab.
     pub fn trim(&self, keep: usize) -> Result<usize> {
         let core = &self.core;
-        let released = core.trim(keep, !core.link.is_capturing())?;
-        if released > 0 {
-            core.heap.lock().tuning.restart(core.used());
-        }
-        Ok(released)
+        core.enter(|| {
+            let extents = core.heap().spaces.store.len();
+            let released = core.trim(keep, !core.link.is_capturing())?;
+            if released > 0 {
+                let (mut heap, (used, allocs)) = (core.heap(), core.lanes.sum());
+                let (demand, gone) =
+                    (heap.demand(used), extents.saturating_sub(heap.spaces.store.len()));
+                heap.tuning.restart(demand, gone, allocs);
+            }
+            Ok(released)
+        })
     }
 
     /// The most that it may hold, if that is set.
     pub fn limit(&self) -> Option<usize> {
         if self.core.link.is_forked() {
             // SAFETY: a forked child locks no heap, and the limit is a plain number.
-            return unsafe { self.core.heap.inherited() }.budget.limit;
+            return unsafe { self.core.heap.inherited() }.spaces.store.budget.limit;
         }
-        self.core.heap.lock().budget.limit
+        self.core.heap().spaces.store.budget.limit
     }
 
     /// Sets or removes the limit, trimming if need be. If the pool still holds more, that is an
@@ -290,9 +301,10 @@ impl Pool {
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         let most = limit.unwrap_or(usize::MAX);
         self.trim(most)?;
-        let budget = &mut self.core.heap.lock().budget;
-        if budget.reserved > most {
-            let reason = format!("the pool holds {} bytes that it cannot release", budget.reserved);
+        let budget = &mut self.core.heap().spaces.store.budget;
+        if budget.reserved() > most {
+            let reason =
+                format!("the pool holds {} bytes that it cannot release", budget.reserved());
             return Err(Error::setting("limit", reason));
         }
         budget.limit = limit;

@@ -110,7 +110,10 @@ impl Link {
     /// The same for a drop, which does nothing in a forked child and has no caller to fail to.
     #[inline]
     pub fn enter_drop(&self, call: impl FnOnce() -> Result<()>) {
-        _ = self.enter(|| Ok(call().unwrap_or_else(|error| self.reports.keep(error))));
+        _ = self.enter(|| {
+            self.reports.note(call());
+            Ok(())
+        });
     }
 
     /// Gives the driver a hint that it has, about shared memory, on a live queue of this device.

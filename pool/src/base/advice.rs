@@ -39,3 +39,15 @@ impl Advice {
         (self & clears).iter().chain((self - clears).iter())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flag_but_the_default_is_in_one_pair() {
+        let flags: Vec<_> = PAIRS.iter().flat_map(|&(set, clear)| [set, clear]).collect();
+        assert_eq!(flags.len(), Advice::all().iter().count() - 1);
+        assert_eq!(Advice::from_iter(flags), Advice::all() - Advice::DEFAULT);
+    }
+}

@@ -53,6 +53,9 @@ pub enum Error {
     /// This process was forked after the back end had started.
     #[error("the back end was started before this process was forked; spawn the process instead")]
     Forked,
+    /// An earlier call panicked in the middle of a change to the pool. Its live blocks stay valid.
+    #[error("the pool refuses all work, since an earlier call panicked inside it")]
+    Broken,
 }
 
 impl From<DriverError> for Error {
@@ -223,10 +226,17 @@ pub struct OutOfMemory {
     pub device_free: Option<usize>,
     /// Whether a graph capture may be open, during which the pool neither waits nor frees slabs.
     pub capturing: bool,
+    /// Whether it was addresses that ran out, and not memory.
+    pub out_of_addresses: bool,
 }
 
 impl OutOfMemory {
     fn remedies(&self) -> Vec<&'static str> {
+        if self.out_of_addresses {
+            return vec![
+                "raise `ulimit -v` or drop other pools, as it is the process's address space that is full",
+            ];
+        }
         let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.size) > l);
         let stranded = self.cached >= self.size;
         let remedies = [

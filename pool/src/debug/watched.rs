@@ -1,10 +1,13 @@
 //! The general path while calls are diverted: recording, checking and passing through.
 
+use std::ops::Range;
+
 use super::checked::Checker;
 use super::recording::{Recording, with_recording};
 use crate::base::{DevicePtr, Result};
+use crate::cache::Shape;
 use crate::order::Site;
-use crate::pool::{Core, Request, Shape};
+use crate::pool::{Core, Request};
 
 impl Core {
     pub(super) fn checker(&self) -> Option<&Checker> {
@@ -22,7 +25,7 @@ impl Core {
     fn recorded<T>(&self, write: impl FnOnce(&mut Recording) -> Result<T>) -> Option<T> {
         with_recording(|recording| {
             if recording.meet(self.id, || self.name()) {
-                for lane in self.lanes.iter() {
+                for lane in self.lanes.all() {
                     let live: Vec<_> = lane.open().live().copied().collect();
                     for block in live {
                         let on = recording.stream(&lane.timeline, None);
@@ -39,22 +42,33 @@ impl Core {
         })
     }
 
-    #[cold]
-    pub fn alloc_watched(&self, site: &Site, request: Request) -> Result<DevicePtr> {
+    /// Runs an allocation of `size` bytes on `site`, and writes its row if there is a recording.
+    pub fn recording_alloc(
+        &self,
+        site: &Site,
+        size: usize,
+        alloc: impl FnOnce() -> Result<Option<Range<usize>>>,
+    ) -> Result<Option<Range<usize>>> {
         // First, or the new block would be among those that were already live.
         self.recorded(|_| Ok(()));
-        let checker = self.checker();
-        let room = request.size + self.guard_bytes;
-        let shape = Shape { requested: request.size, ..self.shape(room) };
-        let ptr = self.alloc_at(site, request, shape)?;
-        if let Some(checker) = checker {
-            checker.arm(self, site, ptr, request.size);
-        }
+        let Some(block) = alloc()? else { return Ok(None) };
         self.recorded(|recording| {
-            let on = recording.stream_at(Some(site));
-            recording.alloc(self.id, ptr, request.size, on)
+            let on = recording.stream(site.home(), site.raw.map(|raw| raw.0));
+            recording.alloc(self.id, DevicePtr::new(block.start), size, on)
         });
-        Ok(ptr)
+        Ok(Some(block))
+    }
+
+    #[cold]
+    pub fn alloc_watched(&self, site: &Site, request: Request) -> Result<DevicePtr> {
+        let shape =
+            Shape { requested: request.size, ..self.shape(request.size + self.guard_bytes) };
+        let block = self.recording_alloc(site, request.size, || {
+            let ptr = self.alloc_at(site, request, shape)?;
+            self.checker().inspect(|checker| checker.arm(self, site, ptr, request.size));
+            Ok(Some(ptr.addr()..ptr.addr() + request.size))
+        });
+        Ok(DevicePtr::new(block?.expect("it was allocated").start))
     }
 
     /// Frees a block on `site`, or with none, an idle block.
@@ -97,7 +111,7 @@ impl Core {
         if site.is_some_and(Site::is_capturing) || self.timelines.may_be_capturing(&self.link) {
             return Ok(());
         }
-        self.heap.lock().counts.host_waits += 1;
+        self.heap().counts.host_waits += 1;
         self.wait_for_frees(true, &mut false)?;
         self.trim(0, true).map(drop)
     }

@@ -75,11 +75,4 @@ mod tests {
         let expected = (Advice::CLEAR_READ_MOSTLY, Some((lacking, Lack::Device("migration"))));
         assert_eq!((Advice::DEFAULT | lacking).split(&Modest), expected);
     }
-
-    #[test]
-    fn every_flag_but_the_default_is_in_one_pair() {
-        let flags: Vec<_> = PAIRS.iter().flat_map(|&(set, clear)| [set, clear]).collect();
-        assert_eq!(flags.len(), Advice::all().iter().count() - 1);
-        assert_eq!(Advice::from_iter(flags), Advice::all() - Advice::DEFAULT);
-    }
 }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use crate::backend::Link;
 use crate::base::{Advice, DevicePtr, Hint, MemoryKind, Result, host_page};
+use crate::cache::Advised;
 use crate::order::{Fence, Fences, Use};
-use crate::pool::{Advised, Core};
+use crate::pool::Core;
 use crate::sync::Arc;
 
 pub(crate) struct HintTarget {

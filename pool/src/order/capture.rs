@@ -47,7 +47,7 @@ impl Graph {
         self.streams.lock().is_empty()
     }
 
-    pub(super) fn owns(&self, slot: Slot) -> bool {
+    pub fn owns(&self, slot: Slot) -> bool {
         self.streams.lock().iter().any(|stream| stream.slot == slot)
     }
 }
@@ -181,6 +181,17 @@ impl Timelines {
         streams.push(GraphStream { key, slot, capture });
         drop(streams);
         Ok((graph, self.get(slot)))
+    }
+
+    /// The timeline that stands for all of `raw`'s work, captured or not, until `graph` is released.
+    pub fn in_graph(&self, link: &Arc<Link>, graph: &Graph, raw: RawQueue) -> &Arc<Timeline> {
+        let (key, mut streams) = ((key_of(link, raw), Role::Work), graph.streams.lock());
+        let slot = streams.iter().find(|stream| stream.key == key).map(|stream| stream.slot);
+        self.get(slot.unwrap_or_else(|| {
+            let slot = self.acquire(link, Source::Graph, Order::InOrder, false).slot;
+            streams.push(GraphStream { key, slot, capture: 0 });
+            slot
+        }))
     }
 
     fn graph_of(

@@ -3,6 +3,7 @@
 use std::thread::JoinHandle;
 
 use super::fence::Fence;
+use super::marks::Signal;
 use super::timeline::{Source, Timeline};
 use super::timelines::Timelines;
 use crate::backend::Link;
@@ -100,6 +101,21 @@ impl Timelines {
     /// own allocators, because a fence could end a capture that nobody will tell us the end of.
     pub fn withholds_fences(&self, link: &Link) -> bool {
         expects_unannounced_captures() || link.unannounced.load(Ordering::SeqCst) != 0
+    }
+
+    /// Whether the device is known to have no work, with no wait and no risk to a capture.
+    pub fn is_device_idle(&self, link: &Arc<Link>) -> bool {
+        // Even on an idle device, an event takes some microseconds to finish.
+        const QUERIES: usize = 64;
+        let ask = || {
+            let signal = Signal::new(link)?;
+            // SAFETY: the event is ours.
+            if !unsafe { link.call().record_device(signal.raw) }? {
+                return Ok(false);
+            }
+            (0..QUERIES).try_fold(false, |done, _| Ok(done || signal.is_complete()?))
+        };
+        device_events_allowed() && !self.withholds_fences(link) && link.note(ask()) == Some(true)
     }
 
     /// Gives a device-wide `fence` an event that stays put, unless a capture may be in progress.

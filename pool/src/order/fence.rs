@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 /// The index of a timeline in its platform.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Slot(pub u32);
 
 impl Slot {
@@ -14,7 +14,7 @@ impl Slot {
 }
 
 /// All work on one timeline up to the end of one epoch. Epoch 0 is always complete.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Fence {
     pub slot: Slot,
     pub epoch: u64,

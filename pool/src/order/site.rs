@@ -129,6 +129,17 @@ impl<'a> Site<'a> {
         Self { timelines, timeline, owner: None, raw: None, kind: Kind::NoQueue }
     }
 
+    /// For a block of a private space, whose stream has this `timeline` in the space's graph. It can
+    /// wait for nothing on the device, since the graph may be replayed on any stream.
+    pub fn private(timelines: &'a Arc<Timelines>, timeline: &'a Timeline) -> Self {
+        Self { timelines, timeline, owner: Some(timeline), raw: None, kind: Kind::NoQueue }
+    }
+
+    /// For a free that nobody may have until all work now on the device is done. Makes no driver call.
+    pub fn unowned(timelines: &'a Arc<Timelines>, link: &Arc<Link>) -> Self {
+        Self { owner: Some(timelines.unowned(link)), ..Self::no_queue(timelines, link) }
+    }
+
     /// For a free by `guest` on a bare stream that may be gone, and that had this `identity`.
     pub fn absent(
         timelines: &'a Arc<Timelines>,

@@ -225,6 +225,11 @@ impl View<'_> {
             || self.known.covers(fence)
     }
 
+    /// The timelines that it is ordered after some pending work of, its own first.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.own.into_iter().flatten().chain(self.known.iter().map(|fence| fence.slot))
+    }
+
     /// Whether it has waited for other timelines' work that may still be running.
     pub fn follows_others(&self) -> bool {
         self.known.iter().any(|fence| !self.timelines.is_complete(fence))

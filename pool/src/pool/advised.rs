@@ -2,22 +2,11 @@
 
 use std::ops::Range;
 
-use super::blocks::{Block, Status};
 use super::core::Core;
-use super::lane::OpenLane;
-use crate::backend::Link;
-use crate::base::{Advice, Hint, Result, host_page};
-use crate::order::{Fences, Site, Use};
+use crate::base::{Hint, Result, host_page};
+use crate::cache::{Block, OpenLane, Status};
+use crate::order::{Site, Use};
 use crate::sync::Arc;
-
-/// What one device's queues have advised. Some flags are about that device, so only it undoes them.
-#[derive(Clone)]
-pub(crate) struct Advised {
-    pub link: Arc<Link>,
-    pub undo: Advice,
-    /// A driver that applies advice in queue order has done so by these.
-    pub after: Fences,
-}
 
 impl Core {
     /// The host pages that lie wholly inside a block, or all of one that the driver made alone.

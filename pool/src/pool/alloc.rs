@@ -1,11 +1,12 @@
 //! Allocation, from the fast path down to the heap's free ranges.
 
 use super::core::Core;
-use super::lane::OpenLane;
-use super::request::{LARGE, Request, Shape};
+use super::request::Request;
 use crate::base::{DevicePtr, Result};
-use crate::heap::{Heap, Zone};
+use crate::cache::{LARGE, OpenLane, Shape};
 use crate::order::Site;
+use crate::placement::Heap;
+use crate::space::{NodeId, Zone};
 
 impl Core {
     /// A block from the lane's buckets, or else from a range that needs no check.
@@ -18,22 +19,22 @@ impl Core {
     #[inline(never)]
     fn take_range(&self, mut lane: OpenLane, shape: Shape) -> Option<usize> {
         let timeline = &*lane.lane.timeline;
-        let mut heap = self.heap.lock();
-        if shape.class == LARGE {
-            lane.flush_recent(&mut heap);
-            if heap.packs(Zone::Large, shape.size) {
-                return None;
-            }
-        }
-        let zone = heap.zone_for(shape.zone());
-        let own_first = heap.tuning.spares_clean(timeline) && zone == Zone::Large;
-        let (node, was_own) = heap.ranges.take(zone, shape.size, timeline.slot, own_first)?;
-        heap.counts.own_range_hits += u64::from(was_own);
-        heap.counts.completed_hits += u64::from(!was_own);
-        let addr = heap.ranges[node].addr;
-        lane.admit(shape, addr, node);
-        self.note_admission(&mut lane, &mut heap);
-        drop((heap, lane));
+        let addr = self.with_heap(
+            #[inline(always)]
+            |heap| {
+                let area = heap.area_for(shape.requested);
+                if shape.class == LARGE {
+                    lane.flush_recent(heap);
+                    if heap.packs(area, shape.size) {
+                        return None;
+                    }
+                }
+                let node = heap.take_ready(area, shape.size, timeline)?;
+                Some(self.admit(&mut lane, heap, shape, area.zone, node))
+            },
+        )?;
+        drop(lane);
+        self.park_idle_lanes();
         if shape.class == LARGE {
             // Giving back the last large block may have recorded an event.
             self.link.reports.deliver();
@@ -41,15 +42,38 @@ impl Core {
         Some(addr)
     }
 
-    /// Samples the peak, and passes on the limit for buckets that follows from it.
-    #[inline]
-    pub fn note_admission(&self, lane: &mut OpenLane, heap: &mut Heap) {
-        // Other lanes' counters are read only when the ranges handed out could make a new peak.
-        let [small, large] = heap.ranges.handed_out;
-        if small + large > heap.budget.peak_used.min(heap.tuning.peak_live) {
+    /// Makes a taken range a block of `lane`, samples the peak, and passes on the limit for buckets.
+    #[inline(always)]
+    pub fn admit(
+        &self,
+        lane: &mut OpenLane,
+        heap: &mut Heap,
+        shape: Shape,
+        zone: Zone,
+        node: NodeId,
+    ) -> usize {
+        let addr = heap.spaces.ranges[node].addr;
+        lane.admit(shape, addr, node);
+        if heap.may_be_at_peak(lane.cached_bytes()) {
             heap.note_used(self.used());
         }
-        lane.books.bucket_limit = heap.tuning.bucket_bytes(small, heap.budget.limit);
+        match shape.class {
+            LARGE => heap.note_large_block(zone, shape.size),
+            _ => lane.books.bucket_limit = heap.bucket_bytes(),
+        }
+        addr
+    }
+
+    /// Call it with no lock held.
+    #[inline]
+    pub fn park_idle_lanes(&self) {
+        #[cold]
+        fn park(core: &Core) {
+            core.lanes.take_idle().into_iter().for_each(|lane| lane.open().park(&mut core.heap()));
+        }
+        if self.lanes.is_crowded() {
+            park(self);
+        }
     }
 
     /// Serves a checked request with a block of `shape`.
@@ -65,7 +89,7 @@ impl Core {
         };
         if site.is_capturing() {
             let (mut lane, id, _) = self.locate(ptr, Some(site.home()))?;
-            lane.tie(id).born = Some(site.timeline.open());
+            lane.tie_to_graph(id, site.timeline.open());
         }
         if request.zeroed {
             self.fill(site, ptr, 0, len).inspect_err(|_| {

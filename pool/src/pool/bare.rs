@@ -2,12 +2,11 @@
 //!
 //! `None` leaves everything as it was, for the general path.
 
-use super::blocks::Status;
 use super::core::Core;
-use super::lane::OpenLane;
 use super::request::Request;
 use crate::backend::{RawQueue, counting_calls};
 use crate::base::{DevicePtr, Result};
+use crate::cache::{OpenLane, Status};
 use crate::order::{Guest, Timelines};
 
 impl Core {

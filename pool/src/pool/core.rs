@@ -1,19 +1,22 @@
 //! What a pool's handles and buffers share.
 
+use std::ops::{Deref, DerefMut};
+
 use crossbeam_utils::CachePadded;
 
-use super::blocks::{Block, BlockId, Status};
-use super::lane::{Lane, OpenLane};
 use super::registry::Registry;
-use super::request::Shape;
 use super::threshold::Trimmer;
 use crate::backend::{Link, counting_calls};
-use crate::base::{Backing, DevicePtr, Diversion, MemoryKind, Misuse, OutOfMemory, PoolId, Result};
-use crate::heap::{Heap, State};
-use crate::order::{Timeline, Timelines};
-use crate::sync::{Arc, AtomicBool, AtomicU64, AtomicUsize, Lock, Mutex, Ordering, Table};
+use crate::base::{
+    Backing, DevicePtr, Diversion, Error, MemoryKind, Misuse, OutOfMemory, PoolId, Result,
+};
+use crate::cache::{Block, BlockId, Lane, Lanes, OpenLane, Shape, Status};
+use crate::order::{Slot, Timeline, Timelines};
+use crate::placement::Heap;
+use crate::space::{Node, RangeState};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Guard, Lock, Mutex, OnceLock, Ordering};
 
-pub(crate) type OutOfMemoryHandler = Box<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+pub(crate) type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 
 /// What the checking mode is told of its pool's life.
 pub(crate) trait Watcher: std::any::Any + Send + Sync {
@@ -32,9 +35,10 @@ pub(crate) struct Core {
     pub shift: u32,
     /// Blocks up to this size are rounded to a class, and kept in buckets.
     pub largest_class: usize,
-    /// By slot.
-    pub lanes: Table<Lane>,
+    pub lanes: Lanes,
     pub heap: CachePadded<Lock<Heap>>,
+    /// Set by a panic under the heap's lock. It shuts the fast paths, and the guard refuses the rest.
+    pub broken: OnceLock<Diversion>,
     /// Held while slabs are on their way out, so that a last attempt sees the room that they leave.
     /// It is taken before any other lock.
     pub freeing_slabs: Mutex<()>,
@@ -48,10 +52,9 @@ pub(crate) struct Core {
     pub shareable: bool,
     pub release_threshold: usize,
     pub trimmer: Mutex<Option<Trimmer>>,
-    /// Those of its blocks that arenas divide.
-    pub in_arenas: Arc<ArenaBytes>,
     pub pending_budget: Option<usize>,
-    pub on_out_of_memory: Option<OutOfMemoryHandler>,
+    /// The user's, and those of the frameworks on the pool.
+    pub handlers: Mutex<Vec<OutOfMemoryHandler>>,
     /// Its last handle is gone, so it gives back all that it can.
     pub closed: AtomicBool,
     /// Each block comes from the driver, and goes back there.
@@ -77,25 +80,40 @@ impl Core {
 
     #[inline]
     pub fn lane(&self, timeline: &Timeline) -> &Lane {
-        let new = || Lane::new(self.timelines.get(timeline.slot).clone());
-        self.lanes.get_or_insert(timeline.slot.index(), new)
+        self.lanes.get_or_add(&self.timelines, timeline.slot)
+    }
+
+    /// The heap, locked. A panic may leave it half changed, so that breaks the pool for good.
+    pub fn heap(&self) -> OpenHeap<'_> {
+        // The thread may be unwinding already, as when it drops a buffer on the way.
+        let broken = (!std::thread::panicking()).then_some(&self.broken);
+        OpenHeap { _on_panic: BreakOnPanic(broken), heap: self.heap.lock() }
+    }
+
+    /// The same for the fast paths. It asks nothing about panics unless there is one.
+    #[inline(always)]
+    pub fn with_heap<T>(&self, change: impl FnOnce(&mut Heap) -> T) -> T {
+        let mut heap = self.heap.lock();
+        let unwinding = BreakOnPanic(Some(&self.broken));
+        let result = change(&mut heap);
+        std::mem::forget(unwinding);
+        result
     }
 
     /// Live bytes, which are exact while no other thread is in the pool.
     #[inline]
     pub fn used(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.used()).sum()
+        self.lanes.sum().0
     }
 
-    /// Allocations so far.
-    pub fn allocs(&self) -> u64 {
-        self.lanes.iter().map(|lane| lane.allocs()).sum()
-    }
-
-    /// [`Link::enter`] for a call on this pool, which also counts its driver calls.
+    /// [`Link::enter`] for a call on this pool, which also refuses a broken pool, and counts driver
+    /// calls.
     #[inline]
     pub fn enter<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         self.link.enter(|| {
+            if self.broken.get().is_some() {
+                return Err(Error::Broken);
+            }
             let (result, calls) = counting_calls(call);
             if calls != 0 {
                 self.driver_calls.fetch_add(calls, Ordering::Relaxed);
@@ -116,21 +134,22 @@ impl Core {
         ptr: DevicePtr,
         likely: Option<&Timeline>,
     ) -> Result<(OpenLane<'_>, BlockId, Block), Misuse> {
-        let look = |slot: usize, addr| {
+        let look = |slot: Slot, addr| {
             let lane = self.lanes.get(slot)?.open();
             let (id, &block) = lane.find(addr)?;
             Some((lane, id, block))
         };
-        let found = match likely.and_then(|timeline| look(timeline.slot.index(), ptr.addr())) {
+        let found = match likely.and_then(|timeline| look(timeline.slot, ptr.addr())) {
             Some(found) => Some(found),
             None => {
-                let mut heap = self.heap.lock();
-                let node =
-                    heap.ranges.find(ptr.addr()).filter(|_| !heap.is_only_counted(ptr.addr()));
+                let mut heap = self.heap();
+                let node = heap.spaces.ranges.find(ptr.addr());
+                let node = node
+                    .filter(|_| !(self.passes_through && heap.spaces.is_only_counted(ptr.addr())));
                 let node = node.ok_or(Misuse::ForeignPointer(ptr))?;
-                let (base, state) = (heap.ranges[node].addr, heap.ranges[node].state);
+                let Node { addr: base, state, .. } = heap.spaces.ranges[node];
                 drop(heap);
-                if let State::Used(slot) = state { look(slot.index(), base) } else { None }
+                if let RangeState::Used(slot) = state { look(slot, base) } else { None }
             }
         };
         let holds = |b: &Block| b.status != Status::Bucketed && ptr.addr() - b.addr < b.size;
@@ -150,18 +169,45 @@ impl Core {
     }
 }
 
-impl Drop for Core {
+pub(crate) struct OpenHeap<'a> {
+    /// First, so that the pool is broken before the lock opens.
+    _on_panic: BreakOnPanic<'a>,
+    heap: Guard<'a, Heap>,
+}
+
+struct BreakOnPanic<'a>(Option<&'a OnceLock<Diversion>>);
+
+impl Deref for OpenHeap<'_> {
+    type Target = Heap;
+
+    #[inline(always)]
+    fn deref(&self) -> &Heap {
+        &self.heap
+    }
+}
+
+impl DerefMut for OpenHeap<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Heap {
+        &mut self.heap
+    }
+}
+
+impl Drop for BreakOnPanic<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some(watcher) = self.watcher.as_ref().filter(|_| !self.link.is_forked()) {
-            watcher.dropped(self);
+        if std::thread::panicking() {
+            self.0.inspect(|broken| _ = broken.get_or_init(Diversion::new));
         }
     }
 }
 
-/// The slabs that arenas have from one pool, so that its figures do not call them all live.
-#[derive(Default)]
-pub(crate) struct ArenaBytes {
-    pub held: AtomicUsize,
-    /// The part in blocks.
-    pub used: AtomicUsize,
+impl Drop for Core {
+    fn drop(&mut self) {
+        if let Some(watcher) =
+            self.watcher.as_ref().filter(|_| !self.link.is_forked() && self.broken.get().is_none())
+        {
+            watcher.dropped(self);
+        }
+    }
 }

@@ -1,11 +1,10 @@
 //! Frees and declared uses: which fences a block leaves with.
 
-use super::blocks::{BlockId, Status};
 use super::core::Core;
-use super::lane::{OpenLane, Ties};
 use crate::backend::Link;
 use crate::base::{DevicePtr, Error, Misuse, Result};
-use crate::order::{Fence, Fences, Site, Timeline, Use};
+use crate::cache::{BlockId, OpenLane, Status, Ties};
+use crate::order::{Fence, Fences, Site, Slot, Timeline, Use};
 use crate::sync::Ordering;
 
 impl Core {
@@ -13,7 +12,7 @@ impl Core {
     /// queue that is fenced late. Returns `false`, with nothing changed, for any other block.
     #[inline(always)]
     pub fn free_at_home(&self, home: &Timeline, ptr: DevicePtr) -> bool {
-        let Some(lane) = self.lanes.get(home.slot.index()) else { return false };
+        let Some(lane) = self.lanes.get(home.slot) else { return false };
         let lane = lane.open();
         let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
         let Some((id, _)) = live else { return false };
@@ -33,7 +32,7 @@ impl Core {
     /// Gives the heap a block that its lane has no room for.
     #[inline(never)]
     fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
-        lane.spill(&mut self.heap.lock(), id, epoch);
+        self.with_heap(|heap| lane.spill(heap, id, epoch));
         drop(lane);
         self.after_free();
     }
@@ -49,13 +48,13 @@ impl Core {
     /// from elsewhere, as a consumer's do. Returns `false`, with nothing changed, for any other.
     pub fn free_away(&self, timeline: &Timeline, ptr: DevicePtr) -> bool {
         let supplier = self.lane(timeline).supplier.load(Ordering::Relaxed);
-        let lane = self.lanes.get(supplier).filter(|lane| !lane.timeline.is_owner());
+        let lane = self.lanes.get(Slot(supplier as u32)).filter(|lane| !lane.timeline.is_owner());
         let Some(mut lane) = lane.map(|lane| lane.open()) else { return false };
         let live = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live);
         let Some((id, _)) = live else { return false };
         lane.retire(id);
         let producer = lane.lane.timeline.slot;
-        self.heap.lock().give_back_consumed(lane.evict(id).node, timeline, producer);
+        self.heap().give_back_consumed(lane.evict(id).node, timeline, producer);
         drop(lane);
         self.after_free();
         true
@@ -80,22 +79,22 @@ impl Core {
             // The free's own fence stands for all that its queue is ordered after.
             fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
         }
-        let lent = block.status == Status::Tied && lane.books.ties[&block.addr].lent;
+        let uncached = block.status == Status::Tied && lane.books.ties[&block.addr].uncached;
         lane.retire(id);
         let own = &*lane.lane.timeline;
         fences.extend(self.inherited(own, Some(site)));
         if own.slot != site.home().slot
-            && let Some(away) = self.lanes.get(site.home().slot.index())
+            && let Some(away) = self.lanes.get(site.home().slot)
         {
             away.supplier.store(own.slot.index(), Ordering::Relaxed);
         }
         match *fences.as_slice() {
             [only]
-                if !lent
+                if !uncached
                     && only.slot == own.slot
                     && own.is_in_order()
                     && lane.cache(id, only.epoch) => {}
-            _ => self.heap.lock().give_back_block(lane.evict(id).node, fences),
+            _ => self.heap().give_back_block(lane.evict(id).node, fences),
         }
         Ok(())
     }
@@ -140,7 +139,7 @@ impl Core {
             // would reach the next owner, so such a block is never reused.
             if !stuck {
                 lane.retire(id);
-                self.heap.lock().give_back_block(lane.evict(id).node, fences);
+                self.heap().give_back_block(lane.evict(id).node, fences);
             }
         }
         self.link.reports.keep(error);
@@ -160,7 +159,7 @@ impl Core {
         }
         lane.retire(id);
         if block.status == Status::Tied || inherited.is_some() || !lane.cache(id, 0) {
-            self.heap.lock().give_back_block(lane.evict(id).node, fences);
+            self.heap().give_back_block(lane.evict(id).node, fences);
         }
         Ok(())
     }
@@ -194,13 +193,6 @@ impl Core {
         uses.push(declared);
     }
 
-    #[inline]
-    pub fn reap_if_closed(&self) {
-        if self.closed.load(Ordering::Relaxed) {
-            self.link.reports.note(self.reap(false));
-        }
-    }
-
     /// Blocks until the work of a block's declared uses so far has finished.
     pub fn wait_for_uses(&self, ptr: DevicePtr) -> Result<()> {
         let (timelines, mut fences) = (&self.timelines, Fences::default());
@@ -217,5 +209,10 @@ impl Core {
             true => Ok(()),
             false => Err(Misuse::HeldByGraph(ptr).into()),
         }
+    }
+
+    /// Whether the live block at `ptr` has ever been exported.
+    pub fn is_exported(&self, ptr: DevicePtr) -> bool {
+        self.shareable && self.heap().spaces.loans.is_exported(ptr.addr())
     }
 }

@@ -1,57 +1,71 @@
 //! Allocating a block that shares no page or slab: an isolated one, or any that is passed through.
 
 use super::core::Core;
-use super::request::{LARGE, Request, Shape};
-use crate::base::{DevicePtr, Error, Result};
+use super::request::Request;
+use crate::base::{DevicePtr, Result};
+use crate::cache::{LARGE, OpenLane, Shape};
 use crate::order::{Fences, Site};
+use crate::placement::Heap;
+use crate::space::{Area, Node, NodeId, Wanted};
 
 impl Core {
     /// Returns the block, and how many bytes from there on are real.
     #[cold]
-    pub fn alloc_isolated(&self, site: &Site, request: Request) -> Result<(DevicePtr, usize)> {
-        if let Some(found) = self.isolate(site, request)? {
-            return Ok(found);
-        }
-        let retry = |wait| {
-            self.reclaim(site, wait)?;
-            self.heap.lock().budget.forget();
-            self.isolate(site, request)
-        };
-        if let Some(found) = retry(false)? {
-            return Ok(found);
-        }
-        if let Some(found) = self.ask_handler(request.size, || retry(false))? {
-            return Ok(found);
-        }
-        retry(true)?.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(request.size))))
+    pub(super) fn alloc_isolated(
+        &self,
+        site: &Site,
+        request: Request,
+    ) -> Result<(DevicePtr, usize)> {
+        let attempt = |_| self.isolate(site, request);
+        self.isolate(site, request)?
+            .map_or_else(|| self.under_pressure(site, request.size, request.size, attempt), Ok)
     }
 
     fn isolate(&self, site: &Site, request: Request) -> Result<Option<(DevicePtr, usize)>> {
         let mut lane = self.lane(site.home()).open();
-        let mut heap = self.heap.lock();
-        if !heap.release_waits() {
-            self.link.note(heap.release_condemned());
+        let mut heap = self.heap();
+        let spaces = &mut heap.spaces;
+        if !spaces.store.release_waits() {
+            self.link.note(spaces.release_quarantined());
         }
-        let (unit, align) = (self.unit(), request.align.max(self.unit()));
-        let least = request.size + self.guard_bytes;
+        let (size, align) = (request.size + self.guard_bytes, request.align.max(self.unit()));
+        let wanted = Wanted { size, align, area: Area::default() };
         let node = match request.isolated {
-            true => heap.isolate(least.next_multiple_of(unit), align, unit, &self.link)?,
-            false => heap.pass_through(least, align, unit)?,
+            true => {
+                spaces.isolate(Wanted { size: size.next_multiple_of(self.unit()), ..wanted })?
+            }
+            false => spaces.pass_through(wanted)?,
         };
         let Some(node) = node else { return Ok(None) };
-        let (addr, size) = (heap.ranges[node].addr, heap.ranges[node].size);
-        if size < least || !addr.is_multiple_of(align) {
+        let block = spaces.ranges[node].range();
+        if block.len() < size || !block.start.is_multiple_of(align) {
             // The provider aligned worse than before, which the next attempt allows for.
-            heap.give_back_after(node, Fences::default());
+            spaces.put_back(node, Fences::default());
             return Ok(None);
         }
+        spaces.loans.enter(block.clone()).isolated = true;
         heap.counts.growths += 1;
-        heap.ranges.assign(node, site.home().slot);
-        heap.loans.enter(addr..addr + size).isolated = true;
-        lane.admit(Shape { requested: request.size, size, class: LARGE }, addr, node);
-        self.note_admission(&mut lane, &mut heap);
+        self.admit_uncached(&mut lane, &mut heap, request.size, node);
+        self.ask_for_visits();
+        Ok(Some((
+            DevicePtr::new(block.start),
+            if request.isolated { block.len() } else { request.size },
+        )))
+    }
+
+    /// Makes all of a taken range a block that no bucket will ever have.
+    pub(super) fn admit_uncached(
+        &self,
+        lane: &mut OpenLane,
+        heap: &mut Heap,
+        requested: usize,
+        node: NodeId,
+    ) {
+        heap.spaces.ranges.assign(node, lane.lane.timeline.slot);
+        let Node { addr, size, .. } = heap.spaces.ranges[node];
+        lane.admit(Shape { requested, size, class: LARGE }, addr, node);
+        heap.note_used(self.used());
         let (id, _) = lane.find(addr).expect("it was just admitted");
-        lane.tie(id).lent = true;
-        Ok(Some((DevicePtr::new(addr), if request.isolated { size } else { request.size })))
+        lane.tie(id).uncached = true;
     }
 }

@@ -1,251 +1,197 @@
 //! What happens when neither a bucket nor a ready range serves a request.
 //!
 //! The steps, in order: frees that are complete or already ordered before this queue; frees
-//! pending on other queues, if they are past the budget; moving pages or growing; the same at the
-//! least cost in memory; frees pending on other queues; idle memory of this and other pools; the
-//! user's callback; a host wait; and then the error.
+//! pending on other queues, if they are past the budget; and moving pages or growing. After that
+//! the request is [under pressure](super::pressure).
 
 use super::core::Core;
-use super::lane::Keep;
-use super::request::Shape;
-use crate::base::{DevicePtr, Error, Result};
-use crate::heap::{Effort, Heap, Reach, Served, Supplied, Taken, Wanted, Zone};
+use super::pressure::Attempt;
+use crate::base::{DevicePtr, Result};
+use crate::cache::Shape;
 use crate::order::{Site, View};
+use crate::placement::{Effort, Heap, Load, Served};
+use crate::space::{Area, MOST_TRANSFERRED, NodeId, Reach, Scope, SpaceId, Taken, Wanted, Zone};
 
-/// How often a request waits and trims while other threads take the room that this makes. Frees
-/// that have an event are taken before any wait for them, so they cannot be lost in this way.
-const LAST_ATTEMPTS: usize = 8;
-
-struct Miss<'a> {
+pub(super) struct Miss<'a> {
     core: &'a Core,
     site: &'a Site<'a>,
     view: View<'a>,
     wanted: Wanted,
-    pool: Supplied<'a>,
-    /// Live bytes, were the request served.
-    demand: usize,
+    load: Load,
     spares_clean: bool,
 }
 
 impl Core {
     /// Serves a request by whatever it takes. Called with no lock held.
     pub fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
-        let mut heap = self.heap.lock();
+        let mut heap = self.heap();
         heap.tuning.note_miss(site.home().slot);
-        let (zone, spares_clean) =
-            (heap.zone_for(shape.zone()), heap.tuning.spares_clean(site.home()));
+        let wanted = Wanted { size: shape.size, align, area: heap.area_for(shape.requested) };
         drop(heap);
-        let miss = Miss {
-            core: self,
-            site,
-            view: site.view(),
-            wanted: Wanted { size: shape.size, align, zone },
-            pool: Supplied { link: &self.link, unit: self.unit(), allocs: self.allocs() },
-            demand: self.used() + shape.size,
-            spares_clean,
-        };
-        let node = match miss.at_ease()? {
-            Some(node) => node,
-            None => {
-                let _bypass = self.bypass_buckets();
-                miss.under_pressure(shape.requested)?
-            }
-        };
+        let node = Miss::new(self, site, wanted).serve(shape.requested)?;
         let mut lane = self.lane(site.home()).open();
-        let mut heap = self.heap.lock();
-        let addr = heap.ranges[node].addr;
-        lane.admit(shape, addr, node);
-        self.note_admission(&mut lane, &mut heap);
-        Ok(DevicePtr::new(addr))
+        Ok(DevicePtr::new(self.admit(&mut lane, &mut self.heap(), shape, wanted.area.zone, node)))
     }
 }
 
-type Found = Result<Option<crate::heap::NodeId>>;
+type Found = Result<Option<NodeId>>;
 type Offer = Result<Option<(Taken, Served)>>;
 
 fn in_place(taken: Taken) -> (Taken, Served) {
     (taken, Served::InPlace)
 }
 
-impl Miss<'_> {
-    fn reach(&self, waits: bool, thorough: bool) -> Reach<'_> {
-        Reach { view: &self.view, waits, thorough, spares_clean: self.spares_clean }
+impl<'a> Miss<'a> {
+    pub fn new(core: &'a Core, site: &'a Site<'a>, wanted: Wanted) -> Self {
+        core.park_idle_lanes();
+        let (view, mut heap) = (site.view(), core.heap());
+        heap.spaces.pass_turn(SpaceId::MAIN);
+        let (used, allocs) = core.lanes.sum();
+        let load = Load { demand: heap.demand(used) + wanted.size, allocs, replaced: 0 };
+        Self { core, site, view, wanted, load, spares_clean: heap.tuning.spares_clean(site.home()) }
+    }
+
+    /// Takes a range for the site's lane.
+    pub fn serve(&self, requested: usize) -> Result<NodeId> {
+        let attempt = |attempt| match attempt {
+            Attempt::WithoutWait => self
+                .squeeze(Scope::Bounded)?
+                .map_or_else(|| self.squeeze(Scope::Exhaustive), |node| Ok(Some(node))),
+            Attempt::WithWait => self.wait_for_pending(),
+        };
+        let climb = || self.core.under_pressure(self.site, requested, self.wanted.size, attempt);
+        self.with_room()?.map_or_else(climb, Ok)
+    }
+
+    fn ready(&self) -> Reach<'_> {
+        Reach { spares_clean: self.spares_clean, ..Reach::ready(&self.view) }
+    }
+
+    fn last_resort(&self, waits: bool, scope: Scope) -> Reach<'_> {
+        Reach { waits, last_resort: true, scope, ..self.ready() }
     }
 
     /// The steps that suffice while memory is plentiful.
-    fn at_ease(&self) -> Found {
-        self.core.flush_recent();
-        let mut heap = self.core.heap.lock();
-        if let Some(node) = self.reuse_at_a_glance(&mut heap)? {
+    fn with_room(&self) -> Found {
+        let (core, home, size) = (self.core, self.site.home(), self.wanted.size);
+        core.flush_recent();
+        let mut heap = core.heap();
+        heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot), Scope::Bounded);
+        if let Some(node) = self.reuse_single_range(&mut heap)? {
             return Ok(Some(node));
         }
-        heap.poll_lightly(&self.view, self.wanted.size);
-        if let Some(node) = self.reuse_ready(&mut heap, false)? {
+        heap.poll_lightly(&self.view, size);
+        if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
             return Ok(Some(node));
         }
-        let over_budget = self.is_over_budget(&heap);
-        if over_budget && let Some(taken) = self.take_run(&mut heap, self.reach(true, false)) {
+        let (behind_waits, over_budget) =
+            (Reach { waits: true, ..self.ready() }, self.is_over_budget(&mut heap));
+        if over_budget && let Some(taken) = self.take_run(&mut heap, behind_waits) {
             return self.claim_batch(&mut heap, taken);
         }
-        if over_budget || heap.is_tight(self.demand, self.wanted.size) {
+        if over_budget || heap.is_tight(self.load.demand, size) {
             drop(heap);
-            self.core.flush_all_but(Keep::Little);
-            heap = self.core.heap.lock();
+            core.flush_for(Some(home.slot));
+            heap = core.heap();
+            heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot), Scope::Bounded);
             match over_budget {
-                true => heap.poll(Some(self.site.home())),
-                false => heap.poll_lightly(&self.view, self.wanted.size),
+                true => heap.poll(SpaceId::MAIN, Some(home), Scope::Bounded),
+                false => heap.poll_lightly(&self.view, size),
             }
-            if let Some(node) = self.reuse_ready(&mut heap, false)? {
+            if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
                 return Ok(Some(node));
             }
+            if self.is_over_budget(&mut heap) {
+                let taken = self.take_or_supply(&mut heap, Effort::MoveOnly, behind_waits)?;
+                if let Some(node) = self.claim(&mut heap, taken)? {
+                    return Ok(Some(node));
+                }
+            }
         }
-        if self.is_over_budget(&heap)
-            && let Some(node) = self.reuse_pending(&mut heap, Effort::MoveOnly, false)?
-        {
-            return Ok(Some(node));
+        let (slabs, mut load) = (heap.slabs_to_replace(self.wanted, self.load), self.load);
+        if !slabs.is_empty() && !self.site.is_capturing() {
+            drop(heap);
+            load.replaced = core.release_without_waiting(slabs);
+            heap = core.heap();
         }
-        self.move_or_grow(&mut heap, self.reach(false, false), Effort::Normal)
+        let supplied = heap.supply(self.wanted, self.ready(), Effort::Normal, load)?;
+        self.claim(&mut heap, supplied)
     }
 
-    fn is_over_budget(&self, heap: &Heap) -> bool {
+    fn is_over_budget(&self, heap: &mut Heap) -> bool {
         let budget = self.core.pending_budget.unwrap_or(heap.tuning.default_pending_budget());
-        self.site.can_wait() && heap.behind_waits(&self.view) > budget
+        self.site.can_wait() && heap.spaces.behind_waits(&self.view) > budget
     }
 
-    /// The steps once the limit or the device's end is reached. No bucket holds anything.
-    fn under_pressure(&self, requested: usize) -> Result<crate::heap::NodeId> {
-        let core = self.core;
-        if let Some(node) = self.squeeze()? {
-            return Ok(node);
+    /// Tries all that needs no host wait and releases nothing, at the least cost in memory.
+    fn squeeze(&self, scope: Scope) -> Found {
+        let (heap, ready) = (&mut *self.core.heap(), self.last_resort(false, scope));
+        heap.poll(SpaceId::MAIN, Some(self.site.home()), scope);
+        if self.wanted.area.space != SpaceId::MAIN {
+            heap.poll(self.wanted.area.space, Some(self.site.home()), scope);
         }
-        if !self.is_hopeless()
-            && core.reclaim(self.site, false)?
-            && let Some(node) = self.squeeze()?
-        {
-            return Ok(node);
+        let mut taken = self.take_or_supply(heap, Effort::Frugal, ready)?;
+        if taken.is_none() && self.site.can_wait() {
+            taken = self.take_or_supply(heap, Effort::Frugal, Reach { waits: true, ..ready })?;
         }
-        if let Some(node) = core.ask_handler(requested, || self.squeeze())? {
-            return Ok(node);
-        }
-        for _ in 0..LAST_ATTEMPTS {
-            if self.is_hopeless() {
-                break;
-            }
-            if self.site.raw.is_none()
-                && let Some(node) = self.wait_for_pending()?
-            {
-                return Ok(node);
-            }
-            if !core.reclaim(self.site, true)? {
-                break;
-            }
-            if let Some(node) = self.squeeze()? {
-                return Ok(node);
-            }
-        }
-        // Another thread's free or reclaim may have made room since the last look.
-        self.squeeze()?.ok_or_else(|| Error::OutOfMemory(Box::new(core.out_of_memory(requested))))
-    }
-
-    /// Whether the live blocks alone leave no room, so that neither trimming nor waiting could help.
-    fn is_hopeless(&self) -> bool {
-        let heap = self.core.heap.lock();
-        self.core.used() + self.wanted.size > heap.budget.ceiling()
-    }
-
-    /// Tries all that needs no host wait and releases nothing.
-    fn squeeze(&self) -> Found {
-        self.core.flush();
-        let heap = &mut *self.core.heap.lock();
-        // Others may have given memory back since the driver was last asked.
-        heap.budget.forget();
-        heap.poll(Some(self.site.home()));
-        if let Some(node) = self.reuse_ready(heap, true)? {
-            return Ok(Some(node));
-        }
-        if let Some(node) = self.move_or_grow(heap, self.reach(false, true), Effort::Frugal)? {
-            return Ok(Some(node));
-        }
-        if !self.site.can_wait() {
-            return Ok(None);
-        }
-        self.reuse_pending(heap, Effort::Frugal, true)
+        self.claim(heap, taken)
     }
 
     /// Single ranges that the fast path cannot see: aligned ones, and those of queues that this one
     /// has waited for. Such requests miss every time, so they must not each search the heap.
-    fn reuse_at_a_glance(&self, heap: &mut Heap) -> Found {
-        let Wanted { size, align, zone } = self.wanted;
-        if align == self.pool.unit && !self.view.follows_others() || heap.packs(zone, size) {
+    fn reuse_single_range(&self, heap: &mut Heap) -> Found {
+        let (Wanted { size, align, area }, unit) = (self.wanted, self.core.unit());
+        if align == unit && !self.view.follows_others() || heap.packs(area, size) {
             return Ok(None);
         }
-        let taken = heap.ranges.take_one(self.wanted, self.pool.unit, &self.view);
+        let taken = heap.spaces.ranges.take_one(self.wanted, unit, &self.view);
         self.claim(heap, taken.map(in_place))
     }
 
     /// Frees that are complete, or that this queue is already ordered after.
-    fn reuse_ready(&self, heap: &mut Heap, thorough: bool) -> Found {
-        heap.gather(self.site.home(), self.wanted.zone);
-        if heap.packs(self.wanted.zone, self.wanted.size) && !thorough {
+    fn reuse_ready(&self, heap: &mut Heap, reach: Reach) -> Found {
+        if heap.packs(self.wanted.area, self.wanted.size) {
             // Planning a move looks at the ranges in place too.
             return Ok(None);
         }
-        let taken = self.take_run(heap, self.reach(false, thorough));
+        let taken = self.take_run(heap, reach);
         self.claim(heap, taken.map(in_place))
     }
 
-    /// Frees that are pending on other queues, behind a device-side wait.
-    fn reuse_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Found {
-        let taken = self.take_pending(heap, effort, thorough)?;
-        self.claim(heap, taken)
-    }
-
-    /// The same behind a host wait, for a request with no queue. The range is taken first, or a
-    /// busy queue could reuse it during each wait.
+    /// Pending frees behind a host wait, for a request that has no queue to wait on.
     fn wait_for_pending(&self) -> Found {
-        let Core { heap, timelines, .. } = self.core;
-        let taken = self.take_pending(&mut heap.lock(), Effort::Frugal, true)?;
+        if self.site.raw.is_some() {
+            return Ok(None);
+        }
+        let (core, reach) = (self.core, self.last_resort(true, Scope::Exhaustive));
+        let taken = self.take_or_supply(&mut core.heap(), Effort::Frugal, reach)?;
         let Some((Taken { node, fences }, served)) = taken else { return Ok(None) };
-        let done =
-            fences.iter().try_fold(true, |done, fence| Ok(timelines.block_on(fence)? && done));
-        let heap = &mut *heap.lock();
+        let mut others = fences.iter().filter(|&fence| !self.view.is_after(fence));
+        let done = others.try_fold(true, |done, it| Ok(core.timelines.block_on(it)? && done));
+        drop(others);
+        let heap = &mut *core.heap();
         heap.counts.host_waits += 1;
         if matches!(done, Ok(true)) {
             return self.claim(heap, Some((Taken { node, fences }, served)));
         }
-        heap.give_back_after(node, fences);
+        heap.spaces.put_back(node, fences);
         done.map(|_| None)
     }
 
-    fn take_pending(&self, heap: &mut Heap, effort: Effort, thorough: bool) -> Offer {
-        let reach = self.reach(true, thorough);
+    /// A run in place, or else one that moved or new pages complete.
+    fn take_or_supply(&self, heap: &mut Heap, effort: Effort, reach: Reach) -> Offer {
         match self.take_run(heap, reach) {
-            None => self.supply(heap, reach, effort),
+            None => heap.supply(self.wanted, reach, effort, self.load),
             taken => Ok(taken.map(in_place)),
         }
     }
 
     fn take_run(&self, heap: &mut Heap, reach: Reach) -> Option<Taken> {
-        heap.ranges.take_run(self.wanted, reach).or_else(|| {
-            // Short of memory, a block may as well lie in the other zone.
-            let zone = if self.wanted.zone == Zone::Small { Zone::Large } else { Zone::Small };
-            reach.thorough.then(|| heap.ranges.take_run(Wanted { zone, ..self.wanted }, reach))?
-        })
-    }
-
-    fn move_or_grow(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Found {
-        let supplied = self.supply(heap, reach, effort)?;
-        self.claim(heap, supplied)
-    }
-
-    fn supply(&self, heap: &mut Heap, reach: Reach, effort: Effort) -> Offer {
-        let peak = heap.tuning.peak_live;
-        heap.tuning.peak_live = peak.max(self.demand);
-        let supplied = heap.supply(self.wanted, reach, effort, &self.pool);
-        if !matches!(supplied, Ok(Some(_))) {
-            heap.tuning.peak_live = peak;
-        }
-        supplied
+        let own = self.wanted.area;
+        // Short of memory, a block may as well lie in another zone.
+        let others = Zone::ALL.into_iter().filter(|&zone| zone != own.zone && reach.last_resort);
+        let mut areas = std::iter::once(own).chain(others.map(|zone| Area { zone, ..own }));
+        areas.find_map(|area| heap.spaces.ranges.take_run(Wanted { area, ..self.wanted }, reach))
     }
 
     /// As [`Self::claim`]. The rest of what that wait covers becomes the queue's own, so that a
@@ -256,7 +202,7 @@ impl Miss<'_> {
         if let ([from], Some(to)) = (awaited.as_slice(), self.site.late_stamp())
             && from.slot != to.slot
         {
-            heap.ranges.transfer(*from, to);
+            heap.spaces.transfer(*from, to);
         }
         Ok(node)
     }
@@ -264,17 +210,25 @@ impl Miss<'_> {
     /// Orders the queue after a range's fences, and makes the range its block.
     fn claim(&self, heap: &mut Heap, taken: Option<(Taken, Served)>) -> Found {
         let Some((Taken { node, fences }, served)) = taken else { return Ok(None) };
+        let before = heap.counts.inserted_waits;
         for fence in fences.as_slice().iter().filter(|&&fence| !self.view.is_after(fence)) {
             match self.site.wait_for(*fence) {
                 Ok(waits) => heap.counts.inserted_waits += waits,
                 Err(error) => {
-                    heap.give_back_after(node, fences);
+                    heap.spaces.put_back(node, fences);
                     return Err(error.into());
                 }
             }
         }
+        if heap.counts.inserted_waits > before
+            || heap.spaces.waiting(SpaceId::MAIN) > MOST_TRANSFERRED
+        {
+            // The view comes first, since the stamp does not cover a wait that is added after it.
+            let view = self.site.view();
+            self.site.late_stamp().inspect(|&to| heap.spaces.transfer_waiting(&view, to));
+        }
         heap.counts.note(served);
-        heap.ranges.assign(node, self.site.home().slot);
+        heap.spaces.ranges.assign(node, self.site.home().slot);
         Ok(Some(node))
     }
 }

@@ -3,12 +3,13 @@
 mod advised;
 mod alloc;
 mod bare;
-mod blocks;
+mod closing;
 mod core;
 mod free;
 mod isolated;
-mod lane;
 mod miss;
+mod pressure;
+mod private;
 mod reclaim;
 mod registry;
 mod request;
@@ -16,9 +17,9 @@ mod stats;
 mod threshold;
 mod work;
 
-pub(crate) use advised::Advised;
-pub(crate) use core::{ArenaBytes, Core, OutOfMemoryHandler, Watcher};
+pub(crate) use core::{Core, OutOfMemoryHandler, Watcher};
+pub(crate) use pressure::Attempt;
+pub(crate) use private::PrivateSpace;
 pub(crate) use registry::Registry;
 pub use request::Request;
-pub(crate) use request::{LARGEST_CLASS, SMALL, Shape};
 pub use stats::Stats;

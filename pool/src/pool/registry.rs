@@ -1,30 +1,65 @@
 //! The pools of one device.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use smallvec::SmallVec;
+
 use super::core::Core;
-use crate::base::{MemoryKind, PoolId, Result};
+use crate::base::{DevicePtr, MemoryKind, PoolId, Result};
+use crate::space::Directory;
 use crate::sync::{Arc, Mutex, Ordering};
 
 #[derive(Default)]
 pub(crate) struct Registry {
-    /// A dropped pool stays here until its last block has come back.
-    pools: Mutex<Vec<Arc<Core>>>,
+    pools: Mutex<Pools>,
+    pub directory: Arc<Directory>,
     /// Held while a default pool is made, so that there is only ever one of each kind.
     defaults: Mutex<Vec<Arc<Core>>>,
 }
 
+#[derive(Default)]
+struct Pools {
+    /// By id. A dropped pool stays here until its last block has come back.
+    all: BTreeMap<u64, Arc<Core>>,
+    /// Those that have exported a block, or may have something to do once work has finished.
+    listed: BTreeSet<u64>,
+}
+
+impl Core {
+    /// Has the registry look at this pool after each synchronisation, and for each share handle.
+    pub fn ask_for_visits(&self) {
+        self.registry.upgrade().inspect(|it| _ = it.pools.lock().listed.insert(self.id.get()));
+    }
+}
+
 impl Registry {
     pub fn all(&self) -> Vec<Arc<Core>> {
-        self.pools.lock().clone()
+        self.pools.lock().all.values().cloned().collect()
+    }
+
+    /// The pools that have [asked for visits](Core::ask_for_visits).
+    pub fn to_visit(&self) -> Vec<Arc<Core>> {
+        let pools = self.pools.lock();
+        pools.listed.iter().filter_map(|id| pools.all.get(id).cloned()).collect()
+    }
+
+    /// The pools whose addresses include `ptr`. The newest is first, as it may divide another's block.
+    pub fn at(&self, ptr: DevicePtr) -> SmallVec<[Arc<Core>; 2]> {
+        let ids = self.directory.pools_at(ptr);
+        let pools = self.pools.lock();
+        ids.iter().filter_map(|id| pools.all.get(&id.get()).cloned()).collect()
     }
 
     pub fn add(&self, core: Arc<Core>) {
-        self.pools.lock().push(core);
+        self.pools.lock().all.insert(core.id.get(), core);
     }
 
-    pub fn remove(&self, id: PoolId) {
-        let removed: Vec<_> = self.pools.lock().extract_if(.., |core| core.id == id).collect();
+    pub(super) fn remove(&self, id: PoolId) {
+        let mut pools = self.pools.lock();
+        pools.listed.remove(&id.get());
+        let removed = pools.all.remove(&id.get());
         // Outside the lock, since it may drop the user's callback.
-        drop(removed);
+        drop((pools, removed));
     }
 
     pub fn default_pool(
@@ -41,14 +76,14 @@ impl Registry {
 
     /// Applies release thresholds, and gives back what dropped pools have left.
     pub fn after_synchronize(&self, device_is_idle: bool) -> Result<()> {
-        for core in self.all() {
-            core.watcher.iter().for_each(|watcher| watcher.after_synchronize(&core));
+        for core in self.to_visit().iter().filter(|core| core.broken.get().is_none()) {
+            core.watcher.iter().for_each(|watcher| watcher.after_synchronize(core));
             if core.closed.load(Ordering::Relaxed) {
                 core.reap(device_is_idle)?;
             } else if core.release_threshold != usize::MAX {
                 core.trim(core.release_threshold, !core.link.is_capturing())?;
             }
-            core.release_condemned(device_is_idle)?;
+            core.release_quarantined(device_is_idle)?;
         }
         Ok(())
     }

@@ -2,6 +2,9 @@
 
 use super::core::Core;
 use crate::base::{OutOfMemory, Result};
+use crate::cache::{Lane, OpenLane};
+use crate::placement::Heap;
+use crate::space::{Pending, Spaces};
 use crate::sync::Ordering;
 
 /// A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
@@ -56,76 +59,80 @@ pub struct Stats {
     pub page_calls: u64,
 }
 
+/// Buckets with more blocks than this are emptied rather than counted, again and again.
+const MOST_COUNTED: usize = 256;
+
 impl Core {
-    pub fn stats(&self) -> Stats {
-        let mut stats = Stats::default();
-        let held = |fence| self.timelines.is_held_by_graph(fence);
-        for lane in self.lanes.iter() {
-            let lane = lane.open();
-            stats.used += lane.lane.used();
-            stats.requested += lane.books.requested;
-            stats.peak_used = stats.peak_used.max(lane.books.peak_used);
-            stats.allocs += lane.lane.allocs();
-            stats.driver_calls += lane.books.driver_calls;
-            stats.frees += lane.books.frees;
-            stats.bucket_hits += lane.lane.allocs() - lane.books.misses;
-            for (size, fence) in lane.bucketed().filter(|&(_, f)| !self.timelines.is_complete(f)) {
-                stats.pending += size;
-                stats.graph_owned += if held(fence) { size } else { 0 };
-            }
-            let in_graphs = lane.books.ties.iter().filter(|(_, ties)| ties.born.is_some_and(held));
-            let blocks = in_graphs.filter_map(|(&addr, _)| lane.find(addr));
-            stats.graph_owned += blocks.map(|(_, block)| block.size).sum::<usize>();
+    /// Opens a lane whose buckets are short enough to walk. Makes no driver call.
+    pub fn open_for_count<'a>(&self, lane: &'a Lane) -> OpenLane<'a> {
+        let mut lane = lane.open();
+        if lane.bucketed().nth(MOST_COUNTED).is_some() {
+            lane.flush_quietly(&mut self.heap());
         }
-        let mut heap = self.heap.lock();
+        lane
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.park_idle_lanes();
+        let ((active, mut lanes), mut cached) = (self.lanes.split(), Pending::default());
+        for lane in active {
+            let lane = self.open_for_count(lane);
+            lanes.add(lane.figures());
+            for (size, fence) in lane.bucketed().filter(|&(_, it)| !self.timelines.is_complete(it))
+            {
+                cached.bytes += size;
+                cached.graph_owned += if self.timelines.is_held_by_graph(fence) { size } else { 0 };
+            }
+        }
+        let in_graphs = self.lanes.in_graphs(&self.timelines);
+        let mut heap = self.heap();
         heap.note_used(self.used());
-        let (pending, counts) = (heap.pending(), heap.counts);
-        let lent = heap.lent();
-        let in_arenas = self.in_arenas.held.load(Ordering::Relaxed).min(stats.used);
-        let idle_in_arenas = in_arenas.saturating_sub(self.in_arenas.used.load(Ordering::Relaxed));
-        stats.used -= idle_in_arenas;
-        let pending_bytes = stats.pending + pending.bytes + lent.withheld + idle_in_arenas;
+        let free = heap.spaces.pending();
+        let Heap { spaces, counts, .. } = &*heap;
+        let pending = cached.bytes + free.bytes + spaces.withheld() + spaces.private_free();
         Stats {
-            requested: stats.requested.saturating_sub(idle_in_arenas),
-            pending: pending_bytes,
-            cached: heap.budget.reserved.saturating_sub(stats.used + pending_bytes),
-            reserved: heap.budget.reserved,
-            pinned: heap.pinned(),
-            exported: lent.exported,
-            graph_owned: stats.graph_owned + pending.graph_owned + in_arenas,
-            peak_used: stats.peak_used.max(heap.budget.peak_used),
-            peak_reserved: heap.budget.peak_reserved,
+            used: lanes.used,
+            requested: lanes.requested,
+            pending,
+            cached: spaces.reserved().saturating_sub(lanes.used + pending),
+            reserved: spaces.reserved(),
+            pinned: spaces.store.pinned,
+            exported: spaces.exported(),
+            graph_owned: in_graphs + cached.graph_owned + free.graph_owned + spaces.private_bytes,
+            peak_used: lanes.peak_used.max(heap.peak_used),
+            peak_reserved: spaces.store.budget.peak_reserved,
+            allocs: lanes.allocs,
+            frees: lanes.frees,
+            bucket_hits: lanes.allocs - lanes.misses,
             own_range_hits: counts.own_range_hits,
             completed_hits: counts.completed_hits,
             moves: counts.moves,
             growths: counts.growths,
             inserted_waits: counts.inserted_waits,
             host_waits: counts.host_waits,
-            driver_calls: stats.driver_calls
+            driver_calls: lanes.driver_calls
                 + counts.driver_calls
                 + self.driver_calls.load(Ordering::Relaxed),
-            page_calls: heap.page_calls(),
-            ..stats
+            page_calls: spaces.store.page_calls,
         }
     }
 
     pub fn reset_peaks(&self) {
-        for lane in self.lanes.iter() {
-            let mut open = lane.open();
-            open.books.peak_used = lane.used();
-        }
-        let budget = &mut self.heap.lock().budget;
-        (budget.peak_used, budget.peak_reserved) = (self.used(), budget.reserved);
+        self.lanes.reset_peaks();
+        let mut heap = self.heap();
+        heap.peak_used = self.used();
+        heap.spaces.store.budget.peak_reserved = heap.reserved();
     }
 
     pub fn out_of_memory(&self, size: usize) -> OutOfMemory {
         let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
             self.stats();
         let capturing = self.timelines.may_be_capturing(&self.link);
-        let mut heap = self.heap.lock();
-        let provider = heap.provider().cloned();
-        let info = provider.and_then(|provider| self.link.note(heap.budget.look(&*provider)));
-        let (limit, device_free) = (heap.budget.limit, info.map(|info| info.free));
+        let Spaces { store, out_of_addresses, .. } = &mut self.heap().spaces;
+        let provider = store.provider().cloned();
+        let info = provider.and_then(|provider| self.link.note(store.budget.look(&*provider)));
+        let (limit, device_free, out_of_addresses) =
+            (store.budget.limit, info.map(|info| info.free), *out_of_addresses);
         OutOfMemory {
             size,
             used,
@@ -138,17 +145,16 @@ impl Core {
             limit,
             device_free,
             capturing,
+            out_of_addresses,
         }
     }
 
     /// Checks the invariants of a quiet pool.
     pub fn validate(&self) -> Result<(), String> {
-        let in_lanes = self
-            .lanes
-            .iter()
-            .map(|lane| lane.used() + lane.open().bucketed().map(|(size, _)| size).sum::<usize>());
-        let (in_lanes, handed_out) = (in_lanes.sum::<usize>(), self.heap.lock().validate()?);
-        let in_lanes = in_lanes + self.heap.lock().lent().withheld;
+        let cached = |lane: &Lane| lane.open().bucketed().map(|(size, _)| size).sum::<usize>();
+        let in_lanes = self.used() + self.lanes.active().into_iter().map(cached).sum::<usize>();
+        let spaces = &self.heap().spaces;
+        let (in_lanes, handed_out) = (in_lanes + spaces.withheld(), spaces.validate()?);
         if in_lanes != handed_out {
             return Err(format!("lanes hold {in_lanes} bytes, but the heap gave {handed_out}"));
         }

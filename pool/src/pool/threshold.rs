@@ -37,7 +37,7 @@ impl Core {
             let (mut seen, mut settled) = (None, true);
             while stopped.recv_timeout(QUIET) == Err(RecvTimeoutError::Timeout) {
                 let Some(core) = pool.upgrade() else { break };
-                let now = Some((core.allocs(), core.used()));
+                let now = Some(core.lanes.sum());
                 if std::mem::replace(&mut seen, now) != now {
                     settled = false;
                 } else if !settled {
@@ -60,12 +60,12 @@ impl Core {
 
     /// Says whether there is no more to do until the pool is next used.
     fn trim_when_quiet(&self) -> bool {
-        if self.heap.lock().budget.reserved <= self.release_threshold {
+        if self.broken.get().is_some() || self.heap().reserved() <= self.release_threshold {
             return true;
         }
         self.poll();
         self.flush();
-        let pending = self.heap.lock().pending();
+        let pending = self.heap().spaces.pending();
         let finished = pending.bytes == pending.graph_owned;
         // Freeing a slab waits for the device, and would end a capture.
         let may_wait = finished && !self.timelines.may_be_capturing(&self.link);

@@ -19,7 +19,7 @@ impl Core {
         }
         // A queue of its own, so that the wait is for the fill alone.
         let raw = link.call().create_queue(Order::InOrder)?;
-        self.heap.lock().counts.host_waits += 1;
+        self.heap().counts.host_waits += 1;
         let done = fill(raw).and_then(|()| self.signal_on(raw)?.synchronize());
         // SAFETY: the queue was made above.
         link.note(unsafe { link.call().destroy_queue(raw) });

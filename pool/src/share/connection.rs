@@ -1,5 +1,6 @@
 //! An importer's link to one exporter, for one device.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, MutexGuard, TryLockError};
@@ -43,10 +44,10 @@ struct Exporter {
 pub(super) struct Books {
     answers: Receiver<Answer>,
     last_hold: u64,
-    /// By the start of the exporter's reservation or slab.
-    mirrors: HashMap<usize, Mirror>,
+    /// By the exporter's addresses.
+    mirrors: HashMap<Range<usize>, Mirror>,
     /// The mirrors that may have something to drop.
-    untidy: Vec<usize>,
+    untidy: Vec<Range<usize>>,
     /// Holds to end, once all that is unused has been unmapped.
     owed: Vec<u64>,
     /// Since when the socket has had no room for the next of those.
@@ -117,8 +118,8 @@ impl Connection {
             return Err(ShareError::Protocol.into());
         };
         let new = || Mirror::new(provider.clone(), &place);
-        let mirror = books.mirrors.entry(place.home.start).or_insert_with(new);
-        books.untidy.push(place.home.start);
+        let mirror = books.mirrors.entry(place.home.clone()).or_insert_with(new);
+        books.untidy.push(place.home.clone());
         if place.block.len() != handle.size() || !mirror.has(&place) {
             return Err(ShareError::Protocol.into());
         }
@@ -157,7 +158,7 @@ impl Connection {
 
     /// Unmaps what is unused, then ends the holds that are over. Says whether all have been ended.
     pub fn tidy(&self, books: &mut Books) -> DriverResult<bool> {
-        while let Some(&home) = books.untidy.last() {
+        while let Some(home) = books.untidy.last().cloned() {
             if books.mirrors.get_mut(&home).map_or(Ok(false), Mirror::tidy)? {
                 books.mirrors.remove(&home);
             }
@@ -209,7 +210,7 @@ impl RemoteHold {
 
     /// Ends the hold at the next [tidy](Connection::tidy). No work here can still touch the block.
     pub fn end(&self, books: &mut Books) {
-        let home = self.place.home.start;
+        let home = self.place.home.clone();
         books.mirrors.get_mut(&home).expect("a hold keeps its mirror").leave(&self.place.block);
         books.untidy.push(home);
         books.owed.push(self.number);

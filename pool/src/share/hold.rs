@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::{Exchange, naming};
 use crate::backend::{Parcel, count_call};
 use crate::base::{Backing, DevicePtr, Error, Misuse, Result, ShareError, ShareHandle};
-use crate::heap::Loan;
 use crate::order::{Fence, Fences, Site};
 use crate::pool::{Core, Registry};
+use crate::space::Loan;
 use crate::sync::Arc;
 
 impl Exchange {
@@ -33,15 +33,16 @@ impl Exchange {
         }
         let (device, exporter) = (naming(&core.link), self.listen()?);
         let handle = ShareHandle::new(device, core.kind, block.requested(), exporter)?;
-        lane.tie(id).lent = true;
-        core.heap.lock().loans.add_handle(block.addr..block.addr + block.size, handle, ready);
+        lane.tie(id).uncached = true;
+        core.heap().spaces.loans.add_handle(block.addr..block.addr + block.size, handle, ready);
+        core.ask_for_visits();
         Ok(handle)
     }
 }
 
 /// Whether a handle's block is open anywhere, or work from before a close has yet to finish.
 pub(crate) fn is_open(core: &Core, handle: &ShareHandle) -> Result<bool> {
-    let fences = match core.heap.lock().loans.find(handle) {
+    let fences = match core.heap().spaces.loans.find(handle) {
         None => return Err(ShareError::Stale.into()),
         Some((_, _, loan)) if loan.abandoned => return Err(ShareError::ImporterGone.into()),
         Some((_, _, loan)) if loan.holds > 0 => return Ok(true),
@@ -55,7 +56,7 @@ pub(crate) fn is_open(core: &Core, handle: &ShareHandle) -> Result<bool> {
 pub(crate) struct Hold {
     core: Arc<Core>,
     pub block: Range<usize>,
-    /// The reservation or slab that the block is in.
+    /// The addresses round it that the importer mirrors.
     pub home: Range<usize>,
     /// The exporter's work, which the importer's comes after.
     pub ready: Fence,
@@ -64,15 +65,16 @@ pub(crate) struct Hold {
 impl Hold {
     /// Takes a hold with a handle, if it is one of these pools'.
     pub fn find(registries: &[Arc<Registry>], handle: &ShareHandle) -> Option<Self> {
-        let mut pools = registries.iter().flat_map(|registry| registry.all());
+        let mut pools = registries.iter().flat_map(|registry| registry.to_visit());
         pools.find_map(|core| Self::take(&core, handle))
     }
 
     fn take(core: &Arc<Core>, handle: &ShareHandle) -> Option<Self> {
-        let mut heap = core.shareable.then(|| core.heap.lock())?;
-        let (addr, ready, loan) = heap.loans.find(handle)?;
+        let mut heap = (core.shareable && core.broken.get().is_none()).then(|| core.heap())?;
+        let (addr, ready, loan) = heap.spaces.loans.find(handle)?;
         loan.holds += 1;
-        let (block, home) = (addr..addr + handle.size(), heap.home_of(addr));
+        let block = addr..addr + handle.size();
+        let home = heap.spaces.home_of(block.clone());
         Some(Self { core: core.clone(), block, home, ready })
     }
 
@@ -82,8 +84,9 @@ impl Hold {
 
     /// Exports the first `most` extents under `part` of the block.
     pub fn export(&self, part: Range<usize>, most: usize) -> Result<Vec<(Range<usize>, Parcel)>> {
-        let heap = self.core.heap.lock();
-        let (extents, provider) = (heap.extents_under(part, most), heap.provider().cloned());
+        let heap = self.core.heap();
+        let (extents, provider) =
+            (heap.spaces.extents_under(part, most), heap.spaces.store.provider().cloned());
         drop(heap);
         let sharing = provider.as_ref().and_then(|provider| provider.sharing());
         let sharing = sharing.expect("the builder checked");
@@ -106,16 +109,16 @@ impl Hold {
         let mut cores: Vec<_> = holds.iter().map(|hold| &hold.core).collect();
         cores.sort_by_key(|core| core.id.get());
         cores.dedup_by_key(|core| core.id);
-        cores.iter().for_each(|core| core.enter_drop(|| core.release_condemned(false)));
+        cores.iter().for_each(|core| core.enter_drop(|| core.release_quarantined(false)));
     }
 
     fn end(&self, note: impl FnOnce(&mut Loan)) {
         self.core.enter_drop(|| {
-            let mut heap = self.core.heap.lock();
-            let loan = heap.loans.at(self.block.start);
+            let mut heap = self.core.heap();
+            let loan = heap.spaces.loans.at(self.block.start);
             loan.holds -= 1;
             note(loan);
-            heap.end_loan_if_due(self.block.start);
+            heap.spaces.end_loan_if_due(self.block.start);
             drop(heap);
             self.core.reap_if_closed();
             Ok(())

@@ -1,7 +1,7 @@
 //! An importer's mappings of one exporter's memory.
 //!
-//! Each of the exporter's reservations has a twin here, with pages at the same offsets, so blocks
-//! that share a page share its mapping. A held block's pages never move, and they are unmapped here
+//! Each window of the exporter's addresses has a twin here, with pages at the same offsets, so its
+//! blocks share their pages' mappings. A held block's pages never move, and they are unmapped here
 //! before its hold ends, so the exporter's address identifies a page for as long as it is mapped.
 
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use crate::backend::{Pages, Parcel, Provider, RawPage, Sharing};
 use crate::base::{DevicePtr, DriverResult, Result, ShareError};
 use crate::sync::Arc;
 
-/// The twin of one reservation or slab.
+/// The twin of one window or slab.
 pub(super) struct Mirror {
     provider: Arc<dyn Provider>,
     home: Range<usize>,

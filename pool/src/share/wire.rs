@@ -46,7 +46,7 @@ pub(super) enum Body {
 /// Where a block lies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Place {
-    /// Its reservation, or its slab.
+    /// Its slab, or a part of its reservation that has all its pages.
     pub home: Range<usize>,
     /// Inside `home`.
     pub block: Range<usize>,

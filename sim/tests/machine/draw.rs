@@ -111,6 +111,7 @@ const ALWAYS: &[Choice] = &[
     (1, |dice| Op::Read(dice.index())),
     (2, |dice| Op::CopyBuffer { to: dice.index(), from: dice.index() }),
     (2, |dice| Op::Rewrap(dice.index())),
+    (4, |dice| Op::Spare { pool: dice.index(), size: dice.size() }),
     (3, |dice| {
         use Mistake::*;
         let all = [Foreign, Interior, DoubleFree, Overflow, Alignment, WrongDevice];
@@ -122,6 +123,9 @@ const GRAPHS: &[Choice] = &[
     (6, |dice| dice.capture()),
     (10, |dice| Op::Replay { graph: dice.index(), lane: dice.index() }),
     (4, |dice| Op::Release { lane: dice.maybe(50, Dice::index), family: dice.index() }),
+    (14, |dice| Op::PrivateAlloc { pool: dice.index(), which: dice.below(2), stream: dice.below(2), size: dice.size() }),
+    (12, |dice| Op::PrivateFree { pool: dice.index(), block: dice.index(), shared: dice.chance(30) }),
+    (3, |dice| Op::PrivateRelease { pool: dice.index(), which: dice.below(2) }),
 ];
 
 const SHARING: &[Choice] = &[

@@ -28,6 +28,8 @@ impl Machine<'_> {
                 (None, None) => {}
             }
         }
+        self.free_spares();
+        (0..self.pools.len()).for_each(|id| self.end_framework(id));
         while !self.openings.is_empty() {
             self.close(0);
         }

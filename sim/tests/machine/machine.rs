@@ -119,7 +119,7 @@ impl<'a> Machine<'a> {
             families: Vec::new(),
             probes: Vec::new(),
             unawaited: Vec::new(),
-            has_owners: program.ops.iter().any(|op| matches!(op, Op::NewOwner(..))),
+            has_owners: program.ops.iter().any(|op| matches!(op, Op::NewOwner(..) | Op::PrivateAlloc { .. })),
             capturing: false,
             unseen: program.diverted,
             crossed: false,
@@ -146,7 +146,7 @@ impl<'a> Machine<'a> {
         // Inside the others, the machine could not keep its own promises after a loss.
         self.faults.plan().may_lose = !matches!(
             op,
-            Op::Capture { .. } | Op::Replay { .. } | Op::Release { .. } | Op::DropLane(_)
+            Op::Capture { .. } | Op::Replay { .. } | Op::Release { .. } | Op::DropLane(_) | Op::PrivateFree { .. }
         );
         match *op {
             Op::NewLane(sort, device) => drop(self.new_lane(sort, device)),
@@ -232,6 +232,16 @@ impl<'a> Machine<'a> {
             }
             Op::Replay { graph, lane } => self.replay(graph, lane),
             Op::Release { lane, family } => self.release(family, lane),
+            Op::Spare { pool, size } => self.add_spare(pool, size),
+            Op::PrivateAlloc { pool, which, stream, size } => self.private_alloc(pool, which, stream, size),
+            Op::PrivateFree { pool, block, shared } => {
+                let id = self.member(pool);
+                self.private_free(id, block, shared);
+            }
+            Op::PrivateRelease { pool, which } => {
+                let id = self.member(pool);
+                self.private_release(id, which);
+            }
         }
     }
 
@@ -248,6 +258,7 @@ impl<'a> Machine<'a> {
         while !self.lanes.is_empty() {
             self.drop_lane(0);
         }
+        self.free_spares();
         self.unawaited.clear();
         self.lingering.drain(..).for_each(Lane::destroy);
         *self.faults.plan() = Plan::default();

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Pin, Pool, PoolBuilder};
 use streampool_sim::Sim;
 
+use crate::handler::Handler;
+use crate::private::Framework;
 use crate::machine::{Machine, wrap};
 use crate::pending::Pending;
 use crate::program::{MIB, PoolSpec};
@@ -31,6 +33,8 @@ pub struct Member {
     pub peak_used: usize,
     /// Its host waits and inserted waits, as last seen.
     pub counted: (u64, u64),
+    pub handler: Handler,
+    pub framework: Option<Framework>,
 }
 
 impl Member {
@@ -76,20 +80,20 @@ fn builder(device: &Device, spec: PoolSpec) -> PoolBuilder {
 
 impl Machine<'_> {
     pub fn new_pool(&mut self, spec: PoolSpec) {
-        let device = self.device(spec.device);
+        let (device, handler) = (self.device(spec.device), Handler::default());
         let made = self.faults.attempt(|| match spec.default {
             true => device.default_pool(spec.kind),
-            false => builder(&device, spec).build(),
+            false => handler.attach(builder(&device, spec)).build(),
         });
         match made {
-            Ok(Some(pool)) => self.enrol(pool, spec),
+            Ok(Some(pool)) => self.enrol(pool, spec, handler),
             Ok(None) => self.unseen = true,
             Err(Error::OutOfMemory(_)) if self.program.memory_mib.is_some() => self.unseen = true,
             Err(error) => panic!("{error}"),
         }
     }
 
-    fn enrol(&mut self, pool: Pool, spec: PoolSpec) {
+    fn enrol(&mut self, pool: Pool, spec: PoolSpec, handler: Handler) {
         let device = pool.device().clone();
         let same = |it: &&mut Member| {
             spec.default && it.spec.default && (&it.device, it.spec.kind) == (&device, spec.kind)
@@ -111,6 +115,8 @@ impl Machine<'_> {
             used: 0,
             peak_used: 0,
             counted: (0, 0),
+            handler,
+            framework: None,
         });
     }
 
@@ -119,7 +125,8 @@ impl Machine<'_> {
         let open = || (0..self.pools.len()).filter(|&id| self.pools[id].pool.is_some());
         index.checked_rem(open().count()).and_then(|nth| open().nth(nth)).unwrap_or_else(|| {
             let (device, spec) = (self.device(0), PoolSpec::default());
-            self.enrol(self.faults.insist(|| builder(&device, spec).build()), spec);
+            let handler = Handler::default();
+ self.enrol(self.faults.insist(|| handler.attach(builder(&device, spec)).build()), spec, handler);
             self.pools.len() - 1
         })
     }
@@ -140,6 +147,7 @@ impl Machine<'_> {
     /// Drops a pool with its blocks live. The raw ones are later freed by their pointers alone.
     pub fn drop_pool(&mut self, index: usize) {
         let (id, waits) = (self.member(index), Sim::host_waits_of_this_thread());
+        self.end_framework(id);
         let member = &mut self.pools[id];
         self.unseen |= member.window.is_none();
         self.faults.dispose(member.pool.take());

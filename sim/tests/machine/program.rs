@@ -222,6 +222,12 @@ pub enum Op {
         lane: Option<usize>,
         family: usize,
     },
+    /// A block that the pool's out-of-memory handler may free.
+    Spare { pool: usize, size: usize },
+    /// A block of one of two private pools, for one of two streams.
+    PrivateAlloc { pool: usize, which: usize, stream: usize, size: usize },
+    PrivateFree { pool: usize, block: usize, shared: bool },
+    PrivateRelease { pool: usize, which: usize },
 }
 
 /// What happens during a capture.

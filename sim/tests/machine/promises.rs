@@ -1,11 +1,12 @@
 //! Promises 2 to 4, judged at each allocation and free.
 
-use streampool_pool::{Backing, DevicePtr, Error, Result};
+use streampool_pool::internal::DeviceInternals;
+use streampool_pool::{Backing, Device, DevicePtr, Error, Result};
 use streampool_sim::{Call, Sim};
 
 use crate::machine::Machine;
 use crate::pools::Member;
-use crate::program::MIB;
+use crate::program::{MIB, Without};
 
 /// The unit to which promise 4 rounds a request.
 const PAGE: usize = 2 * MIB;
@@ -21,6 +22,17 @@ pub struct Asked {
     pub may_order: bool,
     /// It waits for its own zeroing.
     pub may_block: bool,
+}
+
+/// Whether a device is known to have no work, by a question behind the library's back.
+fn is_idle(device: &Device) -> bool {
+    let driver = device.dyn_driver();
+    let Ok(event) = driver.create_event() else { return false };
+    // SAFETY: the event is ours, and the caller has no capture open.
+    unsafe {
+        let idle = driver.record_device(event) == Ok(true) && driver.is_complete(event) == Ok(true);
+        driver.destroy_event(event).is_ok() && idle
+    }
 }
 
 impl Machine<'_> {
@@ -40,8 +52,14 @@ impl Machine<'_> {
         let device = self.program.memory_mib.map(|mib| (mib - spec.headroom_mib) * MIB);
         let bound = member.limit.into_iter().chain(device).min();
         let held = sim.held(member.device.ordinal(), spec.kind);
-        let figures =
-            || (Sim::host_waits_of_this_thread(), sim.calls(Call::Wait), sim.failed_calls());
+        // Releasing a slab waits for the device's work, so on an idle device it waits for nothing.
+        let idle = u64::from(handle.backing() == Backing::Slabs && !self.capturing && is_idle(&member.device));
+        let waiting_frees = u64::from(!self.lacks(Without::WaitingFrees));
+        let figures = || {
+            let for_nothing = idle * waiting_frees * (sim.calls(Call::Free) - sim.failures(Call::Free));
+            let host_waits = Sim::host_waits_of_this_thread() as i64 - for_nothing as i64;
+            (host_waits, sim.calls(Call::Wait), sim.failed_calls())
+        };
         let before = figures();
         let result = self.faults.attempt(alloc);
         let after = figures();
@@ -52,15 +70,8 @@ impl Machine<'_> {
         assert!(!blocked || scarce || asked.may_block, "promise 2: the host waited needlessly");
         if ordered && !scarce && !asked.may_order {
             let frees = member.pending.elsewhere(asked.lane);
-            // A failed free waits for the whole device, and a page that moves is pending as a whole.
-            let pending = if after.2 > 0 || handle.stats().moves > 0 {
-                usize::MAX
-            } else if handle.backing() == Backing::Slabs {
-                // As the promise says, a pending free may absorb the free rest of its slab.
-                sim.footprint(frees)
-            } else {
-                frees.map(|(_, len)| len).sum()
-            };
+            // A failed free waits for the whole device.
+            let pending = if after.2 > 0 { usize::MAX } else { frees.map(|(_, len)| len).sum() };
             let pending = pending.min(held - member.used);
             let over_budget = member.budget().is_some_and(|budget| pending > budget);
             assert!(over_budget, "promise 3: a needless wait, with {pending} bytes pending");
@@ -75,8 +86,10 @@ impl Machine<'_> {
             let stats = handle.stats();
             self.pools[pool].counted = (stats.host_waits, stats.inserted_waits);
         }
+        self.hear_of_freed_spares(pool);
         let made = result.unwrap_or_else(|error| {
             assert!(scarce && matches!(error, Error::OutOfMemory(_)), "{error}");
+            assert!(!self.pools[pool].handler.has_spares(), "the handler could have freed more");
             self.check_exhausted(pool, needed, device, &error);
             None
         })?;

@@ -48,6 +48,7 @@ impl Machine<'_> {
         for (id, member) in self.pools.iter().enumerate() {
             let Some(pool) = member.view() else { continue };
             pool.validate().unwrap();
+            member.framework.iter().for_each(|framework| framework.check(&self.sim));
             let stats = pool.stats();
             self.audit_pool(id, stats);
             reserved += stats.reserved;
@@ -112,6 +113,7 @@ impl Machine<'_> {
 
     /// With all work finished nothing is pending, and a trim leaves only what is held down.
     pub fn quiesce(&mut self) {
+        (0..self.pools.len()).for_each(|id| self.end_framework(id));
         self.sim.run_all();
         let failed = self.sim.failed_calls();
         // A free on one device may wait for the other.

@@ -75,11 +75,13 @@ fn scarce_addresses_are_reserved_in_smaller_pieces() {
     let rig = Rig::new(stalled(), |pool| pool);
     let [queue] = rig.queues();
     rig.sim.inject(Fault::always().of([Call::Reserve]).kind(OutOfMemory));
-    rig.refusal(&queue, 8 * MIB);
+    let refusal = rig.refusal(&queue, 8 * MIB);
+    assert!(refusal.out_of_addresses && refusal.to_string().contains("ulimit -v"), "{refusal}");
     rig.sim.clear_faults();
     rig.sim.inject(Fault::nth(0).of([Call::Reserve]).kind(OutOfMemory));
     rig.alloc(&queue, 8 * MIB);
-    assert!((GIB..=80 * GIB).contains(&rig.sim.usage().addresses), "{:?}", rig.sim.usage());
+    assert!((8 * MIB..GIB).contains(&rig.sim.usage().addresses), "{:?}", rig.sim.usage());
+    assert!(!rig.refusal(&queue, 100 * GIB).out_of_addresses);
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Figures that random programs can only add up, not predict.
 
-use streampool_pool::internal::PoolInternals;
 use streampool_pool::{Backing, Stats};
 
 use crate::{MIB, Rig, stalled};
@@ -86,15 +85,4 @@ fn figures_and_the_threshold_catch_up_with_work_that_others_waited_for() {
     let stats = rig.pool.stats();
     assert!(stats.pending == 0 && stats.reserved <= 8 * MIB, "{stats:?}");
     assert_eq!(rig.sim.host_waits(), 0);
-}
-
-#[test]
-fn the_idle_part_of_an_arena_is_held_and_not_live() {
-    let rig = Rig::new(stalled(), |pool| pool.limit(16 * MIB));
-    let ([queue], mut arena) = (rig.queues(), rig.pool.arena(false));
-    let slab = rig.alloc(&queue, 16 * MIB).ptr.addr();
-    arena.add_slab(queue.raw(), 4 * MIB, slab..slab + 16 * MIB);
-    arena.alloc(queue.raw(), 4 * MIB).unwrap().unwrap();
-    let figures = rig.refusal(&queue, MIB);
-    assert_eq!((figures.used, figures.pending, figures.graph_owned), (4 * MIB, 12 * MIB, 16 * MIB));
 }

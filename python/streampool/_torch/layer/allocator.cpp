@@ -54,6 +54,10 @@ void *new_block(DeviceIndex index, auto stream, size_t size) {
     return ptr;
 }
 
+streampool_private_t *private_pools(DeviceIndex index) {
+    return devices[index].source.private_pools;
+}
+
 c10::DataPtr owning(void *ptr, DeviceIndex index) {
     return {ptr, ptr, delete_block, {c10::kCUDA, index}};
 }
@@ -64,7 +68,7 @@ struct Checkpoint : AllocatorState {
     Blocks blocks;
 };
 
-struct Allocator final : CUDAAllocator {
+struct Allocator : CUDAAllocator {
     std::string name() override { return "streampool"; }
     void init(int count) override { devices.init(count); }
     bool initialized() override { return devices.count() > 0; }
@@ -106,17 +110,17 @@ struct Allocator final : CUDAAllocator {
     void emptyCache(MempoolId_t pool) override {
         const Context context = devices.history.gather(RecordContext::ALL);
         devices.for_each([&](Device &device) {
-            device.private_pools.shed_all(context);
-            // A pool's own slabs have gone to the device's pool, which any library can draw on.
+            device.routes.shed(context);
+            // A released pool's pages have gone to the device's pool, which any library can draw on.
             if (pool != no_pool) return;
             device.source.trim();
             device.ledger.note_release(false);
             device.ledger.note_segments(false, context);
         });
     }
-    double getMemoryFraction(DeviceIndex index) override { return devices[index].fraction.get(); }
+    double getMemoryFraction(DeviceIndex index) override { return devices[index].fraction; }
     void setMemoryFraction(double fraction, DeviceIndex index) override {
-        devices[index].fraction.set(fraction);
+        devices[index].set_fraction(fraction);
     }
     // The largest workspace that cuDNN should try.
     void cacheInfo(DeviceIndex index, size_t *largest) override {
@@ -144,26 +148,26 @@ struct Allocator final : CUDAAllocator {
 
     void createOrIncrefPool(DeviceIndex index, MempoolId_t pool,
                             std::shared_ptr<CUDAAllocator> supplier) override {
-        devices[index].private_pools.retain(pool, std::move(supplier));
+        devices[index].routes.retain(pool, std::move(supplier));
     }
     void releasePool(DeviceIndex index, MempoolId_t pool) override {
-        if (!Devices::forked) devices[index].private_pools.release(pool);
+        if (!Devices::forked) devices[index].routes.release(pool);
     }
     int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override {
-        return devices[index].private_pools.users(pool);
+        return static_cast<int>(streampool_private_users(private_pools(index), to_c(pool)));
     }
     void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool wanted) override {
-        if (!Devices::forked) devices[index].private_pools.set_use_on_oom(pool, wanted);
+        if (Devices::forked) return;
+        check(streampool_private_set_lends(private_pools(index), to_c(pool), wanted));
     }
     void setNoSplit(DeviceIndex index, MempoolId_t pool) override {
-        devices[index].private_pools.set_no_split(pool);
+        check(streampool_private_set_undivided(private_pools(index), to_c(pool)));
     }
-    void beginAllocateToPool(DeviceIndex index, MempoolId_t pool,
-                             PrivatePools::Filter filter) override {
-        devices[index].private_pools.begin_route(pool, std::move(filter));
+    void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, Routes::Filter filter) override {
+        devices[index].routes.begin(pool, std::move(filter));
     }
     void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
-        devices[index].private_pools.end_route(pool);
+        devices[index].routes.end(pool);
     }
 
     // Graph trees
@@ -195,7 +199,8 @@ struct Allocator final : CUDAAllocator {
             delta.ptrs_freed.push_back(ptr);
         }
         for (const auto &[ptr, block] : checkpoint->blocks) {
-            device.private_pools.alloc_at(ptr, block);
+            check(streampool_private_alloc_at(private_pools(index), to_c(block.pool),
+                                              block.stream.handle, {address(ptr), block.size}));
             device.ledger.enter(ptr, block);
             delta.dataptrs_allocd.push_back(owning(ptr, index));
         }

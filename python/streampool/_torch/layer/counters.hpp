@@ -39,7 +39,7 @@ class Counters {
         const std::array<uint64_t, 4> layout{pool.reserved, pool.page_calls, pool.moves,
                                              pool.growths};
         if (std::exchange(layout_, layout) != layout)
-            measure(shared_segments(source, slabs), slabs);
+            measure(pool_segments(source, slabs), slabs);
         Stat &reserved = stats_.reserved_bytes[all];
         reserved.peak = std::max<int64_t>(reserved.peak, pool.peak_reserved + least_foreign_);
         stats_.num_device_alloc = pool.growths - before_.growths;

@@ -3,21 +3,47 @@
 
 #include <pthread.h>
 
-#include "private_pools.hpp"
+#include "routes.hpp"
 
 namespace streampool_torch {
 
 struct Device {
     Source source;
     Ledger ledger;
-    Fraction fraction;
-    PrivatePools private_pools;
+    Routes routes;
+    // That of `set_per_process_memory_fraction`.
+    std::atomic<double> fraction{1.0};
 
     Device(DeviceIndex index, History &history)
-        : source(index),
-          ledger(source, history),
-          fraction(source),
-          private_pools(source, ledger, fraction) {}
+        : source(index), ledger(source, history), routes(source, ledger) {
+        const auto relieve = [](void *self) { return static_cast<Device *>(self)->relieve(); };
+        source.private_pools = streampool_private_create(source.pool, relieve, this);
+    }
+
+    // Frees what PyTorch can when the pool runs short, such as the tensors that other processes
+    // have finished with. Says whether there was anything.
+    bool relieve() {
+        bool freed = false;
+        without_exceptions([&] {
+            routes.sweep();
+            for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+                freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+            }
+        });
+        return freed;
+    }
+
+    size_t allowed() const {
+        return static_cast<size_t>(fraction * static_cast<double>(source.capacity()));
+    }
+
+    void set_fraction(double wanted) {
+        TORCH_CHECK(0 <= wanted && wanted <= 1, "invalid fraction: ", wanted,
+                    ". Set it in [0, 1].");
+        fraction = wanted;
+        check(streampool_private_set_allowed(source.private_pools,
+                                             wanted < 1 ? allowed() : SIZE_MAX));
+    }
 
     size_t free_on_device() const {
         c10::cuda::CUDAGuard guard(source.index);
@@ -33,7 +59,7 @@ struct Device {
         const DeviceStats stats = ledger.stats();
         const size_t allocated = stats.allocated_bytes[0].current;
         const size_t reserved = std::max<size_t>(stats.reserved_bytes[0].current, allocated);
-        const size_t in_slabs = ledger.in_slabs();
+        const size_t in_private = ledger.in_private_pools();
         const auto clause = [](bool applies, const char *before, size_t bytes, const char *after) {
             return applies ? before + format_size(bytes) + after : "";
         };
@@ -41,9 +67,9 @@ struct Device {
             "CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
             int{source.index}, " has a total capacity of ", format_size(source.capacity()),
             " of which ", format_size(free), " is free. ",
-            clause(fraction.get() < 1, "", fraction.allowed(), " allowed; "),
+            clause(fraction < 1, "", allowed(), " allowed; "),
             "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, ",
-            clause(in_slabs > 0, "with ", in_slabs,
+            clause(in_private > 0, "with ", in_private,
                    " allocated in private pools (e.g., CUDA Graphs), "),
             "and ", format_size(reserved - allocated),
             " is reserved by PyTorch but unallocated. streampool is ", refusal.explanation);
@@ -105,9 +131,10 @@ class Devices {
         Block block{size, requested, stream, no_pool, history.gather(RecordContext::STATE), {}};
         void *ptr = nullptr;
         try {
-            ptr = place(device, block);
+            ptr = device.routes.alloc_routed(block);
+            if (C10_LIKELY(!ptr)) ptr = device.source.alloc(block.stream, block.size);
         } catch (const NoRoom &refusal) {
-            ptr = place_at_any_cost(device, block, refusal);
+            ptr = borrow_or_throw(device, block, refusal);
         }
         device.ledger.enter(ptr, std::move(block));
         return ptr;
@@ -136,37 +163,18 @@ class Devices {
         if (Device *device = devices_[index]) return *device;
         // Natively the first tensor makes the context current, and other libraries count on that.
         if (index == c10::cuda::current_device()) C10_CUDA_CHECK(cudaSetDevice(index));
-        auto device = std::make_unique<Device>(index, history);
+        // Never destroyed, since the pool may call it back.
+        Device *device = new Device(index, history);
         const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
-        if (fraction < 1) device->fraction.set(fraction);
+        if (fraction < 1) device->set_fraction(fraction);
         device->ledger.note_segments(true);
-        devices_[index] = device.get();
-        return *device.release();
+        devices_[index] = device;
+        return *device;
     }
 
-    static void *place(Device &device, Block &block) {
-        void *ptr = device.private_pools.alloc_routed(block);
-        return ptr ? ptr : device.source.alloc(block.stream, block.size);
-    }
-
-    C10_NOINLINE void *place_at_any_cost(Device &device, Block &block, NoRoom refusal) {
-        // Among these is the collection of tensors that other processes have finished with.
-        bool freed = false;
-        for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-            freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-        }
-        freed |= device.private_pools.shed_all(block.context);
-        // A supplier cannot take the pool's idle memory, as the pool's own slabs do.
-        if (block.pool != no_pool) {
-            device.source.trim();
-            freed = true;
-        }
-        try {
-            if (freed) return place(device, block);
-        } catch (const NoRoom &again) {
-            refusal = again;
-        }
-        void *spare = block.pool == no_pool ? device.private_pools.alloc_spare(block) : nullptr;
+    // The pool has tried all that it can. What is left is another pool's idle memory, or the error.
+    C10_NOINLINE void *borrow_or_throw(Device &device, Block &block, const NoRoom &refusal) {
+        void *spare = block.pool == no_pool ? device.routes.borrow(block) : nullptr;
         if (spare) return spare;
 
         device.ledger.note_release(true);
@@ -176,19 +184,19 @@ class Devices {
         const auto observers = observers_;
         lock.unlock();
         for (const auto &observe : observers) {
-            observe(device.source.index, block.size, device.fraction.allowed(), free);
+            observe(device.source.index, block.size, device.allowed(), free);
         }
         TORCH_CHECK_WITH(OutOfMemoryError, false, device.out_of_memory(block.size, free, refusal));
     }
 
     void give_back(Device &device, void *ptr, const Block &block) {
         const auto declare = [&](const streampool_queue_t *queue) {
-            return block.pool == no_pool ? streampool_record_use(queue, ptr)
-                                         : device.private_pools.record_use(block.pool, queue, ptr);
+            if (block.pool == no_pool) return streampool_record_use(queue, ptr);
+            return streampool_private_record_use(device.source.private_pools, queue, ptr);
         };
         std::vector<CUDAStream> captured;
         for (const CUDAStream user : block.users) {
-            if (block.pool != no_pool && device.private_pools.is_captured(user)) {
+            if (block.pool != no_pool && device.routes.is_captured(user)) {
                 captured.push_back(user);
                 continue;
             }
@@ -201,8 +209,8 @@ class Devices {
             }
         }
         if (C10_LIKELY(block.pool == no_pool)) return device.source.free(block.stream, ptr);
-        if (!captured.empty()) return device.private_pools.free_captured(ptr, block, captured);
-        device.private_pools.free(block.pool, ptr);
+        if (!captured.empty()) return device.routes.free_captured(ptr, block, captured);
+        device.routes.free(block.pool, ptr);
     }
 
     std::atomic<int> count_{};

@@ -1,4 +1,4 @@
-/* The library's unlisted calls for this layer. `capi/src/adopt/framework.rs` defines them. */
+/* The library's unlisted calls for this layer. They are defined in `capi/src/adopt/`. */
 #pragma once
 
 #include <streampool.h>
@@ -37,42 +37,65 @@ streampool_status_t streampool_framework_empty_cache(const streampool_pool_t *po
 /* Releases what has finished above the pool's release threshold or limit. */
 streampool_status_t streampool_framework_release_excess(const streampool_pool_t *pool);
 
-/* Visits each run of addresses that has memory behind it, in order. */
-streampool_status_t streampool_framework_segments(const streampool_pool_t *pool,
-                                                  void (*visit)(void *user,
-                                                                streampool_span_t segment,
-                                                                bool small),
-                                                  void *user);
+/* The private pools beside one pool. `pool/src/api/private.rs` describes each call. */
+struct streampool_private_t;
 
-/* As `streampool_pool_set_limit`, but a pool that cannot shrink so far just stops growing. */
-streampool_status_t streampool_framework_limit_growth(const streampool_pool_t *pool, size_t limit);
+struct streampool_private_id_t {
+    uint64_t first, second;
+};
 
-/* Divides its owner's slabs, as `pool/src/heap/arena.rs` describes. It takes one call at a time. */
-struct streampool_arena_t;
+/* A `MemPool`'s own allocator. No exception may leave its functions. */
+struct streampool_supplier_t {
+    void *user;
+    void *(*alloc)(void *user, size_t size);
+    void (*free)(void *user, void *slab);
+    void (*destroy)(void *user);
+};
 
-/* Its slabs are blocks of `pool`, unless they are `foreign`. */
-streampool_status_t streampool_framework_arena_create(const streampool_pool_t *pool, bool foreign,
-                                                      bool undivided, streampool_arena_t **arena);
+/* They last as long as the process. */
+streampool_private_t *streampool_private_create(const streampool_pool_t *pool,
+                                                bool (*relieve)(void *user), void *user);
 
-streampool_status_t streampool_framework_arena_destroy(streampool_arena_t *arena);
+size_t streampool_private_users(streampool_private_t *, streampool_private_id_t);
 
-/* With no room, `block` has a base of 0 and the size of the slab to add. */
-streampool_status_t streampool_framework_arena_alloc(streampool_arena_t *arena, void *stream,
-                                                     size_t size, streampool_span_t *block);
+/* It takes over the supplier, if there is one, whatever the result. */
+streampool_status_t streampool_private_retain(streampool_private_t *, streampool_private_id_t,
+                                              const streampool_supplier_t *supplier);
 
-streampool_status_t streampool_framework_arena_add_slab(streampool_arena_t *arena, void *stream,
-                                                        size_t request, streampool_span_t slab);
+streampool_status_t streampool_private_release(streampool_private_t *, streampool_private_id_t,
+                                               size_t *users);
 
-/* With no empty slab, `slab` has a base of 0. */
-streampool_status_t streampool_framework_arena_take_empty_slab(streampool_arena_t *arena,
-                                                               streampool_span_t *slab);
+streampool_status_t streampool_private_set_lends(streampool_private_t *, streampool_private_id_t,
+                                                 bool lends);
 
-streampool_status_t streampool_framework_arena_alloc_at(streampool_arena_t *arena,
-                                                        streampool_span_t block);
+streampool_status_t streampool_private_set_undivided(streampool_private_t *,
+                                                     streampool_private_id_t);
 
-streampool_status_t streampool_framework_arena_record_use(streampool_arena_t *arena,
-                                                          const streampool_queue_t *queue,
-                                                          const void *ptr);
+/* `SIZE_MAX` is no limit. */
+streampool_status_t streampool_private_set_allowed(streampool_private_t *, size_t bytes);
 
-streampool_status_t streampool_framework_arena_free(streampool_arena_t *arena, void *ptr);
+streampool_status_t streampool_private_alloc(streampool_private_t *, streampool_private_id_t,
+                                             void *stream, size_t size, streampool_span_t *block);
+
+/* If no pool has room, the id and the block are all 0. */
+streampool_status_t streampool_private_borrow(streampool_private_t *, void *stream, size_t size,
+                                              streampool_private_id_t *id,
+                                              streampool_span_t *block);
+
+streampool_status_t streampool_private_alloc_at(streampool_private_t *, streampool_private_id_t,
+                                                void *stream, streampool_span_t block);
+
+streampool_status_t streampool_private_record_use(streampool_private_t *,
+                                                  const streampool_queue_t *queue, const void *ptr);
+
+streampool_status_t streampool_private_free(streampool_private_t *, streampool_private_id_t,
+                                            void *ptr);
+
+streampool_status_t streampool_private_shed(streampool_private_t *);
+
+/* Visits each run of the pool's addresses that has memory behind it, in order. */
+streampool_status_t streampool_private_segments(
+    streampool_private_t *,
+    void (*visit)(void *user, streampool_span_t segment, bool small, streampool_private_id_t id),
+    void *user);
 }

@@ -31,9 +31,8 @@ class Ledger {
         std::lock_guard lock(mutex_);
         counters_.count<&Stat::increase>(block.size, block.requested);
         if (C10_UNLIKELY(history_.is_heard())) {
-            if (block.pool == no_pool && !covers(drawn_, {address(ptr), block.size})) {
-                redraw(block.context);
-            }
+            const Span span{address(ptr), block.size};
+            if (!covers(drawn_, span) && !covers(slabs_, span)) redraw(block.context);
             note(TraceEntry::ALLOC, ptr, block, block.context);
         }
         tell_profiler(ptr, block.size);
@@ -74,6 +73,12 @@ class Ledger {
         return blocks;
     }
 
+    void note_pools_changed() {
+        std::lock_guard lock(mutex_);
+        counters_.note_slabs_changed();
+    }
+
+    // For the slabs of `MemPool`s' own allocators.
     void enter_slab(size_t base, Segment slab) {
         std::lock_guard lock(mutex_);
         slab.number = slabs_made_++;
@@ -96,9 +101,10 @@ class Ledger {
     std::pair<Span, bool> home_of(const void *ptr) {
         std::lock_guard lock(mutex_);
         const Block &block = blocks_.at(const_cast<void *>(ptr));
-        if (block.pool == no_pool) return {{address(ptr), block.size}, false};
-        const auto slab = first_past(slabs_, address(ptr));
-        return {{slab->first, slab->second.size}, slab->second.foreign};
+        const Span span{address(ptr), block.size};
+        if (!covers(slabs_, span)) return {span, false};
+        const auto slab = first_past(slabs_, span.base);
+        return {{slab->first, slab->second.size}, true};
     }
 
     // The share handle of the memory at `base`, from `make` unless it has one. PyTorch's importers
@@ -131,10 +137,9 @@ class Ledger {
         counters_.count_release(as_retry);
     }
 
-    // The bytes in private pools' slabs.
-    size_t in_slabs() {
+    size_t in_private_pools() {
         std::lock_guard lock(mutex_);
-        size_t bytes = 0;
+        size_t bytes = source_.stats().graph_owned;
         for (const auto &[_, slab] : slabs_) bytes += slab.size;
         return bytes;
     }
@@ -150,7 +155,7 @@ class Ledger {
     // Brings the history's segments up to date, or takes them as its start if it is new.
     void note_segments(bool as_start, const Context &context = nullptr) {
         std::lock_guard lock(mutex_);
-        if (as_start) drawn_ = shared_segments(source_, slabs_);
+        if (as_start) drawn_ = pool_segments(source_, slabs_);
         redraw(context);
     }
 
@@ -158,7 +163,7 @@ class Ledger {
     void inspect(auto visit) {
         std::lock_guard lock(mutex_);
         redraw(nullptr);
-        Segments segments = history_.is_enabled() ? drawn_ : shared_segments(source_, slabs_);
+        Segments segments = history_.is_enabled() ? drawn_ : pool_segments(source_, slabs_);
         segments.insert(slabs_.begin(), slabs_.end());
         visit(segments, blocks_);
     }
@@ -183,7 +188,7 @@ class Ledger {
     // PyTorch's viewer replays the history, and needs each block to lie in a segment all the while.
     void redraw(const Context &context) {
         if (!history_.is_enabled()) return;
-        Segments now = shared_segments(source_, slabs_);
+        Segments now = pool_segments(source_, slabs_);
         for (const auto &[base, gone] : without(drawn_, now)) {
             note(TraceEntry::SEGMENT_UNMAP, base, gone, context);
         }
@@ -208,7 +213,7 @@ class Ledger {
     Segments slabs_;
     int32_t slabs_made_ = 0;
     std::map<size_t, std::string> handles_;
-    // The shared segments as the history last told of them.
+    // The pool's segments as the history last told of them.
     Segments drawn_;
 };
 

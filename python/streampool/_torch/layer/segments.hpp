@@ -1,4 +1,4 @@
-// The pool's memory and private pools' slabs, as the segments that PyTorch's tools draw.
+// The pool's memory and the slabs of `MemPool`s' own allocators, as segments for PyTorch's tools.
 #pragma once
 
 #include "source.hpp"
@@ -8,13 +8,13 @@ namespace streampool_torch {
 struct Segment {
     size_t size = 0;
     bool small = false;
-    // The rest is for private pools' slabs. Any stream may have the other segments' memory.
     MempoolId_t pool = no_pool;
+    // The rest is for slabs. Any stream may have the other segments' memory.
     cudaStream_t stream = nullptr;
     // It came from a `MemPool`'s own allocator, and not from our pool.
     bool foreign = false;
     // NCCL registers slabs in this order, which must be the same on every rank.
-    int32_t number = -1;
+    int32_t number = 0;
     Context context = nullptr;
 };
 
@@ -52,13 +52,13 @@ inline Segments without(const Segments &segments, const Segments &holes) {
     return parts;
 }
 
-// The pool's memory, but for what private pools have of it.
-inline Segments shared_segments(const Source &source, const Segments &slabs) {
+// The pool's memory, but for what `MemPool`s' own allocators took from it.
+inline Segments pool_segments(const Source &source, const Segments &slabs) {
     Segments all;
-    const auto add = [](void *all, Span span, bool small) {
-        static_cast<Segments *>(all)->emplace(span.base, Segment{span.size, small});
+    const auto add = [](void *all, Span span, bool small, streampool_private_id_t id) {
+        static_cast<Segments *>(all)->emplace(span.base, Segment{span.size, small, from_c(id)});
     };
-    check(streampool_framework_segments(source.pool, add, &all));
+    check(streampool_private_segments(source.private_pools, add, &all));
     return without(all, slabs);
 }
 

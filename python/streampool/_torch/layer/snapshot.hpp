@@ -16,7 +16,7 @@ inline SegmentInfo describe(DeviceIndex device, size_t base, const Segment &segm
     info.total_size = segment.size;
     info.stream = segment.stream;
     info.is_large = !segment.small;
-    info.is_expandable = segment.pool == no_pool;
+    info.is_expandable = !segment.foreign;
     info.owner_private_pool_id = segment.pool;
     info.registration_counter = segment.number;
     info.context_when_allocated = segment.context;

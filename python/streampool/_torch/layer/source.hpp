@@ -3,6 +3,11 @@
 
 #include "support.hpp"
 
+// The tests run the layer on the simulator.
+#ifndef STREAMPOOL_LAYER_BACKEND
+#define STREAMPOOL_LAYER_BACKEND "cuda"
+#endif
+
 namespace streampool_torch {
 
 // One of PyTorch's own streams. They are never destroyed, so they can be registered.
@@ -28,9 +33,11 @@ class Source {
     streampool_device_t *device = nullptr;
     streampool_pool_t *pool = nullptr;
     streampool_queue_t *no_queue = nullptr;
+    // `Device` makes them.
+    streampool_private_t *private_pools = nullptr;
 
     explicit Source(DeviceIndex index) : index(index) {
-        check(streampool_device_get("cuda", index, &device));
+        check(streampool_device_get(STREAMPOOL_LAYER_BACKEND, index, &device));
         check(streampool_default_pool(device, STREAMPOOL_KIND_DEVICE, &pool));
         check(streampool_no_queue(device, &no_queue));
     }

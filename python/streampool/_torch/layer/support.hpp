@@ -52,6 +52,18 @@ inline bool warn(streampool_status_t status) {
     return status == STREAMPOOL_SUCCESS;
 }
 
+// For what the library calls, since an exception cannot pass through it.
+inline void without_exceptions(auto work) {
+    try {
+        work();
+    } catch (const std::exception &error) {
+        TORCH_WARN("streampool: ", error.what());
+    }
+}
+
+inline streampool_private_id_t to_c(MempoolId_t id) { return {id.first, id.second}; }
+inline MempoolId_t from_c(streampool_private_id_t id) { return {id.first, id.second}; }
+
 inline size_t address(const void *ptr) { return reinterpret_cast<size_t>(ptr); }
 inline void *pointer(size_t address) { return reinterpret_cast<void *>(address); }
 

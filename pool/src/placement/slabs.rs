@@ -1,0 +1,81 @@
+//! Growing on slabs, each of which can serve only what fits inside it.
+
+use std::ops::Range;
+
+use super::growth::{Effort, Load};
+use super::tuning::Tuning;
+use super::{Heap, Served};
+use crate::backend::DEFAULT_ALIGNMENT;
+use crate::base::{Error, Result};
+use crate::space::{Area, Reach, SLAB_STEP, Scope, SpaceId, Taken, Wanted, Zone};
+
+impl Heap {
+    pub(super) fn supply_slab(
+        &mut self,
+        wanted: Wanted,
+        reach: Reach,
+        effort: Effort,
+        load: Load,
+    ) -> Result<Option<(Taken, Served)>> {
+        // Only a provider that turns out to align worse than it did needs another try.
+        while let Some(size) = self.slab_size(wanted, effort, load)? {
+            let slab = self.spaces.store.create(size, false)?;
+            let Some(region) = self.spaces.add_slab(slab, wanted.area)? else { continue };
+            let start = region.start.next_multiple_of(wanted.align);
+            let fresh = (start + wanted.size <= region.end).then_some(start..start + wanted.size);
+            let taken = fresh.map(|block| self.spaces.ranges.carve(region.first, block));
+            if let Some(taken) = taken.or_else(|| self.spaces.ranges.take_run(wanted, reach)) {
+                return Ok(Some((taken, Served::Grown)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The size of the next slab for `wanted`, if there is room for one.
+    fn slab_size(&mut self, wanted: Wanted, effort: Effort, load: Load) -> Result<Option<usize>> {
+        let spaces = &mut self.spaces;
+        // Two units hold a whole one, even if the slab is aligned worse than any before it.
+        let two_units = if spaces.unit > DEFAULT_ALIGNMENT { 2 * spaces.unit } else { 0 };
+        let least = (wanted.size + spaces.slab_padding(wanted.align)).max(two_units);
+        let largest = spaces.store.max_extent();
+        if least > largest {
+            return Err(Error::Unsupported(format!(
+                "{least} bytes is more than the device allows in one allocation ({largest}); \
+                 a pool on pages can build it from pieces"
+            )));
+        }
+        let so_far = spaces.ranges.space(wanted.area.space).addresses;
+        let ahead =
+            if effort == Effort::Normal { Tuning::slab_size(wanted.area.zone, so_far) } else { 0 };
+        let room = spaces.store.room(least.max(ahead))?;
+        // What the released slabs served must still fit, or the pool would never settle.
+        let replaced = if wanted.area == Area::default() { load.replaced } else { 0 };
+        let size = least.max(ahead.min(room / 8)).max(replaced).next_multiple_of(SLAB_STEP);
+        Ok([size, least].into_iter().find(|&size| size <= room.min(largest)))
+    }
+
+    /// The idle slabs that cannot serve `wanted`, and should go before the pool grows for it.
+    pub fn slabs_to_replace(&mut self, wanted: Wanted, load: Load) -> Vec<Range<usize>> {
+        let store = &self.spaces.store;
+        let is_lean = self.reserved() + wanted.size <= self.tuning.most_on_slabs(load.demand);
+        if store.is_paged() || store.provider().is_none() || is_lean {
+            return Vec::new();
+        }
+        // Nothing else asks about the frees of the very queue that allocates.
+        self.poll(SpaceId::MAIN, None, Scope::Bounded);
+        let below = |zone| {
+            if (Area { zone, ..Area::default() }) == wanted.area { wanted.size } else { usize::MAX }
+        };
+        let zones = Zone::ALL.into_iter().rev();
+        let idle = zones.flat_map(|zone| self.spaces.idle_slabs_below(zone, below(zone)));
+        let (mut slabs, mut bytes) = (Vec::new(), 0);
+        for region in idle {
+            if bytes >= wanted.size {
+                break;
+            }
+            bytes += region.end - region.start;
+            slabs.push(region.start..region.end);
+        }
+        slabs
+    }
+}

@@ -1,0 +1,178 @@
+//! The physical memory that a pool holds, in *extents*: pages or slabs.
+//!
+//! The store alone counts the bytes held, and keeps them within the limit. It does not know which
+//! addresses are in use.
+
+mod budget;
+mod source;
+
+use std::ops::{Index, Range};
+
+use slab::Slab;
+
+pub(crate) use budget::Budget;
+pub(crate) use source::{ExtentSource, PageSource, SlabSource};
+
+use crate::backend::{Extent, Pages, Provider, count_call};
+use crate::base::DriverResult;
+use crate::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ExtentId(usize);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stored {
+    pub raw: Extent,
+    pub size: usize,
+    /// What it counts for against the limit, which is more than its size if that is not round.
+    pub counted: usize,
+    pins: usize,
+}
+
+impl Stored {
+    /// The addresses of a slab.
+    pub fn addresses(&self) -> Range<usize> {
+        let Extent::Slab(base) = self.raw else { unreachable!("a page has no address of its own") };
+        base.addr()..base.addr() + self.size
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pins > 0
+    }
+}
+
+pub(crate) struct Store {
+    /// There is none if the user supplies the memory.
+    source: Option<Arc<dyn ExtentSource>>,
+    extents: Slab<Stored>,
+    pub budget: Budget,
+    /// The smallest page, or 0 if the extents are slabs.
+    pub granularity: usize,
+    pub pinned: usize,
+    /// Creates, maps, unmaps and releases of pages so far.
+    pub page_calls: u64,
+}
+
+impl Index<ExtentId> for Store {
+    type Output = Stored;
+
+    fn index(&self, id: ExtentId) -> &Stored {
+        &self.extents[id.0]
+    }
+}
+
+impl Store {
+    pub fn new(source: Option<Arc<dyn ExtentSource>>, budget: Budget) -> Self {
+        let pages = source.as_ref().and_then(|source| source.pages());
+        let granularity = pages.map_or(0, |pages| pages.granularity());
+        Self { source, extents: Slab::new(), budget, granularity, pinned: 0, page_calls: 0 }
+    }
+
+    #[inline]
+    pub fn is_paged(&self) -> bool {
+        self.granularity != 0
+    }
+
+    pub fn provider(&self) -> Option<&Arc<dyn Provider>> {
+        self.source.as_ref().map(|source| source.provider())
+    }
+
+    /// The largest extent that can be made.
+    pub fn max_extent(&self) -> usize {
+        self.provider().map_or(0, |provider| provider.max_alloc())
+    }
+
+    /// Whether a page can have several addresses at once, and so can move.
+    pub fn can_alias(&self) -> bool {
+        self.source.as_ref().and_then(|source| source.pages()).is_some_and(|pages| pages.aliases())
+    }
+
+    /// Whether giving memory back waits for the device.
+    pub fn release_waits(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.release_waits())
+    }
+
+    /// The driver of a store of pages, for one counted call.
+    pub fn pages(&self) -> &dyn Pages {
+        count_call();
+        self.source.as_ref().and_then(|source| source.pages()).expect("the store is of pages")
+    }
+
+    pub fn len(&self) -> usize {
+        self.extents.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Stored> {
+        self.extents.iter().map(|(_, stored)| stored)
+    }
+
+    /// The bytes that may be added, for a request that wants up to `wanted`.
+    pub fn room(&mut self, wanted: usize) -> DriverResult<usize> {
+        self.source.as_ref().map_or(Ok(0), |it| self.budget.room(&**it.provider(), wanted))
+    }
+
+    /// Makes an extent, for which the caller has seen that there is room.
+    pub fn create(&mut self, size: usize, apart: bool) -> DriverResult<ExtentId> {
+        count_call();
+        self.page_calls += u64::from(self.is_paged());
+        let raw = self.source.as_ref().expect("there was room").create(size, apart)?;
+        Ok(self.adopt(raw, size))
+    }
+
+    /// Enters an extent that was made elsewhere.
+    pub fn adopt(&mut self, raw: Extent, size: usize) -> ExtentId {
+        self.budget.add(size);
+        ExtentId(self.extents.insert(Stored { raw, size, counted: size, pins: 0 }))
+    }
+
+    /// Counts a new extent as `bytes`, which are no fewer than it has.
+    pub fn count_as(&mut self, id: ExtentId, bytes: usize) {
+        let before = std::mem::replace(&mut self.extents[id.0].counted, bytes);
+        self.budget.add(bytes - before);
+    }
+
+    /// The driver call that releases an extent, which needs no lock. [`Self::forget`] must follow
+    /// its success.
+    ///
+    /// # Safety
+    ///
+    /// The extent has no mapping and no work left, and nobody can be given it.
+    pub unsafe fn releaser(&mut self, id: ExtentId) -> impl FnOnce() -> DriverResult<()> + use<> {
+        self.page_calls += u64::from(self.is_paged());
+        let (source, Stored { raw, size, .. }) = (self.source.clone(), self[id]);
+        move || {
+            source.map_or(Ok(()), |source| {
+                count_call();
+                // SAFETY: the caller's promises.
+                unsafe { source.release(raw, size) }
+            })
+        }
+    }
+
+    /// Stops counting an extent that is gone.
+    pub fn forget(&mut self, id: ExtentId) {
+        self.budget.remove(self.extents.remove(id.0).counted);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::releaser`].
+    pub unsafe fn release(&mut self, id: ExtentId) -> DriverResult<()> {
+        // SAFETY: the caller's promises.
+        let release = unsafe { self.releaser(id) };
+        release().map(|()| self.forget(id))
+    }
+
+    /// Keeps an extent where it is, until [`Self::unpin`].
+    pub fn pin(&mut self, id: ExtentId) {
+        let stored = &mut self.extents[id.0];
+        self.pinned += if stored.is_pinned() { 0 } else { stored.counted };
+        stored.pins += 1;
+    }
+
+    pub fn unpin(&mut self, id: ExtentId) {
+        let stored = &mut self.extents[id.0];
+        stored.pins -= 1;
+        self.pinned -= if stored.is_pinned() { 0 } else { stored.counted };
+    }
+}

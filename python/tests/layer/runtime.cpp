@@ -1,0 +1,20 @@
+// The few calls of CUDA's runtime that c10 makes for the layer's test: one device, and no work.
+
+#include <cuda_runtime_api.h>
+
+extern "C" {
+
+cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *) { return cudaSuccess; }
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    return *free = *total = size_t{80} << 30, cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    return *least = 0, *greatest = -1, cudaSuccess;
+}
+}
