@@ -2,6 +2,9 @@
 //!
 //! This package has few dependencies, so that every change can afford an optimised build of it.
 
+pub mod crowds;
+pub mod shapes;
+
 use std::ops::Range;
 
 use fastrand::Rng;

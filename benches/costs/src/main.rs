@@ -1,13 +1,17 @@
 //! Runs one case for `instructions` to count under callgrind, and prints its number of pairs.
+//! `shapes` judges the memory that generated programs hold instead.
 
 use std::error::Error;
 use std::hint::black_box;
+use std::ops::Range;
 
-use streampool_costs::{Churn, play};
+use streampool_costs::shapes::{KINDS, Shape};
+use streampool_costs::{Churn, crowds, play};
 use streampool_pool::{DevicePtr, Pool, Result};
 use streampool_sim::Sim;
 
-const USAGE: &str = "give `raw BYTES`, `buffer BYTES` or `churn LIVE LEAST MOST`";
+const USAGE: &str = "give `raw BYTES`, `buffer BYTES`, `churn LIVE LEAST MOST`, a case of `crowds.rs` \
+                     and a count, or `shapes FIRST_SEED COUNT`";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut words = std::env::args().skip(1);
@@ -31,10 +35,31 @@ fn main() -> Result<(), Box<dyn Error>> {
             counted(&mut || play(&pool, &queue, &mut blocks, &steps))?;
             steps.len() / 2
         }
+        ("shapes", &[first, count]) => return judge_shapes(first as u64..(first + count) as u64),
+        (_, &[count]) => crowds::run(&case, count, counted)?.ok_or(USAGE)?,
         _ => return Err(USAGE.into()),
     };
     println!("{pairs}");
     Ok(())
+}
+
+/// Prints the memory that each kind of program holds. Fails if any passes the bound.
+fn judge_shapes(seeds: Range<u64>) -> Result<(), Box<dyn Error>> {
+    let mut over = Vec::new();
+    for (name, kind) in KINDS {
+        let mut worst = 0.0f64;
+        for seed in seeds.clone() {
+            let shape = Shape::new(kind, seed);
+            let pool = Pool::builder(&Sim::new().platform().device(0)?).build()?;
+            shape.play(&pool)?;
+            let held = pool.stats().peak_reserved.saturating_sub(64 << 20);
+            let ratio = held as f64 / shape.peak_live as f64;
+            worst = worst.max(ratio);
+            over.extend((ratio > 1.25).then_some((name, seed)));
+        }
+        println!("{name}: at most {worst:.2} times the live bytes, plus 64 MiB");
+    }
+    if over.is_empty() { Ok(()) } else { Err(format!("over 1.25 times: {over:?}").into()) }
 }
 
 fn pairs(pair: impl Fn() -> Result<()>) -> Result<usize> {
