@@ -15,7 +15,7 @@ mod debug;
 mod hint;
 #[doc(hidden)]
 pub mod internal;
-#[cfg(loom)]
+#[cfg(streampool_loom)]
 mod models;
 mod order;
 mod placement;

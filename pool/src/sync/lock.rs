@@ -17,7 +17,7 @@ const SEATS: usize = 8;
 /// Ending a favour takes a few microseconds, which this many cheap entries repay. Tests need
 /// favours to begin and end often.
 pub(crate) const STREAK: usize = cfg_select! {
-    loom => 2,
+    streampool_loom => 2,
     debug_assertions => 32,
     _ => 4096,
 };
@@ -156,7 +156,7 @@ impl<T> Drop for Guard<'_, T> {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(all(test, not(streampool_loom)))]
 mod tests {
     use super::*;
 

@@ -1,10 +1,10 @@
 //! The synchronisation that the pool uses, in one place so that a model checker can replace it.
 
-#[cfg(not(loom))]
+#[cfg(not(streampool_loom))]
 mod barrier;
 mod lock;
 mod mutex;
-#[cfg_attr(loom, path = "loom.rs")]
+#[cfg_attr(streampool_loom, path = "loom.rs")]
 mod primitives;
 mod table;
 
@@ -16,5 +16,5 @@ pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::Mutex;
 pub(crate) use primitives::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence, wait_until};
 pub(crate) use table::Table;
-#[cfg(loom)]
+#[cfg(streampool_loom)]
 pub(crate) use {lock::STREAK, primitives::barrier};

@@ -4,7 +4,7 @@ use super::Arc;
 use super::primitives::Entry;
 
 /// Entries that sit in the table itself, one load away, as the fast path needs.
-const INLINE: usize = if cfg!(loom) { 4 } else { 32 };
+const INLINE: usize = if cfg!(streampool_loom) { 4 } else { 32 };
 
 /// A table that only gains entries, so that reading it takes no lock.
 pub(crate) struct Table<T> {
@@ -49,7 +49,7 @@ impl<T> Table<T> {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(all(test, not(streampool_loom)))]
 mod tests {
     use super::*;
 
