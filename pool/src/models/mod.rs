@@ -44,7 +44,7 @@ fn check(mut builder: Builder, preemptions: usize, model: impl Fn() + Send + Syn
     for right_first in [false, true] {
         let (counter, model) = (runs.clone(), model.clone());
         builder.check(move || {
-            counter.fetch_add(1, super::Ordering::Relaxed);
+            counter.fetch_add(1, crate::sync::Ordering::Relaxed);
             RIGHT_FIRST.set(right_first);
             crate::sync::barrier::AVAILABLE.set(false);
             let model = model.clone();
@@ -63,7 +63,7 @@ fn spawn<T: Send + 'static>(
 
 /// Runs `left` and `right` at once.
 fn race<S: Send + Sync + 'static>(
-    shared: &super::Arc<S>,
+    shared: &crate::sync::Arc<S>,
     left: impl FnOnce(&S),
     right: impl FnOnce(&S) + Send + 'static,
 ) {

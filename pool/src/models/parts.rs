@@ -97,7 +97,10 @@ fn each_failure_is_delivered_once() {
         let (reports, heard) = (Arc::new(Reports::new("model")), Arc::new(AtomicUsize::new(0)));
         let counter = heard.clone();
         reports.set_handler(Arc::new(move |_| _ = counter.fetch_add(1, Ordering::Relaxed)));
-        let fail = |reports: &Reports| reports.report::<()>(Err(Error::Unsupported(String::new())));
+        let fail = |reports: &Reports| {
+            reports.keep(Error::Unsupported(String::new()));
+            reports.deliver();
+        };
         race(&reports, fail, fail);
         assert_eq!(heard.load(Ordering::Relaxed), 2);
     });

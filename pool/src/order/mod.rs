@@ -7,8 +7,8 @@
 //! - A *slot* names a timeline. It passes to another queue only when all its epochs are complete,
 //!   and epochs never restart, so an old fence can never be mistaken for a pending one.
 //!
-//! Locks are taken in this order: lane, heap, captures or bare streams, slots, an owner's
-//! timeline, any other timeline.
+//! Locks are taken in this order: captures or bare streams, slots, an owner's timeline, any other
+//! timeline. Those of the layers above come before them all.
 
 mod bare;
 mod capture;

@@ -25,6 +25,25 @@ impl<T> UnsafeCell<T> {
     }
 }
 
+/// A `boxcar::Vec` whose order loom can see: a push comes before every read that finds its value.
+#[derive(Default)]
+pub(super) struct AppendOnly<T>(boxcar::Vec<T>, AtomicUsize);
+
+impl<T> AppendOnly<T> {
+    pub fn push(&self, value: T) -> usize {
+        self.1.fetch_add(1, Ordering::Release);
+        self.0.push(value)
+    }
+
+    pub fn get(&self, index: usize) -> Option<&T> {
+        self.0.get(index).inspect(|_| _ = self.1.fetch_add(0, Ordering::Acquire))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        (0..).map_while(|index| Some((index, self.get(index)?)))
+    }
+}
+
 /// A `OnceLock` whose order loom can see.
 pub(super) struct Entry<T> {
     value: std::sync::OnceLock<T>,

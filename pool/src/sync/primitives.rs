@@ -5,6 +5,7 @@ pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize,
 pub(super) use std::sync::{Mutex as RawMutex, MutexGuard, OnceLock as Entry};
 use std::time::Duration;
 
+pub(super) use boxcar::Vec as AppendOnly;
 use crossbeam_utils::Backoff;
 
 /// Polls until `done`, giving up the processor if that takes as long as a driver call.

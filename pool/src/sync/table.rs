@@ -1,7 +1,7 @@
 //! A table that is read with no lock.
 
 use super::Arc;
-use super::primitives::Entry;
+use super::primitives::{AppendOnly, Entry, wait_until};
 
 /// Entries that sit in the table itself, one load away, as the fast path needs.
 const INLINE: usize = if cfg!(streampool_loom) { 4 } else { 32 };
@@ -9,7 +9,7 @@ const INLINE: usize = if cfg!(streampool_loom) { 4 } else { 32 };
 /// A table that only gains entries, so that reading it takes no lock.
 pub(crate) struct Table<T> {
     first: [Entry<Arc<T>>; INLINE],
-    rest: boxcar::Vec<Entry<Arc<T>>>,
+    rest: AppendOnly<Entry<Arc<T>>>,
 }
 
 impl<T> Default for Table<T> {
@@ -36,12 +36,10 @@ impl<T> Table<T> {
 
     #[cold]
     fn insert(&self, index: usize, make: impl FnOnce() -> T) -> &Arc<T> {
-        loop {
-            match self.entry(index) {
-                Some(entry) => return entry.get_or_init(|| Arc::new(make())),
-                None => _ = self.rest.push(Entry::default()),
-            }
-        }
+        while self.entry(index).is_none() && INLINE + self.rest.push(Entry::default()) < index {}
+        // Another thread may be in the middle of pushing this very entry.
+        wait_until(|| self.entry(index).is_some());
+        self.entry(index).expect("entries stay").get_or_init(|| Arc::new(make()))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<T>> {

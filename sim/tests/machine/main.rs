@@ -18,8 +18,8 @@ use crate::draw::{Features, Throw};
 use crate::machine::run;
 use crate::program::{Blow, Op, Program, Without};
 
-const CALM: Features = Features::of(0);
-const PRESSED: Features = Features { pressure: true, ..CALM };
+const PLAIN: Features = Features::of(0);
+const PRESSED: Features = Features { pressure: true, ..PLAIN };
 const EVERYTHING: Features = Features { modes: false, ..Features::of(u8::MAX) };
 
 /// Runs one in `rarity` of the usual number of cases.
@@ -48,7 +48,7 @@ proptest! {
     #![proptest_config(config(1))]
 
     #[test]
-    fn queues_and_blocks(program in programs(CALM, 0..150)) {
+    fn queues_and_blocks(program in programs(PLAIN, 0..150)) {
         run(&program);
     }
 

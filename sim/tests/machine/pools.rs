@@ -140,8 +140,8 @@ impl Machine<'_> {
     pub fn is_plentiful(&self) -> bool {
         let unbounded = |it: &Member| it.limit.is_none() && it.budget().is_none();
         let plan = *self.faults.plan();
-        let calm = plan.armed.is_none() && plan.percent == 0;
-        calm && self.program.memory_mib.is_none() && self.pools.iter().all(unbounded)
+        let has_no_faults = plan.armed.is_none() && plan.percent == 0;
+        has_no_faults && self.program.memory_mib.is_none() && self.pools.iter().all(unbounded)
     }
 
     /// Drops a pool with its blocks live. The raw ones are later freed by their pointers alone.
