@@ -142,7 +142,8 @@ impl Platform {
         self.warnings().for_each(|warnings| warnings.set_handler(handler.clone()));
     }
 
-    /// Whether a hint that would give a warning fails instead, with [`Error::AdapterSpecific`],
+    /// Whether a hint that would give a warning fails instead, with
+    /// [`Error::AdapterSpecific`](crate::Error::AdapterSpecific),
     /// and does nothing. The default is `strict` in `STREAMPOOL`, or else `false`.
     pub fn set_strict(&self, strict: bool) {
         self.warnings().for_each(|warnings| warnings.set_strict(strict));

@@ -51,6 +51,8 @@ pub(crate) struct Books {
     requested: usize,
     pub(super) peak_used: usize,
     frees: u64,
+    /// Its `frees` when statistics last counted its buckets.
+    counted_frees: u64,
     /// Allocations that no bucket served.
     misses: u64,
     /// Calls about bare streams, which are too frequent for the pool's shared counter.
@@ -71,6 +73,7 @@ impl Lane {
             requested: 0,
             peak_used: 0,
             frees: 0,
+            counted_frees: 0,
             misses: 0,
             driver_calls: 0,
         };
@@ -234,6 +237,14 @@ impl OpenLane<'_> {
         let Books { requested, peak_used, frees, misses, driver_calls, .. } = *self.books;
         let (used, allocs) = (self.lane.used(), self.lane.allocs());
         Figures { used, requested, peak_used, allocs, frees, misses, driver_calls }
+    }
+
+    pub fn uncounted_frees(&self) -> usize {
+        (self.books.frees - self.books.counted_frees) as usize
+    }
+
+    pub fn note_counted(&mut self) {
+        self.books.counted_frees = self.books.frees;
     }
 
     /// Notes that a new block was allocated at this point of a graph's capture.

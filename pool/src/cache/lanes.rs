@@ -16,6 +16,12 @@ const FEW: usize = 8;
 /// A lane is idle if it has not changed while this many others woke, or sums were taken.
 const TICKS_UNTIL_IDLE: u32 = 16;
 
+/// Up to this many lanes that are used in turn all stay awake, since their bucket hits need no sums.
+const MOST_IN_TURN: usize = 1024;
+
+/// If this many are idle at once, keeping them awake has made sums long and saved nothing.
+const TOO_MANY_IDLE: usize = 64;
+
 /// The figures of a lane, or of several.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Figures {
@@ -57,6 +63,8 @@ pub(crate) struct Roster {
     active: Vec<(Slot, (u64, usize))>,
     parked: Figures,
     ticks: u32,
+    /// Whether [`TOO_MANY_IDLE`] have been.
+    is_impatient: bool,
     /// The live bytes that were allocated at each point of a graph's capture.
     born: HashMap<Fence, usize>,
 }
@@ -90,7 +98,12 @@ impl Shared {
         let mut roster = self.roster.lock();
         roster.parked.remove(parked_with);
         roster.active.push((slot, Default::default()));
-        self.tick(&mut roster);
+        // One that comes back was parked too soon, so it must not drive the others out.
+        match parked_with.allocs > 0 && !roster.is_impatient && roster.active.len() <= MOST_IN_TURN
+        {
+            true => roster.ticks = roster.ticks.saturating_sub(1),
+            false => self.tick(&mut roster),
+        }
     }
 
     #[inline]
@@ -162,7 +175,9 @@ impl Lanes {
             let now = (lane.allocs(), lane.used());
             (std::mem::replace(seen, now) == now).then_some(lane)
         };
-        roster.active.iter_mut().filter_map(if_idle).collect()
+        let idle: Vec<_> = roster.active.iter_mut().filter_map(if_idle).collect();
+        roster.is_impatient |= idle.len() >= TOO_MANY_IDLE;
+        idle
     }
 
     pub fn reset_peaks(&self) {

@@ -21,7 +21,7 @@ pub(crate) struct Fence {
 }
 
 /// At most one fence for each timeline: the latest.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Fences(SmallVec<[Fence; 2]>);
 
 impl Fences {

@@ -84,7 +84,7 @@ impl Heap {
     /// that is short of memory, for which even a queue whose events hold up others is fenced.
     pub fn poll(&mut self, space: SpaceId, asker: Option<&Timeline>, scope: Scope) {
         let own = asker.filter(|timeline| timeline.is_in_order()).map(|timeline| timeline.slot);
-        self.spaces.ranges.clean_all_idle(space, own, scope);
+        self.spaces.ranges.clean_all_idle(space, own);
         let timelines = &self.spaces.timelines;
         for fence in self.spaces.awaited(space, scope) {
             if Some(fence.slot) != own && !timelines.is_complete(fence) {

@@ -134,6 +134,10 @@ impl Heap {
         }
         let taken = self.spaces.ranges.carve_at(plan.start..plan.start + wanted.size);
         self.spaces.file_moved(&plan.steps, plan.start..plan.start + wanted.size);
+        if plan.growth > 0 && self.tuning.is_wasteful(self.reserved()) {
+            self.survivors
+                .find_stranded(&self.spaces.ranges, Reach { scope: Scope::Bounded, ..reach });
+        }
         Ok(Some((taken, plan.served())))
     }
 

@@ -90,7 +90,7 @@ impl Heap {
     pub fn area_for(&self, size: usize) -> Area {
         let zone = match self.tuning.zone_for(size) {
             _ if self.one_zone => Zone::Large,
-            Zone::Large if self.spaces.store.is_paged() => self.survivors.zone_for(size),
+            zone if self.spaces.store.is_paged() => self.survivors.zone_for(zone, size),
             zone => zone,
         };
         Area { space: SpaceId::MAIN, zone }

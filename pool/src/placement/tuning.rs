@@ -25,6 +25,9 @@ const LARGE_PAGE: usize = 32 * MIB;
 /// A lower pile of blocks strands few pages, and keeping it apart would cost page moves.
 pub(super) const LEAST_PILE: u32 = 128;
 
+/// So many blocks of one class, each alone among free memory, show that the class lives long.
+pub(super) const LEAST_STRANDED: usize = 8;
+
 /// Ranges of two reservations never merge, so each is this many times all before it, and the first
 /// holds a small pool. None has more than `GAP_FACTOR` times the most that the pool could hold.
 const RESERVATION_GROWTH: usize = 16;
@@ -146,6 +149,22 @@ impl Tuning {
             && pile >= LEAST_PILE << (2 * misjudged.min(4))
     }
 
+    /// Whether a block of `size` that lies beside `free` bytes wastes much of its pages.
+    pub fn is_stranded(size: usize, free: usize) -> bool {
+        (TINY + 1..=LARGE_PAGE).contains(&size) && free >= 2 * size
+    }
+
+    /// Whether a pool that has grown to `reserved` holds much more than its slack explains.
+    pub fn is_wasteful(&self, reserved: usize) -> bool {
+        reserved > self.target(usize::MAX) + self.peak_live / 32 + LEAST_STRANDED * 2 * MIB
+    }
+
+    /// Whether a `pile` of blocks, of whose `height` some bytes are `left`, was only the scratch on
+    /// top of a pile that is still rising.
+    pub fn was_scratch(pile: u32, height: usize, left: usize) -> bool {
+        pile < 8 && left > height / 8
+    }
+
     /// Whether a zone that `gained` bytes in a pile, and has `lost` some since, is mostly rid of it.
     pub fn has_gone(lost: usize, gained: usize) -> bool {
         lost > gained / 2 + LARGE_PAGE
@@ -168,6 +187,8 @@ impl Tuning {
     ) -> usize {
         let capacity = capacity.min(1 << 40);
         let floor = match area.space {
+            // A program may have many private spaces, and few addresses.
+            space if space != SpaceId::MAIN && limit.is_some() => 0,
             _ if area.zone.is_small() => FIRST_RESERVATION / 4,
             // Its pages never move, so a block that outgrew the reservation would strand them all.
             space if space != SpaceId::MAIN && so_far[1] < 64 * capacity => capacity,
@@ -197,6 +218,12 @@ impl Tuning {
     pub fn most_on_slabs(&self, demand: usize) -> usize {
         let peak = self.peak_live.max(demand);
         self.target(usize::MAX).max(peak + peak / 4 + WIDE_FLOOR)
+    }
+
+    /// How many more turns of other queues a request of `size` asks before it takes pages. One turn
+    /// costs less than one page.
+    pub fn extra_turns(size: usize) -> usize {
+        size / (4 * MIB)
     }
 
     /// How many mappings a pool keeps for this many pages. Two of three are aliases.

@@ -9,7 +9,7 @@ use super::pressure::Attempt;
 use crate::base::{DevicePtr, Result};
 use crate::cache::Shape;
 use crate::order::{Site, View};
-use crate::placement::{Effort, Heap, Load, Served};
+use crate::placement::{Effort, Heap, Load, Served, Tuning};
 use crate::space::{Area, MOST_TRANSFERRED, NodeId, Reach, Scope, SpaceId, Taken, Wanted, Zone};
 
 pub(super) struct Miss<'a> {
@@ -45,7 +45,7 @@ impl<'a> Miss<'a> {
     pub fn new(core: &'a Core, site: &'a Site<'a>, wanted: Wanted) -> Self {
         core.park_idle_lanes();
         let (view, mut heap) = (site.view(), core.heap());
-        heap.spaces.pass_turn(SpaceId::MAIN);
+        heap.spaces.pass_turn(SpaceId::MAIN, site.home().slot);
         let (used, allocs) = core.lanes.sum();
         let load = Load { demand: heap.demand(used) + wanted.size, allocs, replaced: 0 };
         Self { core, site, view, wanted, load, spares_clean: heap.tuning.spares_clean(site.home()) }
@@ -76,12 +76,11 @@ impl<'a> Miss<'a> {
         let (core, home, size) = (self.core, self.site.home(), self.wanted.size);
         core.flush_recent();
         let mut heap = core.heap();
-        heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot), Scope::Bounded);
+        heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot));
         if let Some(node) = self.reuse_single_range(&mut heap)? {
             return Ok(Some(node));
         }
-        heap.poll_lightly(&self.view, size);
-        if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
+        if let Some(node) = self.poll_and_reuse(&mut heap)? {
             return Ok(Some(node));
         }
         let (behind_waits, over_budget) =
@@ -93,7 +92,7 @@ impl<'a> Miss<'a> {
             drop(heap);
             core.flush_for(Some(home.slot));
             heap = core.heap();
-            heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot), Scope::Bounded);
+            heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot));
             match over_budget {
                 true => heap.poll(SpaceId::MAIN, Some(home), Scope::Bounded),
                 false => heap.poll_lightly(&self.view, size),
@@ -118,6 +117,21 @@ impl<'a> Miss<'a> {
         self.claim(&mut heap, supplied)
     }
 
+    /// Asks the queues whose turn it is how far they are. A large request gives more of them a turn.
+    fn poll_and_reuse(&self, heap: &mut Heap) -> Found {
+        let size = self.wanted.size;
+        for turn in 0..=heap.spaces.turns_unseen(Tuning::extra_turns(size)) {
+            if turn > 0 {
+                heap.spaces.pass_turn(SpaceId::MAIN, self.site.home().slot);
+            }
+            heap.poll_lightly(&self.view, size);
+            if let Some(node) = self.reuse_ready(heap, self.ready())? {
+                return Ok(Some(node));
+            }
+        }
+        Ok(None)
+    }
+
     fn is_over_budget(&self, heap: &mut Heap) -> bool {
         let budget = self.core.pending_budget.unwrap_or(heap.tuning.default_pending_budget());
         self.site.can_wait() && heap.spaces.behind_waits(&self.view) > budget
@@ -131,7 +145,11 @@ impl<'a> Miss<'a> {
             heap.poll(self.wanted.area.space, Some(self.site.home()), scope);
         }
         let mut taken = self.take_or_supply(heap, Effort::Frugal, ready)?;
-        if taken.is_none() && self.site.can_wait() {
+        let has_pending = |space| {
+            heap.spaces.awaited(space, scope).iter().any(|&fence| !self.view.is_after(fence))
+        };
+        let spaces = [SpaceId::MAIN, self.wanted.area.space];
+        if taken.is_none() && self.site.can_wait() && spaces.into_iter().any(has_pending) {
             taken = self.take_or_supply(heap, Effort::Frugal, Reach { waits: true, ..ready })?;
         }
         self.claim(heap, taken)

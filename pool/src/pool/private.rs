@@ -48,6 +48,7 @@ impl PrivateSpace {
     pub fn reuse(&self, site: &Site, size: usize) -> Option<Range<usize>> {
         let (wanted, home, mut heap) = (self.wanted(size), site.home(), self.core.heap());
         if heap.spaces.waiting(self.id) > 0 {
+            heap.spaces.pass_turn(self.id, home.slot);
             heap.poll(self.id, Some(home), Scope::Bounded);
         }
         let ranges = &mut heap.spaces.ranges;

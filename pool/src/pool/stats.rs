@@ -59,14 +59,15 @@ pub struct Stats {
     pub page_calls: u64,
 }
 
-/// Buckets with more blocks than this are emptied rather than counted, again and again.
+/// Buckets are emptied, rather than counted again and again, if they have this many more blocks than
+/// have been freed since the last count.
 const MOST_COUNTED: usize = 256;
 
 impl Core {
     /// Opens a lane whose buckets are short enough to walk. Makes no driver call.
     pub fn open_for_count<'a>(&self, lane: &'a Lane) -> OpenLane<'a> {
         let mut lane = lane.open();
-        if lane.bucketed().nth(MOST_COUNTED).is_some() {
+        if lane.bucketed().nth(MOST_COUNTED + lane.uncounted_frees()).is_some() {
             lane.flush_quietly(&mut self.heap());
         }
         lane
@@ -76,7 +77,8 @@ impl Core {
         self.park_idle_lanes();
         let ((active, mut lanes), mut cached) = (self.lanes.split(), Pending::default());
         for lane in active {
-            let lane = self.open_for_count(lane);
+            let mut lane = self.open_for_count(lane);
+            lane.note_counted();
             lanes.add(lane.figures());
             for (size, fence) in lane.bucketed().filter(|&(_, it)| !self.timelines.is_complete(it))
             {

@@ -3,13 +3,12 @@
 //! A queue finds its best fit among whole runs of free memory, so its frees take in their idle
 //! neighbours. The shelf remembers those parts, and gives them up when anyone else wants memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::SpaceId;
 use super::nodes::RangeState;
 use super::ranges::Ranges;
-use super::search::Scope;
 use crate::order::Slot;
 
 /// The end of each idle part, by its start.
@@ -17,11 +16,17 @@ use crate::order::Slot;
 pub(crate) struct IdleParts {
     parts: BTreeMap<usize, usize>,
     pub bytes: usize,
+    /// Its shelf is in the space's list of those with idle parts.
+    is_listed: bool,
 }
 
 impl IdleParts {
+    /// Adds a part to the shelf of `slot`, and that to `list`.
     #[inline(never)]
-    pub(super) fn insert(&mut self, range: Range<usize>) {
+    pub(super) fn insert(&mut self, range: Range<usize>, slot: Slot, list: &mut BTreeSet<Slot>) {
+        if !std::mem::replace(&mut self.is_listed, true) {
+            list.insert(slot);
+        }
         self.bytes += range.len();
         self.parts.insert(range.start, range.end);
     }
@@ -66,11 +71,13 @@ impl Ranges {
     }
 
     /// The same for all of the shelves of a space but the `asker`'s.
-    pub fn clean_all_idle(&mut self, space: SpaceId, asker: Option<Slot>, scope: Scope) {
-        let shelves = self.space(space).shelves.stocked(scope);
-        let others = shelves.filter(|&(slot, shelf)| shelf.idle.bytes > 0 && Some(slot) != asker);
-        for slot in others.map(|(slot, _)| slot).collect::<Vec<_>>() {
+    pub fn clean_all_idle(&mut self, space: SpaceId, asker: Option<Slot>) {
+        let listed = &mut self.spaces.get_mut(space).with_idle;
+        for slot in listed.extract_if(.., |&slot| Some(slot) != asker).collect::<Vec<_>>() {
             self.clean_idle(space, slot, 0..usize::MAX);
+            if let Some(shelf) = self.shelf_mut(space, slot) {
+                shelf.idle.is_listed = false;
+            }
         }
     }
 }

@@ -13,7 +13,8 @@ use super::nodes::{NodeId, Nodes, RangeState};
 use super::search::Scope;
 use crate::order::{Fence, Fences, Slot};
 
-/// How many shelves one miss looks at. The rest have their turn at later ones.
+/// How many shelves one miss looks at, and as many timelines that ranges wait for. The rest have
+/// their turn at later ones.
 pub(super) const SHELVES_PER_MISS: usize = 16;
 
 /// One space's lists of one sort, by zone.
@@ -24,6 +25,8 @@ pub(crate) struct Space {
     pub(super) clean: ZoneBins,
     pub(super) gaps: ZoneBins,
     pub(super) shelves: Shelves,
+    /// The slots whose shelves may have idle parts.
+    pub(super) with_idle: BTreeSet<Slot>,
     pub(super) waiting: Waiting,
     /// The first address of each of its regions.
     pub(super) regions: BTreeSet<usize>,
@@ -105,6 +108,7 @@ impl Shelves {
         let mut shelf = self.spare.take().unwrap_or_default();
         (shelf.newest, shelf.sealed, shelf.unsealed_bytes, shelf.unasked, shelf.skips) =
             Default::default();
+        shelf.idle = IdleParts::default();
         self.by_slot[slot.index()] = Some(shelf);
         self.turns.push_back(slot);
     }
@@ -143,6 +147,9 @@ pub(super) struct Waiting {
     by_fence: BTreeSet<(Fence, u32)>,
     /// For each set of timelines, the bytes that wait for just those, and their latest fences.
     totals: HashMap<SmallVec<[Slot; 2]>, (usize, Fences)>,
+    /// Where there are many timelines: those below this one are in turn, and so are these few.
+    turn: Option<Slot>,
+    favoured: SmallVec<[Slot; 2]>,
 }
 
 fn slots_of(fences: &Fences) -> SmallVec<[Slot; 2]> {
@@ -192,11 +199,37 @@ impl Waiting {
         self.totals.values()
     }
 
-    /// The latest fence of each timeline that anything waits for.
-    pub fn latest(&self) -> impl Iterator<Item = Fence> {
+    /// The latest fence of each timeline that anything waits for, or of those whose turn it is.
+    pub fn latest(&self, scope: Scope) -> impl Iterator<Item = Fence> {
+        let favoured = self.favoured.iter().filter_map(|&slot| {
+            let last = self.by_fence.range(..(Fence { slot, epoch: u64::MAX }, 0)).next_back();
+            last.map(|&(fence, _)| fence).filter(|fence| fence.slot == slot)
+        });
+        self.round().take(scope.up_to(SHELVES_PER_MISS)).chain(favoured)
+    }
+
+    /// The latest fence of each timeline, starting with those whose turn it is.
+    fn round(&self) -> impl Iterator<Item = Fence> {
         let before = |slot| self.by_fence.range(..(Fence { slot, epoch: 0 }, 0)).next_back();
-        std::iter::successors(self.by_fence.last(), move |(fence, _)| before(fence.slot))
-            .map(|&(fence, _)| fence)
+        let downward =
+            |first| std::iter::successors(first, move |it: &&(Fence, _)| before(it.0.slot));
+        let wrapped = downward(self.by_fence.last()).take_while(|it| Some(it.0.slot) >= self.turn);
+        downward(self.turn.and_then(before)).chain(wrapped).map(|&(fence, _)| fence)
+    }
+
+    /// Whether it has more timelines than one turn covers.
+    pub fn is_crowded(&self) -> bool {
+        self.by_fence.len() > SHELVES_PER_MISS && self.round().nth(SHELVES_PER_MISS).is_some()
+    }
+
+    /// Gives the next timelines their turn, and those that the `asker`'s oldest range waits for.
+    pub fn pass_turn(&mut self, asker: Slot) {
+        let is_crowded = self.is_crowded();
+        self.turn =
+            is_crowded.then(|| self.round().nth(SHELVES_PER_MISS - 1)).flatten().map(|it| it.slot);
+        let oldest = self.by_fence.range((Fence { slot: asker, epoch: 0 }, 0)..).next();
+        let oldest = oldest.filter(|(fence, _)| is_crowded && fence.slot == asker);
+        self.favoured = oldest.map(|&(_, entry)| slots_of(self.fences(entry))).unwrap_or_default();
     }
 
     /// The ranges that wait for `slot`, oldest first, each with its fence there.

@@ -29,7 +29,7 @@ pub(crate) use lone::SLAB_STEP;
 pub(crate) use mappings::Mapping;
 pub(crate) use moves::{Fill, Step};
 pub(crate) use nodes::{Node, NodeId, RangeState};
-pub(crate) use ranges::Taken;
+pub(crate) use ranges::{Ranges, Taken};
 pub(crate) use regions::Detached;
 pub use regions::Segment;
 pub(crate) use search::{LOOKS, Piece, Reach, Scope, Wanted, cheapest_window, span};
@@ -39,7 +39,6 @@ use self::lists::Space;
 use self::loans::Loans;
 use self::mappings::Mappings;
 use self::quarantine::Quarantine;
-use self::ranges::Ranges;
 use crate::backend::Link;
 use crate::base::{Error, Result, host_page};
 use crate::order::Timelines;
@@ -152,7 +151,7 @@ impl Spaces {
 
     /// Makes all that a private space has part of the main one, where it is.
     pub fn close(&mut self, space: SpaceId) {
-        self.ranges.clean_all_idle(space, None, Scope::Exhaustive);
+        self.ranges.clean_all_idle(space, None);
         let Space { regions, addresses, .. } = self.ranges.space(space);
         let (regions, addresses) = (regions.clone(), *addresses);
         for base in &regions {

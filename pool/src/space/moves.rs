@@ -40,7 +40,7 @@ impl Spaces {
             for (size, fences) in pieces {
                 let node = self.ranges.carve_at(at..at + size).node;
                 self.count_backed(node, size as isize);
-                // A merge now could give the block a later fence than the plan counted on.
+                // A merge on a shelf could give the block a later fence than the plan counted on.
                 match fences.as_slice() {
                     [] => self.ranges.put(node, RangeState::Clean),
                     _ => self.ranges.park(node, fences),
@@ -55,7 +55,7 @@ impl Spaces {
     pub fn file_moved(&mut self, steps: &[Step], block: Range<usize>) {
         for step in steps.iter().filter(|it| it.at < block.start || it.at + it.size > block.end) {
             for id in self.ranges.across(step.at..step.at + step.size) {
-                // A range that is not waiting may have merged with an earlier one of these.
+                // A range may have merged with an earlier one of these.
                 if self
                     .ranges
                     .nodes

@@ -87,6 +87,11 @@ impl Node {
     }
 
     #[inline]
+    pub fn is_block(&self) -> bool {
+        matches!(self.state, RangeState::Used(_))
+    }
+
+    #[inline]
     pub fn is_gap(&self) -> bool {
         matches!(self.state, RangeState::Gap)
     }

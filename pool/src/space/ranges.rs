@@ -166,7 +166,7 @@ impl Ranges {
     #[inline(never)]
     pub fn shelve(&mut self, id: NodeId, fence: Fence, completed: u64, greedy: bool) {
         let Fence { slot, mut epoch } = fence;
-        let (nodes, Space { shelves, clean, .. }, zone) = self.take_back(id);
+        let (nodes, Space { shelves, clean, with_idle, .. }, zone) = self.take_back(id);
         let shelf = shelves.get_or_add(slot);
         let (sealed, mut idle_from) = (shelf.sealed.max(completed), usize::MAX);
         shelf.add(nodes[id].size, epoch);
@@ -181,7 +181,7 @@ impl Ranges {
                             (epoch, idle_from) = (epoch.max(theirs), idle_from.min(node.idle_from));
                         } else if greedy && theirs <= completed {
                             shelf.idle.remove(node.range());
-                            shelf.idle.insert(node.range());
+                            shelf.idle.insert(node.range(), slot, with_idle);
                             idle_from = idle_from.min(node.addr);
                         } else {
                             return false;
@@ -189,7 +189,7 @@ impl Ranges {
                         shelf.bins[zone].remove(nodes, beside);
                     }
                     RangeState::Clean if greedy => {
-                        shelf.idle.insert(node.range());
+                        shelf.idle.insert(node.range(), slot, with_idle);
                         (shelf.bytes, idle_from) =
                             (shelf.bytes + node.size, idle_from.min(node.addr));
                         clean[zone].remove(nodes, beside);
@@ -214,9 +214,17 @@ impl Ranges {
         bins[zone].insert(nodes, id);
     }
 
-    /// Frees a taken range that no queue may have before it has checked `fences`. It never merges.
+    /// Frees a taken range that no queue may have before it has checked `fences`. It merges only
+    /// with ranges that have the very same.
     pub fn park(&mut self, id: NodeId, fences: Fences) {
         let (nodes, space, _) = self.take_back(id);
+        let id = nodes.merge(id, |nodes, beside| match nodes[beside].state {
+            RangeState::Waiting(entry) if *space.waiting.fences(entry) == fences => {
+                space.waiting.remove(nodes, entry);
+                true
+            }
+            _ => false,
+        });
         space.waiting.insert(nodes, id, fences);
     }
 

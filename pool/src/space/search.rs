@@ -117,7 +117,7 @@ impl Ranges {
         if seeds.len() - before == looks {
             bins.below(nodes, usize::MAX).take(looks).for_each(|id| seeds.push(id));
         }
-        let is_block = |id: NodeId| matches!(nodes[id].state, RangeState::Used(_));
+        let is_block = |id: NodeId| nodes[id].is_block();
         let smaller = bins.below(nodes, size).take(looks).take_while(|&id| nodes[id].size >= least);
         // One that lies between two blocks is in no run.
         let in_runs = smaller.filter(|&id| !(is_block(nodes[id].prev) && is_block(nodes[id].next)));
@@ -134,7 +134,7 @@ impl Ranges {
         }
         // Lists by size have the latest frees first, but the earliest need the least waiting.
         let waiting = &self.space(area.space).waiting;
-        for latest in waiting.latest().take(SHELVES_PER_MISS) {
+        for latest in waiting.latest(Scope::Bounded) {
             let oldest = waiting.on(latest.slot).take(LOOKS).map(|(_, id)| id);
             seeds.extend(oldest.filter(|&id| self[id].area == area && self[id].size >= least));
         }

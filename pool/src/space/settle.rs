@@ -46,7 +46,7 @@ impl Spaces {
         let mut fences: SmallVec<[Fence; 8]> =
             shelves.map(|(slot, shelf)| Fence { slot, epoch: shelf.newest }).collect();
         if !space.waiting.is_empty() {
-            fences.extend(space.waiting.latest().take(scope.up_to(SHELVES_PER_MISS)));
+            fences.extend(space.waiting.latest(scope));
             fences.sort_unstable_by(|a, b| b.cmp(a));
             fences.dedup_by_key(|fence| fence.slot);
         }
@@ -58,9 +58,18 @@ impl Spaces {
         self.ranges.space(space).waiting.len()
     }
 
-    /// Makes the next bounded looks at a space see other shelves than the last, if it has many.
-    pub fn pass_turn(&mut self, space: SpaceId) {
-        self.ranges.spaces.get_mut(space).shelves.pass_turn(Scope::Bounded);
+    /// Makes the next bounded looks at a space see other timelines than the last, if it has many.
+    pub fn pass_turn(&mut self, space: SpaceId, asker: Slot) {
+        let space = self.ranges.spaces.get_mut(space);
+        space.shelves.pass_turn(Scope::Bounded);
+        space.waiting.pass_turn(asker);
+    }
+
+    /// How many more turns would show all the timelines of the main space, up to `most`.
+    pub fn turns_unseen(&self, most: usize) -> usize {
+        let space = self.ranges.space(SpaceId::MAIN);
+        let waiting = space.waiting.latest(Scope::Exhaustive).take((most + 1) * SHELVES_PER_MISS);
+        (space.shelves.len().max(waiting.count()).saturating_sub(1) / SHELVES_PER_MISS).min(most)
     }
 
     /// Cleans the ranges whose fences are known to be complete. Makes no driver call.
@@ -77,7 +86,7 @@ impl Spaces {
             self.ranges.spaces.get_mut(space).shelves.pass_turn(scope);
         }
 
-        let latest = self.ranges.space(space).waiting.latest().take(scope.up_to(SHELVES_PER_MISS));
+        let latest = self.ranges.space(space).waiting.latest(scope);
         for slot in latest.map(|fence| fence.slot).collect::<SmallVec<[Slot; 8]>>() {
             let oldest = |spaces: &Self| {
                 let oldest = spaces.ranges.space(space).waiting.on(slot).next();
@@ -173,8 +182,7 @@ impl Spaces {
 
     /// The main space's free ranges that are not known to be complete.
     pub fn pending(&mut self) -> Pending {
-        let shelves = self.ranges.space(SpaceId::MAIN).shelves.len();
-        let scope = if shelves > SHELVES_PER_MISS { Scope::Exhaustive } else { Scope::Bounded };
+        let scope = if self.turns_unseen(1) > 0 { Scope::Exhaustive } else { Scope::Bounded };
         self.settle(SpaceId::MAIN, scope);
         let (space, mut pending) = (self.ranges.space(SpaceId::MAIN), Pending::default());
         let mut count = |bytes: usize, fences: &[Fence]| {

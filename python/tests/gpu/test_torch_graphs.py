@@ -60,6 +60,32 @@ def test_graphs_that_share_a_pool_reuse_its_memory():
     return y.item(), z.item()
 
 
+@on_streampool
+def test_graphs_that_share_a_pool_hold_their_peak_in_any_order():
+    one, results = filled(1, 1), filled(0, 13)
+    for batches in (range(1, 13), range(12, 0, -1), [5, 1, 9, 3, 12, 7, 2, 11, 4, 10, 6, 8]):
+        pool, graphs = torch.cuda.graph_pool_handle(), []
+        for batch in batches:
+
+            def body(batch=batch):
+                results[batch] = (one.expand(batch * 5 * MIB) * batch + 1).max()
+
+            graphs.append(captured(body, pool=pool)[0])
+        results.zero_()
+        for graph in graphs:
+            graph.replay()
+        assert results[1:].tolist() == list(range(2, 14))
+        assert pool_bytes(pool) <= 1.05 * 2 * 12 * 20 * MIB
+
+
+@on_streampool
+def test_a_mem_pools_free_block_is_part_of_a_larger_one():
+    torch.cuda.set_per_process_memory_fraction(2 * GIB / torch.cuda.mem_get_info()[1])
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        freed = block(1200 * MIB).data_ptr()
+        assert block(1800 * MIB).fill_(1).data_ptr() == freed
+
+
 @like_native
 def test_a_capture_forks_to_other_streams():
     x, side = filled(1), torch.cuda.Stream()

@@ -68,3 +68,50 @@ fn the_idle_part_of_a_moved_page_stays_idle() {
     rig.alloc(&other, MIB);
     assert_eq!(rig.pool.stats().inserted_waits, 0);
 }
+
+#[test]
+fn a_crowd_of_busy_queues_hides_no_free_memory() {
+    for has_finished_unseen in [false, true] {
+        let rig = Rig::new(stalled(), |pool| pool);
+        let ([first, asker], crowd) = (rig.queues(), rig.queues::<100>());
+        let large = rig.alloc(&first, 8 * GIB);
+        let blocks = crowd.each_ref().map(|queue| [(); 2].map(|()| rig.alloc(queue, 2 * MIB)));
+        for (index, (queue, blocks)) in crowd.iter().zip(blocks).enumerate() {
+            blocks.into_iter().for_each(|block| rig.free(queue, block));
+            if index == 50 && has_finished_unseen {
+                rig.free(&first, large);
+                rig.cycle(&first, 4096);
+                first.record().unwrap();
+                rig.sim.run(&first);
+            } else if index == 50 {
+                rig.free(&first, large);
+                first.synchronize().unwrap();
+                [6, 7].into_iter().for_each(|size| _ = rig.cycle(&first, size * MIB));
+            }
+        }
+        let before = rig.pool.stats().reserved;
+        rig.alloc(&asker, 4 * GIB);
+        assert_eq!((rig.pool.stats().reserved, rig.pool.stats().inserted_waits), (before, 0));
+    }
+}
+
+#[test]
+fn declared_uses_on_stalled_queues_do_not_hide_those_that_have_finished() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let ([producer, consumer], crowd) = (rig.queues(), rig.queues::<100>());
+    let hand = |from: &Queue, to: &Queue, len| {
+        let block = rig.alloc(from, len);
+        to.wait(&from.record().unwrap()).unwrap();
+        rig.pool.record_use(to, block.ptr).unwrap();
+        rig.sim.kernel(to, block.ptr, len);
+        rig.sim.freed(block.ptr);
+        // SAFETY: its one other use is declared.
+        unsafe { rig.pool.free_raw(from, block.ptr) }.unwrap();
+    };
+    crowd.windows(2).for_each(|pair| hand(&pair[0], &pair[1], 4096));
+    for _ in 0..100 {
+        hand(&producer, &consumer, 8 * MIB);
+        [&producer, &consumer].into_iter().for_each(|queue| _ = rig.sim.run(queue));
+    }
+    assert!(rig.pool.stats().peak_reserved <= 32 * MIB);
+}

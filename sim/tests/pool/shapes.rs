@@ -23,14 +23,58 @@ fn small_results_do_not_hold_the_pages_of_their_temporaries() {
 }
 
 #[test]
-fn a_scalar_kept_from_each_step_holds_no_page_of_its_own() {
+fn nor_with_a_scratch_block_after_each() {
+    let rig = Rig::new(Sim::builder(), |pool| pool);
+    let [queue] = rig.queues();
+    rig.alloc(&queue, GIB);
+    rig.cycle(&queue, 8 * GIB);
+    let step = |_| {
+        let (temporary, _) = (rig.alloc(&queue, 40 * MIB), rig.alloc(&queue, 3 * MIB / 2));
+        rig.cycle(&queue, 100 * MIB);
+        temporary
+    };
+    let temporaries: Vec<_> = (0..700).map(step).collect();
+    temporaries.into_iter().for_each(|block| rig.free(&queue, block));
+    (0..26).for_each(|_| _ = rig.alloc(&queue, GIB));
+    assert_lean(&rig.pool);
+}
+
+#[test]
+fn queues_that_take_turns_keep_their_buckets() {
+    let rig = Rig::new(Sim::builder(), |pool| pool);
+    let queues = rig.queues::<200>();
+    let hits_after_a_round = || {
+        queues.iter().for_each(|queue| _ = rig.cycle(queue, 4096));
+        rig.pool.stats().bucket_hits
+    };
+    let [.., before, after] = [(); 4].map(|()| hits_after_a_round());
+    assert_eq!(after - before, 200);
+}
+
+#[test]
+fn statistics_at_each_step_leave_the_buckets_full() {
+    let rig = Rig::new(Sim::builder(), |pool| pool);
+    let [queue] = rig.queues();
+    for step in 0..3 {
+        let blocks: Vec<_> = (0..1000).map(|_| rig.alloc(&queue, 512)).collect();
+        blocks.into_iter().for_each(|block| rig.free(&queue, block));
+        assert_eq!(rig.pool.stats().bucket_hits, step * 1000);
+    }
+}
+
+#[test]
+fn a_block_kept_from_each_step_holds_no_page_of_its_own() {
+    [4, 20 << 10, 100 << 10].into_iter().for_each(keep_one_from_each_step);
+}
+
+fn keep_one_from_each_step(size: usize) {
     let rig = Rig::new(Sim::builder(), |pool| pool);
     let ([queue], mut rng) = (rig.queues(), fastrand::Rng::with_seed(1));
-    for _ in 0..60 {
+    for _ in 0..150 {
         let count = rng.usize(100..400);
         let blocks: Vec<_> =
             (0..count).map(|_| rig.alloc(&queue, rng.usize(64 << 10..MIB))).collect();
-        rig.alloc(&queue, 4);
+        rig.alloc(&queue, size);
         blocks.into_iter().rev().for_each(|block| rig.free(&queue, block));
         rig.cycle(&queue, rng.usize(200..250) * MIB);
     }
