@@ -35,12 +35,17 @@ pub fn run(
     let stats = || black_box(pool.stats());
     let aligned = Request::new(4096).alignment(1 << 16);
     let rounds = match case {
-        "declared-uses" | "no-queue" | "out-of-order" => {
+        "declared-uses" | "scattered-uses" | "no-queue" | "out-of-order" => {
             let busy = device.create_queue_with(QueueOptions::new().order(Order::OutOfOrder))?;
             let block = pool.alloc(&busy, 256)?;
             sim.kernel(&busy, block.ptr(), 256);
             let mut work = || match case {
                 "declared-uses" => pool.alloc(&queue, 4096)?.record_use(&busy),
+                // A live block after each keeps the pending ones from merging.
+                "scattered-uses" => {
+                    let block = pool.alloc(&queue, 4096)?;
+                    pool.alloc_raw(&queue, 4096).and_then(|_| block.record_use(&busy))
+                }
                 "no-queue" => pair(&pool, On::no_queue(), 4096),
                 _ => pair(&pool, On::queue(&busy), 4096),
             };

@@ -145,7 +145,7 @@ impl Tuning {
     #[inline(always)]
     pub fn may_survive(size: usize, recent_size: usize, pile: u32, misjudged: u32) -> bool {
         pile >= LEAST_PILE
-            && size <= LARGE_PAGE.min(recent_size / 3)
+            && size <= LARGE_PAGE.min(recent_size / 2)
             && pile >= LEAST_PILE << (2 * misjudged.min(4))
     }
 
