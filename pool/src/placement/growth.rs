@@ -7,7 +7,7 @@ use super::plan::{Plan, Planner, Terms};
 use super::tuning::Tuning;
 use super::{Heap, Served};
 use crate::base::{DriverResult, Error, Result};
-use crate::space::{Area, Fill, RangeState, Reach, Scope, SpaceId, Spaces, Taken, Wanted};
+use crate::space::{Area, Fill, RangeState, Reach, Scope, SpaceId, Spaces, Taken, Wanted, Zone};
 
 /// How hard a miss tries to save memory rather than time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,6 +152,9 @@ impl Heap {
         if !frugal {
             tuning.note_load(load, capacity, granularity);
             tuning.peak_small = tuning.peak_small.max(in_small_blocks);
+            if wanted.area == (Area { space: SpaceId::MAIN, zone: Zone::Small }) {
+                tuning.note_small_miss(wanted.size);
+            }
         }
         let page_size = match frugal || small {
             true => granularity,

@@ -14,7 +14,8 @@ const MIB: usize = 1 << 20;
 pub(crate) const SMALL: usize = MIB;
 
 /// Blocks up to this size, such as scalars, are the likeliest to be kept from step to step. They
-/// get pages of their own too, in a pool whose peak dwarfs one more page.
+/// get pages of their own too, in a pool whose peak dwarfs one more page. So do larger ones, up to an
+/// eighth of the blocks that fill most small pages.
 const TINY: usize = 16 << 10;
 const PEAK_FOR_TINY_ZONE: usize = 16 * MIB;
 
@@ -93,6 +94,8 @@ pub(crate) struct Tuning {
     packing: Packing,
     /// The most bytes that have been in small blocks since the last trim.
     pub peak_small: usize,
+    /// A running mean of the small zone's requests that needed a page.
+    typical_small: usize,
     /// The allocations so far at the last trim.
     allocs_at_trim: Option<u64>,
     /// The peak before the last trim, if trims come so often that making pages is the main cost.
@@ -135,7 +138,9 @@ impl Tuning {
     pub fn zone_for(&self, size: usize) -> Zone {
         match size {
             _ if size > SMALL => Zone::Large,
-            _ if size > TINY || self.peak_live < PEAK_FOR_TINY_ZONE => Zone::Small,
+            _ if size > TINY.max(self.typical_small / 8) || self.peak_live < PEAK_FOR_TINY_ZONE => {
+                Zone::Small
+            }
             _ => Zone::Tiny,
         }
     }
@@ -304,6 +309,14 @@ impl Tuning {
             (self.eased_at, self.debt) = (self.peak_live, self.debt.min(self.debt * 0.75));
         }
         self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
+    }
+
+    /// Notes a request of the small zone that needs a page.
+    pub fn note_small_miss(&mut self, size: usize) {
+        // Where small blocks are few, they cannot strand much.
+        if self.peak_small > self.peak_live / 8 {
+            self.typical_small = (7 * self.typical_small + size) / 8;
+        }
     }
 
     pub fn note_miss(&mut self, user: Slot) {

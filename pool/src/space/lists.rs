@@ -142,6 +142,7 @@ impl Shelves {
 #[derive(Default)]
 pub(super) struct Waiting {
     pub bins: ZoneBins,
+    pub bytes: usize,
     entries: Slab<(NodeId, Fences)>,
     /// Every fence of every entry, so that those of one timeline are found oldest first.
     by_fence: BTreeSet<(Fence, u32)>,
@@ -165,6 +166,7 @@ impl Waiting {
         let (bytes, latest) = self.totals.entry(slots_of(&fences)).or_default();
         *bytes += nodes[id].size;
         latest.extend(fences.iter());
+        self.bytes += nodes[id].size;
         self.entries.insert((id, fences));
         nodes[id].state = RangeState::Waiting(entry);
         self.bins[nodes[id].area.zone as usize].insert(nodes, id);
@@ -174,6 +176,7 @@ impl Waiting {
         let (id, fences) = self.entries.remove(entry as usize);
         self.bins[nodes[id].area.zone as usize].remove(nodes, id);
         fences.iter().for_each(|fence| _ = self.by_fence.remove(&(fence, entry)));
+        self.bytes -= nodes[id].size;
         let slots = slots_of(&fences);
         let (bytes, _) = self.totals.get_mut(&slots).expect("it was counted");
         *bytes -= nodes[id].size;

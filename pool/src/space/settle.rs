@@ -193,7 +193,14 @@ impl Spaces {
         for (slot, shelf) in space.shelves.stocked(Scope::Exhaustive) {
             count(shelf.pending_bytes(), &[Fence { slot, epoch: shelf.newest }]);
         }
-        space.waiting.totals().for_each(|(bytes, fences)| count(*bytes, fences.as_slice()));
+        // There may be a total for each pair of queues, and only graphs need them told apart.
+        match space.waiting.latest(Scope::Exhaustive).any(|it| self.timelines.is_held_by_graph(it))
+        {
+            true => {
+                space.waiting.totals().for_each(|(bytes, fences)| count(*bytes, fences.as_slice()))
+            }
+            false => count(space.waiting.bytes, &[]),
+        }
         pending
     }
 }

@@ -62,10 +62,12 @@ impl Spaces {
         let bytes = |lists| listed(lists).into_iter().map(|id| ranges[id].size).sum::<usize>();
         ensure!(gaps == listed(&space.gaps).len() && free_nodes == ranges.free_ranges(id).count());
         ensure!(bytes(&space.waiting.bins) == space.waiting.totals().map(|it| it.0).sum());
-        for (_, shelf) in space.shelves.stocked(Scope::Exhaustive) {
+        ensure!(bytes(&space.waiting.bins) == space.waiting.bytes);
+        for (slot, shelf) in space.shelves.stocked(Scope::Exhaustive) {
             let mut fences = shelf.ranges(&ranges.nodes).flat_map(|id| ranges.fences(id));
             ensure!(fences.all(|fence| (shelf.oldest..=shelf.newest).contains(&fence.epoch)));
             ensure!(shelf.bytes == bytes(&shelf.bins));
+            ensure!(shelf.idle.bytes == 0 || space.with_idle.contains(&slot));
             let holds = |part: &std::ops::Range<usize>| {
                 let mut nodes = shelf.ranges(&ranges.nodes).map(|id| &ranges[id]);
                 nodes.any(|it| it.range().contains(&part.start) && it.idle_from <= part.start)

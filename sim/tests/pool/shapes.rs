@@ -13,13 +13,16 @@ fn assert_lean(pool: &Pool) {
 
 #[test]
 fn small_results_do_not_hold_the_pages_of_their_temporaries() {
-    let rig = Rig::new(Sim::builder(), |pool| pool);
-    let [queue] = rig.queues();
-    let pair = |_| (rig.alloc(&queue, 40 * MIB), rig.alloc(&queue, 3 * MIB / 2)).0;
-    let temporaries: Vec<_> = (0..500).map(pair).collect();
-    temporaries.into_iter().for_each(|block| rig.free(&queue, block));
-    (0..18).for_each(|_| _ = rig.alloc(&queue, GIB));
-    assert_lean(&rig.pool);
+    let cases = [(40 * MIB, 3 * MIB / 2), (6 * MIB, 5 * MIB / 2), (900 << 10, 20 << 10)];
+    for (temporary, kept) in cases {
+        let rig = Rig::new(Sim::builder(), |pool| pool);
+        let [queue] = rig.queues();
+        let pair = |_| (rig.alloc(&queue, temporary), rig.alloc(&queue, kept)).0;
+        let temporaries: Vec<_> = (0..500).map(pair).collect();
+        temporaries.into_iter().for_each(|block| rig.free(&queue, block));
+        (0..18).for_each(|_| _ = rig.alloc(&queue, 26 * temporary));
+        assert_lean(&rig.pool);
+    }
 }
 
 #[test]
