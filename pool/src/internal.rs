@@ -2,7 +2,9 @@
 //! release, which is why those crates depend on each other's exact version.
 
 pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
-pub use crate::base::{expect_unannounced_captures, prefer_sharing};
+pub use crate::base::{
+    expect_unannounced_captures, is_known_tag, pop_tag, prefer_sharing, push_tag,
+};
 pub use crate::debug::describe_origins_with;
 pub use crate::order::Guest;
 pub use crate::share::check_message;

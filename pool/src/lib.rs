@@ -27,11 +27,12 @@ mod sync;
 
 pub use api::{
     BlockInfo, Buffer, Capture, Device, Event, GraphMemory, Hinted, Import, Native, On, Ownership,
-    Pin, Platform, Pool, PoolBuilder, Queue, QueueOptions,
+    Pin, Platform, Pool, PoolBuilder, Queue, QueueOptions, SleepOptions, TagGuard, WakeOptions,
+    sleep, tag, wake,
 };
 pub use base::{
     Advice, Backing, Destination, DevicePtr, Error, Hint, MemoryKind, Misuse, Order, OutOfMemory,
     PoolId, Reason, Result, ShareError, ShareHandle, Warning,
 };
 pub use debug::{start_recording, stop_recording};
-pub use pool::{Request, Stats};
+pub use pool::{Request, Slept, Stats, TagStats};

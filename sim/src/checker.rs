@@ -99,6 +99,8 @@ pub(crate) struct Checker {
     cells: RangeMap<usize, Cell>,
     /// The id and memory of each live block.
     pub blocks: BTreeMap<DevicePtr, (u64, Spans)>,
+    /// The blocks that are set aside, since their pages may be replaced.
+    aside: BTreeMap<DevicePtr, Owner>,
     pub demand: Demand,
     /// Whether any block was ever declared. Until then there are no owners to tell apart.
     active: bool,
@@ -187,7 +189,7 @@ impl World {
 
     pub fn freed(&mut self, ptr: DevicePtr) {
         let Some((id, spans)) = self.checker.blocks.remove(&ptr) else {
-            if !ptr.is_null() {
+            if !ptr.is_null() && self.checker.aside.remove(&ptr).is_none() {
                 self.report(DeadHandle, format_args!("there is no live block at {ptr}"));
             }
             return;
@@ -206,6 +208,37 @@ impl World {
             }
         }
         self.checker.demand.end(id, spans, last_uses, &self.queues);
+    }
+
+    /// Takes a block off its memory, if there is one at `ptr`. The uses so far stay.
+    pub fn set_aside(&mut self, ptr: DevicePtr) {
+        let Some((id, spans)) = self.checker.blocks.remove(&ptr) else { return };
+        for (range, mut cell) in
+            spans.iter().flat_map(|it| self.checker.cover(&it.physical)).collect::<Vec<_>>()
+        {
+            if let Some(owner) = cell.owner.take_if(|owner| owner.id == id) {
+                self.checker.aside.insert(ptr, owner);
+                self.checker.cells.insert(range, cell);
+            }
+        }
+        self.checker.demand.end(id, spans, Clock::default(), &self.queues);
+    }
+
+    /// Puts a block that was set aside on the memory that is now at its addresses.
+    pub fn restore(&mut self, ptr: DevicePtr) -> DriverResult<()> {
+        let Some(owner) = self.checker.aside.remove(&ptr) else { return Ok(()) };
+        let spans = self.translate(ptr, owner.len, None)?;
+        for span in &spans {
+            for (range, mut cell) in self.checker.cover(&span.physical) {
+                if let Some(other) = cell.owner.replace(Owner { shift: span.shift(), ..owner }) {
+                    self.report(Overlap, format_args!("{owner} shares memory with {other}"));
+                }
+                self.checker.cells.insert(range, cell);
+            }
+        }
+        self.checker.demand.start(owner.id, &spans, &self.queues);
+        self.checker.blocks.insert(ptr, (owner.id, spans));
+        Ok(())
     }
 
     pub fn touch(&mut self, access: &Access, spans: &Spans) {

@@ -193,6 +193,22 @@ impl Sim {
             Ok(())
         });
     }
+
+    /// Lets the pages under a block be replaced, as in a sleep, until it is [restored](Self::restore)
+    /// or freed. It does nothing if no block is declared at `ptr`.
+    #[track_caller]
+    pub fn set_aside(&self, ptr: DevicePtr) {
+        self.act("set_aside", |world| {
+            world.set_aside(ptr);
+            Ok(())
+        });
+    }
+
+    /// Takes a block that was set aside to be on the memory that is now at its addresses.
+    #[track_caller]
+    pub fn restore(&self, ptr: DevicePtr) {
+        self.act("restore", |world| world.restore(ptr));
+    }
 }
 
 /// Time. Running work tells the host nothing: only a query or a blocking call does.

@@ -44,6 +44,8 @@ pub(crate) struct Page {
     pub size: usize,
     pub physical: usize,
     pub device: usize,
+    /// Whose memory it takes. The host cannot touch it either way.
+    kind: MemoryKind,
     mappings: usize,
     /// Who may reach its newest mapping, while that exists.
     newest: std::sync::Weak<AtomicU64>,
@@ -268,11 +270,18 @@ impl World {
         Ok(())
     }
 
-    pub fn create_page(&mut self, device: usize, size: usize) -> DriverResult<RawPage> {
+    pub fn create_page(
+        &mut self,
+        device: usize,
+        kind: MemoryKind,
+        size: usize,
+    ) -> DriverResult<RawPage> {
         self.check_granular(0, size)?;
-        self.check_room(device, MemoryKind::Device, size)?;
-        let physical = self.memory.take_physical(device, MemoryKind::Device, size);
-        Ok(self.add_page(device, physical, size, false))
+        self.check_room(device, kind, size)?;
+        let physical = self.memory.take_physical(device, kind, size);
+        let page = self.add_page(device, physical, size, false);
+        self.page(page, size)?.kind = kind;
+        Ok(page)
     }
 
     pub fn add_page(
@@ -285,7 +294,15 @@ impl World {
         let handle = 0x2000_0000_0000 + 16 * self.next_id() as usize;
         self.memory.pages.insert(
             handle,
-            Page { size, physical, device, mappings: 0, newest: Default::default(), imported },
+            Page {
+                size,
+                physical,
+                device,
+                kind: MemoryKind::Device,
+                mappings: 0,
+                newest: Default::default(),
+                imported,
+            },
         );
         RawPage(handle)
     }
@@ -301,12 +318,12 @@ impl World {
     }
 
     pub fn release_page(&mut self, handle: RawPage, size: usize) -> DriverResult<()> {
-        let &mut Page { physical, device, mappings, .. } = self.page(handle, size)?;
+        let &mut Page { physical, device, kind, mappings, .. } = self.page(handle, size)?;
         if mappings > 0 {
             return self.refuse(EarlyRelease, format!("page {:#x} is still mapped", handle.0));
         }
         self.memory.pages.remove(&handle.0);
-        self.drop_physical(device, MemoryKind::Device, physical..physical + size);
+        self.drop_physical(device, kind, physical..physical + size);
         Ok(())
     }
 

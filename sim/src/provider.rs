@@ -108,7 +108,15 @@ unsafe impl Pages for SimProvider {
     }
 
     fn create(&self, size: usize) -> DriverResult<RawPage> {
-        self.driver.enter(Call::Create)?.create_page(self.driver.ordinal, size)
+        self.driver.enter(Call::Create)?.create_page(self.driver.ordinal, MemoryKind::Device, size)
+    }
+
+    fn has_host_pages(&self) -> bool {
+        true
+    }
+
+    fn create_on_host(&self, size: usize) -> DriverResult<RawPage> {
+        self.driver.enter(Call::Create)?.create_page(self.driver.ordinal, MemoryKind::Host, size)
     }
 
     unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()> {

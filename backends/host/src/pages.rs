@@ -105,6 +105,15 @@ unsafe impl Pages for PageFile {
         self.memory.take(size, || self.extent(size))
     }
 
+    fn has_host_pages(&self) -> bool {
+        true
+    }
+
+    /// It is the same memory, so only a pool's limit gives a reason to spill.
+    fn create_on_host(&self, size: usize) -> DriverResult<RawPage> {
+        self.create(size)
+    }
+
     unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()> {
         let (fd, mode) = (self.fd()?, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE);
         // SAFETY: the page has no mapping, so nobody sees its contents go.

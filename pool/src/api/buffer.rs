@@ -4,8 +4,9 @@ use std::{fmt, slice};
 
 use super::device::Device;
 use super::event::Event;
+use super::growable::resize;
 use super::hints::Hinted;
-use super::lease::Lease;
+use super::lease::{Lease, Origin};
 use super::on::On;
 use super::queue::Queue;
 use crate::base::{
@@ -37,7 +38,7 @@ impl Buffer {
         Self { ptr, size, queue, lease }
     }
 
-    /// Its address, which is null if its size is 0.
+    /// Its address, which is null if its size is 0 and it is not growable.
     #[inline]
     pub fn ptr(&self) -> DevicePtr {
         self.ptr
@@ -47,6 +48,23 @@ impl Buffer {
     #[inline]
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// The most that its size can be, if it is [growable](crate::Pool::alloc_growable).
+    pub fn capacity(&self) -> Option<usize> {
+        let core = self.lease.core()?;
+        core.enter(|| Ok(core.capacity_of(self.ptr))).ok()?
+    }
+
+    /// Grows or shrinks a [growable](crate::Pool::alloc_growable) buffer in queue order, and does not
+    /// wait. The bytes that stay keep their values, new ones have any, and those that go are freed.
+    pub fn resize(&mut self, size: usize) -> Result<()> {
+        let (Origin::Pool(core), false) = (&self.lease.origin, self.ptr.is_null()) else {
+            return Err(Misuse::NotGrowable(self.ptr).into());
+        };
+        resize(core, self.on(), self.ptr, size)?;
+        self.size = size;
+        Ok(())
     }
 
     /// The queue that its methods and its free are ordered on.

@@ -97,6 +97,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Host memory for requests that nothing else can serve, so that a rare peak is slow rather than
+    /// fatal. It does not count against the limit, and needs pages. The default is none.
+    pub fn spill(mut self, bytes: usize) -> Self {
+        self.settings.spill = Some(bytes);
+        self
+    }
+
     /// The alignment of every block, a power of two from 16 B to 2 MiB. The default is 512 B on CUDA
     /// and HIP, and 256 B elsewhere. For shared memory that takes advice it is a page of the host,
     /// so that blocks never share advice.
@@ -237,7 +244,14 @@ impl PoolBuilder {
         let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
         let choose = |provider| choose_source(provider, settings.backing.unwrap_or_default());
         let source = provider.map(choose).transpose()?;
-        let store = Store::new(source, Budget::new(limit, settings.headroom.unwrap_or(0)));
+        let has_tags = spec.kind == MemoryKind::Device && source.is_some();
+        let mut store = Store::new(source, Budget::new(limit, settings.headroom.unwrap_or(0)));
+        store.spilled.limit = settings.spill.unwrap_or(0);
+        let spills = store.spilled.limit > 0;
+        if spills && !(has_tags && store.is_paged() && store.pages().has_host_pages()) {
+            let reason = "it needs device memory on pages, and a back end that can map the host's";
+            return Err(Error::setting("spill", reason));
+        }
         let backing = if store.is_paged() { Backing::Pages } else { Backing::Slabs };
         let given = match origin {
             Origin::Memory(Some(range)) => Some(usable_part(range, unit, &settings)?),
@@ -249,7 +263,8 @@ impl PoolBuilder {
         let (id, registry) = (PoolId::next(), &device.state().registry);
         let listing = Listing(registry.directory.clone(), id);
         let spaces = Spaces::new(store, unit, listing, device.timelines().clone(), link.clone());
-        let mut heap = Heap::new(spaces, Tuning::new(settings.slack.flatten()));
+        let mut heap =
+            Heap::new(spaces, Tuning::new(settings.slack.flatten(), spec.kind == MemoryKind::Host));
         given.map_or(Ok(()), |memory| heap.adopt_whole(memory))?;
         let core = Arc::new(Core {
             link: link.clone(),
@@ -265,6 +280,9 @@ impl PoolBuilder {
             host_accessible,
             backing,
             shareable: spec.shareable && can_share,
+            has_tags,
+            backups: Default::default(),
+            spilling: spills.then(Default::default),
             release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
             trimmer: Default::default(),
             broken: Default::default(),
@@ -287,7 +305,7 @@ impl PoolBuilder {
         }
         prefilled.or_else(|error| core.end_watcher(false).and(Err(error)))?;
         list_at_exit(&core);
-        if core.watcher.is_some() || core.release_threshold != usize::MAX {
+        if spills || core.watcher.is_some() || core.release_threshold != usize::MAX {
             core.ask_for_visits();
         }
         device.state().registry.add(core.clone());

@@ -7,6 +7,7 @@ use super::queue::Queue;
 use crate::base::{DevicePtr, Error, Result, is_diverted};
 use crate::cache::Shape;
 use crate::pool::{Core, Request};
+use crate::space::SpaceId;
 
 /// The fast path takes its lane's lock, and makes no driver call or heap allocation.
 #[inline(always)]
@@ -35,7 +36,7 @@ fn alloc_missed(core: &Core, queue: &Queue, shape: Shape) -> Result<DevicePtr> {
         let site = queue.site()?;
         match site.is_capturing() {
             true => core.alloc_at(&site, Request::new(shape.requested), shape),
-            false => core.miss(&site, shape, core.unit()),
+            false => core.miss(&site, shape, core.unit(), SpaceId::MAIN),
         }
     })
 }

@@ -29,7 +29,7 @@ pub(crate) struct DeviceState {
 
 impl DeviceState {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { link, registry: Arc::default(), warnings: Warnings::default() }
+        Self { link, registry: Registry::new(), warnings: Warnings::default() }
     }
 }
 

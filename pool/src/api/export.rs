@@ -43,7 +43,10 @@ impl Pool {
 
 impl Device {
     pub(super) fn export(&self, core: &Core, on: On, ptr: DevicePtr) -> Result<ShareHandle> {
-        core.enter(|| self.sharing().export(core, &on.site(&core.timelines, &core.link)?, ptr))
+        core.enter(|| {
+            core.check_exportable(ptr)?;
+            self.sharing().export(core, &on.site(&core.timelines, &core.link)?, ptr)
+        })
     }
 }
 

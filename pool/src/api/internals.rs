@@ -4,9 +4,9 @@ use super::device::Device;
 use super::on::On;
 use super::pool::Pool;
 use crate::backend::{Driver, Identity, RawQueue};
-use crate::base::{Error, Misuse, Result, has_undeclared_uses};
+use crate::base::{DevicePtr, Error, Misuse, Result, has_undeclared_uses};
 use crate::order::Guest;
-use crate::space::{Segment, SpaceId};
+use crate::space::Segment;
 
 /// What the plug-ins and the tests need of a pool.
 pub trait PoolInternals {
@@ -28,12 +28,21 @@ pub trait PoolInternals {
 
     /// As `set_limit`, but a pool that cannot shrink so far just stops growing.
     fn limit_growth(&self, limit: Option<usize>) -> Result<()>;
+
+    /// Changes the device memory that growth leaves free.
+    fn set_headroom(&self, bytes: usize) -> Result<()>;
+
+    /// Where the host has `len` bytes of a block that is asleep, if they were saved.
+    fn backup_of(&self, ptr: DevicePtr, len: usize) -> Result<Option<DevicePtr>>;
 }
 
 /// What the plug-ins and the tests need of a device.
 pub trait DeviceInternals {
     /// Its driver, for tests that work behind the pool's back.
     fn dyn_driver(&self) -> &dyn Driver;
+
+    /// Fails if `ptr` is in a block that is asleep.
+    fn check_awake(&self, ptr: DevicePtr) -> Result<()>;
 
     /// A bare stream as `guest` uses it. Its frees may have undeclared uses, unless the
     /// `STREAMPOOL` variable says otherwise.
@@ -61,6 +70,10 @@ pub trait DeviceInternals {
 impl DeviceInternals for Device {
     fn dyn_driver(&self) -> &dyn Driver {
         &*self.link().driver
+    }
+
+    fn check_awake(&self, ptr: DevicePtr) -> Result<()> {
+        self.link().enter(|| self.platform().check_awake(ptr))
     }
 
     #[inline]
@@ -117,7 +130,9 @@ impl PoolInternals for Pool {
         core.enter(|| {
             let bucketed: usize =
                 core.lanes.active().iter().map(|lane| lane.open().bucketed().count()).sum();
-            Ok(bucketed + core.heap().spaces.ranges.free_ranges(SpaceId::MAIN).count())
+            let spaces = &core.heap().spaces;
+            let ranges = spaces.public().into_iter().flat_map(|it| spaces.ranges.free_ranges(it));
+            Ok(bucketed + ranges.count())
         })
     }
 
@@ -134,5 +149,17 @@ impl PoolInternals for Pool {
         self.trim(limit.unwrap_or(usize::MAX))?;
         self.core.heap().spaces.store.budget.limit = limit;
         Ok(())
+    }
+
+    fn set_headroom(&self, bytes: usize) -> Result<()> {
+        self.core.enter(|| {
+            self.core.heap().spaces.store.budget.headroom = bytes;
+            Ok(())
+        })
+    }
+
+    fn backup_of(&self, ptr: DevicePtr, len: usize) -> Result<Option<DevicePtr>> {
+        let range = ptr.addr()..ptr.addr().saturating_add(len);
+        self.core.enter(|| Ok(self.core.heap().spaces.backup_of(range)))
     }
 }

@@ -24,6 +24,7 @@ impl Pin {
         let range = core.enter(|| {
             // The lane's lock keeps the block live until it is pinned.
             let (_lane, _, block) = core.locate(ptr, None)?;
+            device.platform().check_awake(ptr)?;
             let range = block.addr..block.addr + block.size;
             core.heap().spaces.for_extents(range.clone(), Store::pin);
             Ok(range)

@@ -160,10 +160,15 @@ impl Pool {
     #[inline]
     fn buffer(&self, queue: Option<&Queue>, request: Request) -> Result<Buffer> {
         let ptr = alloc(&self.core, queue.map_or(On::no_queue(), On::queue), request)?;
+        Ok(self.own(queue, ptr, request.size))
+    }
+
+    #[inline]
+    pub(super) fn own(&self, queue: Option<&Queue>, ptr: DevicePtr, size: usize) -> Buffer {
         let slot = queue.map_or(0, |queue| queue.home().slot.index());
         let lease = || Lease::new(self.core.clone(), self.device().clone());
         let lease = self.handle.leases.get_or_insert(slot, lease).clone();
-        Ok(Buffer::new(lease, queue.cloned(), ptr, request.size))
+        Buffer::new(lease, queue.cloned(), ptr, size)
     }
 
     /// Allocates a block that the caller frees with [`free_raw`](Self::free_raw).
@@ -273,18 +278,7 @@ impl Pool {
     /// Returns completed frees to the driver until at most `keep` bytes are held, and says how
     /// many bytes that was. It waits for no pending free, but a driver may wait to free a slab.
     pub fn trim(&self, keep: usize) -> Result<usize> {
-        let core = &self.core;
-        core.enter(|| {
-            let extents = core.heap().spaces.store.len();
-            let released = core.trim(keep, !core.link.is_capturing())?;
-            if released > 0 {
-                let (mut heap, (used, allocs)) = (core.heap(), core.lanes.sum());
-                let (demand, gone) =
-                    (heap.demand(used), extents.saturating_sub(heap.spaces.store.len()));
-                heap.tuning.restart(demand, gone, allocs);
-            }
-            Ok(released)
-        })
+        self.core.enter(|| self.core.trim_and_restart(keep))
     }
 
     /// The most that it may hold, if that is set.
@@ -317,6 +311,7 @@ impl Pool {
     pub fn catch_up(&self) -> Result<()> {
         self.core.enter(|| {
             self.core.poll();
+            self.core.release_host_memory(false)?;
             self.core.release_excess()
         })
     }

@@ -12,7 +12,7 @@ use crate::base::{DevicePtr, Error, Misuse, Result, is_diverted};
 use crate::order::Site;
 use crate::placement::Tuning;
 use crate::pool::{Attempt, PrivateSpace, Request};
-use crate::space::{Scope, Segment, SpaceId};
+use crate::space::Segment;
 use crate::sync::{Arc, Mutex};
 
 /// What a framework calls one of its private pools.
@@ -55,8 +55,9 @@ struct Entry {
     lends: bool,
     /// Its supplier, and a pool that has nothing but that one's slabs.
     supplier: Option<(Arc<dyn Supplier>, Pool)>,
-    /// Opened on first use, since PyTorch gives a pool its options after making it.
-    space: Option<Arc<PrivateSpace>>,
+    /// One for each tag. They are opened on first use, since PyTorch gives a pool its options after
+    /// making it.
+    spaces: Vec<Arc<PrivateSpace>>,
 }
 
 fn unknown(id: PrivateId) -> Error {
@@ -100,9 +101,9 @@ impl PrivatePools {
     /// Counts one user less, and returns how many are left. After the last, no graph may use the
     /// pool's memory, and others get it once the work now on the device is done.
     pub fn release(&self, id: PrivateId) -> Result<usize> {
-        let (users, _space) = self.with_entry(id, |entry| {
+        let (users, _spaces) = self.with_entry(id, |entry| {
             entry.users -= 1;
-            (entry.users, entry.space.take_if(|_| entry.users == 0))
+            (entry.users, (entry.users == 0).then(|| std::mem::take(&mut entry.spaces)))
         })?;
         self.forget_if(id, |entry| entry.supplier.is_none());
         Ok(users)
@@ -132,20 +133,30 @@ impl PrivatePools {
         self.with_entry(id, |entry| entry.undivided = true)
     }
 
-    /// Runs an allocation in a pool's space, and tells the recording of its block.
+    /// Runs an allocation in a pool's space, and tells the recording of its block. That is the space
+    /// with the address `at`, or else that of the thread's tag.
     fn allocating(
         &self,
         id: PrivateId,
         stream: RawQueue,
-        size: usize,
+        (at, size): (Option<usize>, usize),
         alloc: impl FnOnce(&PrivateSpace, &Site, Option<&dyn Supplier>) -> Result<Option<Range<usize>>>,
     ) -> Result<Option<Range<usize>>> {
         Request::new(size).check()?;
         let (space, supplier) = self.with_entry(id, |entry| {
             let pool = entry.supplier.as_ref().map_or(&self.pool, |(_, pool)| pool);
-            let open = || PrivateSpace::new(&pool.core, entry.undivided).map(Arc::new);
-            let space = entry.space.insert(entry.space.clone().map_or_else(open, Ok)?);
-            Ok::<_, Error>((space.clone(), entry.supplier.clone()))
+            let tag = pool.core.current_tag();
+            let serves = |it: &&Arc<PrivateSpace>| at.map_or(it.tag == tag, |at| it.holds(at));
+            let space = match (entry.spaces.iter().find(serves), at) {
+                (Some(space), _) => space.clone(),
+                (None, Some(at)) => return Err(Misuse::ForeignPointer(DevicePtr::new(at)).into()),
+                (None, None) => {
+                    let space = Arc::new(PrivateSpace::new(&pool.core, tag, entry.undivided)?);
+                    entry.spaces.push(space.clone());
+                    space
+                }
+            };
+            Ok::<_, Error>((space, entry.supplier.clone()))
         })??;
         space.core.enter(|| {
             let (site, supplier) = (space.site(stream), supplier.as_ref().map(|(it, _)| &**it));
@@ -155,7 +166,7 @@ impl PrivatePools {
 
     /// A block of at least `size` bytes for work on `stream`, captured or not.
     pub fn alloc(&self, id: PrivateId, stream: RawQueue, size: usize) -> Result<Range<usize>> {
-        let block = self.allocating(id, stream, size, |space, site, supplier| {
+        let block = self.allocating(id, stream, (None, size), |space, site, supplier| {
             loop {
                 match (space.reuse(site, size), supplier) {
                     (Some(block), _) => return Ok(Some(block)),
@@ -224,8 +235,8 @@ impl PrivatePools {
         size: usize,
     ) -> Result<Option<(PrivateId, Range<usize>)>> {
         let lend = |(id, _)| {
-            let block =
-                self.allocating(id, stream, size, |space, site, _| Ok(space.reuse(site, size)));
+            let block = self
+                .allocating(id, stream, (None, size), |space, site, _| Ok(space.reuse(site, size)));
             block.map(|block| Some((id, block?))).transpose()
         };
         self.entries_where(|entry| entry.lends && entry.users > 0)?
@@ -247,8 +258,8 @@ impl PrivatePools {
 
     /// Makes a block of exactly this free range, which a replayed graph has filled.
     pub fn alloc_at(&self, id: PrivateId, stream: RawQueue, block: Range<usize>) -> Result<()> {
-        let size = block.len();
-        self.allocating(id, stream, size, |space, site, _| space.take_at(site, block).map(Some))
+        let place = (Some(block.start), block.len());
+        self.allocating(id, stream, place, |space, site, _| space.take_at(site, block).map(Some))
             .map(drop)
     }
 
@@ -275,11 +286,11 @@ impl PrivatePools {
     ///
     /// It came from that pool, and its undeclared uses come before its stream's later work.
     pub unsafe fn free(&self, id: PrivateId, ptr: DevicePtr) -> Result<()> {
-        // This keeps the space open until the free is over.
-        let space = self.with_entry(id, |entry| entry.space.clone()).ok().flatten();
+        // This keeps the spaces open until the free is over.
+        let spaces = self.with_entry(id, |entry| entry.spaces.clone()).unwrap_or_default();
         let core = self.pool_of(ptr)?.core;
         core.enter(|| {
-            let site = core.site_of_private(ptr, space.as_deref())?;
+            let site = core.site_of_private(ptr, &spaces)?;
             if is_diverted() {
                 core.free_watched(Some(&site), ptr)
             } else {
@@ -299,7 +310,7 @@ impl PrivatePools {
             pool.wait_if_worthwhile()?;
             let take = || {
                 let mut heap = pool.core.heap();
-                heap.poll(SpaceId::MAIN, None, Scope::Exhaustive);
+                heap.poll_all();
                 Ok(heap.spaces.take_idle_slabs())
             };
             for slab in pool.core.enter(take)? {
@@ -314,8 +325,9 @@ impl PrivatePools {
     /// The pool's segments, each with the private pool that has it. Suppliers' slabs are left out.
     pub fn segments(&self) -> Result<Vec<(Segment, Option<PrivateId>)>> {
         let entries = self.entries_where(|entry| entry.supplier.is_none())?.into_iter();
-        let ids: BTreeMap<_, _> =
-            entries.filter_map(|(id, it)| Some((it.space?.id.0, id))).collect();
+        let ids: BTreeMap<_, _> = entries
+            .flat_map(|(id, it)| it.spaces.into_iter().map(move |space| (space.id.0, id)))
+            .collect();
         let with_id = |segment: Segment| (segment.clone(), ids.get(&segment.space.0).copied());
         Ok(self.pool.segments()?.into_iter().map(with_id).collect())
     }

@@ -228,18 +228,24 @@ impl Queue {
         }
     }
 
+    /// Puts `work` on the queue, which touches `len` bytes at each of `places`.
     fn enqueue(
         &self,
+        places: &[DevicePtr],
         len: usize,
         work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
     ) -> Result<()> {
         let link = self.0.device.link();
-        link.enter(|| Ok(if len == 0 { Ok(()) } else { work(link.call()) }?))
+        link.enter(|| {
+            places.iter().try_for_each(|&ptr| self.0.device.platform().check_awake(ptr))?;
+            Ok(if len == 0 { Ok(()) } else { work(link.call()) }?)
+        })
     }
 
     /// Runs a copy that borrows host memory, and waits for it. Sets `stray` if it may still run.
     pub(super) fn transfer(
         &self,
+        place: DevicePtr,
         len: usize,
         stray: &mut bool,
         work: impl FnOnce(&dyn Driver) -> DriverResult<()>,
@@ -249,7 +255,7 @@ impl Queue {
             if link.capture_of(self.raw())?.is_some() {
                 return Err(Misuse::Capturing("copy to or from the host's own memory").into());
             }
-            self.enqueue(len, work)?;
+            self.enqueue(&[place], len, work)?;
             // The borrow must not end while the copy may run, so a failed event is not the last word.
             self.record().and_then(|event| event.synchronize()).inspect_err(|_| {
                 *stray = link.note(link.call().synchronize()).is_none();
@@ -264,7 +270,7 @@ impl Queue {
     /// The range is valid for this queue, and nothing else touches it, when the work runs.
     pub unsafe fn fill(&self, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
         // SAFETY: the queue is alive, and the caller vouches for the range.
-        self.enqueue(len, |driver| unsafe { driver.fill(self.raw(), dst, byte, len) })
+        self.enqueue(&[dst], len, |driver| unsafe { driver.fill(self.raw(), dst, byte, len) })
     }
 
     /// Enqueues a copy of `len` bytes.
@@ -274,7 +280,7 @@ impl Queue {
     /// As for [`fill`](Self::fill), for both ranges, which do not overlap.
     pub unsafe fn copy(&self, dst: DevicePtr, src: DevicePtr, len: usize) -> Result<()> {
         // SAFETY: the queue is alive, and the caller vouches for the ranges.
-        self.enqueue(len, |driver| unsafe { driver.copy(self.raw(), dst, src, len) })
+        self.enqueue(&[dst, src], len, |driver| unsafe { driver.copy(self.raw(), dst, src, len) })
     }
 
     /// Copies `bytes` to `dst` in queue order, and waits for that.
@@ -286,7 +292,9 @@ impl Queue {
     pub unsafe fn write(&self, dst: DevicePtr, bytes: &[u8]) -> Result<()> {
         let (src, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: the caller vouches for `dst`, and `bytes` is borrowed until the copy is done.
-        self.transfer(len, &mut false, |driver| unsafe { driver.upload(self.raw(), dst, src, len) })
+        self.transfer(dst, len, &mut false, |driver| unsafe {
+            driver.upload(self.raw(), dst, src, len)
+        })
     }
 
     /// Copies from `src` to `bytes` in queue order, and waits for that.
@@ -297,7 +305,7 @@ impl Queue {
     pub unsafe fn read(&self, src: DevicePtr, bytes: &mut [u8]) -> Result<()> {
         let (dst, len) = (bytes.as_mut_ptr(), bytes.len());
         // SAFETY: the caller vouches for `src`, and `bytes` is borrowed until the copy is done.
-        self.transfer(len, &mut false, |driver| unsafe {
+        self.transfer(src, len, &mut false, |driver| unsafe {
             driver.download(self.raw(), dst, src, len)
         })
     }

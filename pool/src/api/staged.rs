@@ -38,7 +38,7 @@ impl Queue {
             let (dst, len) = (dst.offset(offset), stage.len());
             stage.copy_from_slice(&bytes[offset..][..len]);
             // SAFETY: the caller vouches for the range, and the stage outlasts the copy.
-            self.transfer(len, stray, |driver| unsafe {
+            self.transfer(dst, len, stray, |driver| unsafe {
                 driver.upload(self.raw(), dst, stage.as_ptr(), len)
             })
         })
@@ -53,7 +53,7 @@ impl Queue {
         in_pieces(bytes.len(), |offset, stage, stray| {
             let (src, len) = (src.offset(offset), stage.len());
             // SAFETY: the caller vouches for the range, and the stage outlasts the copy.
-            self.transfer(len, stray, |driver| unsafe {
+            self.transfer(src, len, stray, |driver| unsafe {
                 driver.download(self.raw(), stage.as_mut_ptr(), src, len)
             })?;
             bytes[offset..][..len].copy_from_slice(stage);

@@ -148,6 +148,16 @@ pub unsafe trait Pages: Send + Sync {
     /// Makes a page of `size` bytes.
     fn create(&self, size: usize) -> DriverResult<RawPage>;
 
+    /// Whether it has [`create_on_host`](Self::create_on_host).
+    fn has_host_pages(&self) -> bool {
+        false
+    }
+
+    /// Makes a page of the host's memory, for a pool that spills. It is then used as any other.
+    fn create_on_host(&self, _size: usize) -> DriverResult<RawPage> {
+        Err(DriverError::unsupported("create_on_host", "this driver maps no pages of the host's"))
+    }
+
     /// Returns a page's memory to the driver.
     unsafe fn release(&self, page: RawPage, size: usize) -> DriverResult<()>;
 

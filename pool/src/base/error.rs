@@ -171,6 +171,20 @@ pub enum Misuse {
     /// Other processes may write the block, so there can be no reference to its bytes.
     #[error("the block at {0} has been exported, so its bytes can be copied but not borrowed")]
     Exported(DevicePtr),
+    /// The block is [asleep](crate::sleep), so there is no memory behind it.
+    #[error("the block at {0} is asleep; wake it first")]
+    Asleep(DevicePtr),
+    /// The block did not come from [`alloc_growable`](crate::Pool::alloc_growable).
+    #[error("the block at {0} is not growable")]
+    NotGrowable(DevicePtr),
+    /// A growable block was asked to pass the capacity that it was made with.
+    #[error("{size} bytes are more than the buffer's capacity of {capacity}")]
+    PastCapacity {
+        /// The size that was asked for.
+        size: usize,
+        /// The most that it can have.
+        capacity: usize,
+    },
     /// The call would end a graph capture in error.
     #[error("cannot {0} during a graph capture")]
     Capturing(&'static str),
@@ -228,6 +242,10 @@ pub struct OutOfMemory {
     pub capturing: bool,
     /// Whether it was addresses that ran out, and not memory.
     pub out_of_addresses: bool,
+    /// In host pages that the pool has [spilled](crate::PoolBuilder::spill) to.
+    pub spilled: usize,
+    /// Whether it was host memory that ran out, for the backup of a [sleep](crate::sleep).
+    pub for_backup: bool,
 }
 
 impl OutOfMemory {
@@ -244,6 +262,7 @@ impl OutOfMemory {
             (at_limit, "raise the pool's limit"),
             (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
             (self.capturing && self.pending + self.cached > 0, "trim the pool before a capture"),
+            (self.spilled > 0, "raise `spill`"),
             (self.pinned > 0, "unpin blocks"),
             (self.graph_owned > 0, "release graphs' memory and private pools"),
             (self.exported > 0, "close exported blocks in the processes that opened them"),
@@ -256,6 +275,14 @@ impl OutOfMemory {
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let size = |bytes: usize| ByteSize(bytes as u64).to_string();
+        if self.for_backup {
+            return write!(
+                f,
+                "out of host memory: the backup needs {}, so nothing has gone to sleep. \
+                 Try: free host memory, or sleep without a backup",
+                size(self.size)
+            );
+        }
         write!(
             f,
             "out of memory: asked for {}; the pool holds {} ({} live, {} pending, {} cached; \

@@ -1,6 +1,6 @@
 //! Tells a forked child from its parent, so that it touches no inherited lock, page or driver.
 //!
-//! The fast path must ask that anyway, so the same question also diverts it for debugging.
+//! The fast path must ask that anyway, so the same question also diverts it for debugging and tags.
 
 use std::marker::PhantomData;
 use std::sync::Once;
@@ -53,11 +53,16 @@ impl Diversion {
         FORKS_AND_DIVERSIONS.fetch_add(1, Ordering::Relaxed);
         Self(process)
     }
+
+    /// A forked child inherits none.
+    pub fn is_in_force(&self) -> bool {
+        self.0.is_current()
+    }
 }
 
 impl Drop for Diversion {
     fn drop(&mut self) {
-        if self.0.is_current() {
+        if self.is_in_force() {
             FORKS_AND_DIVERSIONS.fetch_sub(1, Ordering::Relaxed);
         }
     }

@@ -7,6 +7,7 @@ mod fork;
 mod handle;
 mod settings;
 mod share_error;
+mod tag;
 mod types;
 mod warning;
 
@@ -22,6 +23,8 @@ pub(crate) use settings::{
 };
 pub(crate) use share_error::PATIENCE;
 pub use share_error::ShareError;
+pub(crate) use tag::Tag;
+pub use tag::{is_known_tag, pop_tag, push_tag};
 pub use types::{Advice, Destination, DevicePtr, MemoryKind, Order, PoolId};
 pub use warning::{Hint, Reason, Warning};
 

@@ -13,7 +13,7 @@ use crate::sync::OnceLock;
 const VARIABLE: &str = "STREAMPOOL";
 const NAMES: &str = "alignment, backing, check, device_events, headroom, initial_size, late_fences, \
                      limit, passthrough, pending_budget, record, release_threshold, shareable, slack, \
-                     strict, unannounced_captures and undeclared_uses";
+                     spill, strict, unannounced_captures and undeclared_uses";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +57,7 @@ pub(crate) struct Settings {
     pub release_threshold: Option<usize>,
     pub headroom: Option<usize>,
     pub pending_budget: Option<usize>,
+    pub spill: Option<usize>,
     pub alignment: Option<usize>,
     pub backing: Option<Backing>,
     pub slack: Option<Option<f64>>,
@@ -109,6 +110,8 @@ impl Settings {
             "release_threshold" => self.release_threshold = size_or_none()?,
             "headroom" => self.headroom = size()?,
             "pending_budget" => self.pending_budget = size_or_none()?,
+            "spill" if value == "none" => self.spill = Some(0),
+            "spill" => self.spill = size()?,
             "alignment" => self.alignment = size()?,
             "backing" => self.backing = Some(value.parse()?),
             "slack" if value == "auto" => self.slack = Some(None),
@@ -139,6 +142,7 @@ impl Settings {
             release_threshold: self.release_threshold.or(defaults.release_threshold),
             headroom: self.headroom.or(defaults.headroom),
             pending_budget: self.pending_budget.or(defaults.pending_budget),
+            spill: self.spill.or(defaults.spill),
             alignment: self.alignment.or(defaults.alignment),
             backing: self.backing.or(defaults.backing),
             slack: self.slack.or(defaults.slack),

@@ -21,6 +21,7 @@ pub(crate) struct Block {
     pub size: usize,
     /// The size asked for while it is live, and the epoch of its free while it is cached.
     pub(super) word: u64,
+    /// There is none while a growable block is empty.
     pub node: NodeId,
     /// The next block in its bucket.
     pub(super) next: BlockId,

@@ -165,6 +165,22 @@ impl OpenLane<'_> {
         books.ties.entry(block.addr).or_default()
     }
 
+    /// Changes a growable block. New memory counts as one allocation and one free.
+    pub fn resize(&mut self, id: BlockId, shape: Shape, node: NodeId) {
+        self.wake();
+        let books = &mut *self.books;
+        let old = books.blocks[id];
+        let block = &mut books.blocks[id];
+        (block.size, block.word, block.node) = (shape.size, shape.requested as u64, node);
+        let (used, grew) = (self.lane.used() - old.size + shape.size, shape.size > old.size);
+        self.lane.used.store(used, Ordering::Relaxed);
+        self.lane.allocs.store(self.lane.allocs() + u64::from(grew), Ordering::Relaxed);
+        (books.misses, books.frees) =
+            (books.misses + u64::from(grew), books.frees + u64::from(grew));
+        books.requested = books.requested - old.requested() + shape.requested;
+        books.peak_used = books.peak_used.max(used);
+    }
+
     /// Ends the life of a block, which is then [cached](Self::cache) or [evicted](Self::evict).
     #[inline(always)]
     pub fn retire(&mut self, id: BlockId) {
@@ -276,7 +292,7 @@ impl OpenLane<'_> {
 
     /// Gives the heap a retired block that [`Self::cache`] refused, and makes room for later ones.
     #[inline(always)]
-    pub fn spill(&mut self, heap: &mut Heap, id: BlockId, epoch: u64) {
+    pub fn overflow(&mut self, heap: &mut Heap, id: BlockId, epoch: u64) {
         let node = self.evict(id).node;
         self.flush_recent(heap);
         heap.give_back(node, &self.lane.timeline, epoch);

@@ -14,8 +14,10 @@ pub(crate) struct Ties {
     /// The graph that it was allocated in.
     pub born: Option<Fence>,
     pub advised: Vec<Advised>,
-    /// It has a loan or is in a private space, so no bucket may have it.
+    /// It has a loan, is outside the main space or has slept, so no bucket may have it.
     pub uncached: bool,
+    /// The most bytes that it can have, if it is growable.
+    pub capacity: Option<usize>,
 }
 
 /// What one device's queues have advised. Some flags are about that device, so only it undoes them.

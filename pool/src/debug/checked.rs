@@ -104,7 +104,10 @@ impl Checker {
         // A free with a queue is ordered after the allocation, and so after the guard.
         let mut after = if site.is_none() { armed.clone() } else { Fences::default() };
         core.tie_to(block.ptr, after.iter());
-        if site.is_some_and(|site| !core.may_add_work(site)) || core.is_exported(block.ptr) {
+        if site.is_some_and(|site| !core.may_add_work(site))
+            || core.is_exported(block.ptr)
+            || core.is_asleep(block.ptr)
+        {
             return Ok(false);
         }
         let (lane, ..) = core.locate(block.ptr, None)?;
@@ -171,6 +174,7 @@ impl Checker {
         for block in self.live.lock().values() {
             if let Some(armed) = &block.armed
                 && core.locate_start(block.ptr, None).is_ok()
+                && !core.is_asleep(block.ptr)
             {
                 core.tie_to(block.ptr, self.fetch(core, block, None, armed, 0)?);
             }
@@ -244,6 +248,14 @@ impl Watcher for Checker {
     fn after_synchronize(&self, core: &Core) {
         let keep = |error| core.link.reports.keep(error);
         _ = core.enter(|| Ok(self.verify(core, usize::MAX, keep)));
+    }
+
+    /// Their guards have gone with their other bytes.
+    fn discarded(&self, blocks: &[usize]) {
+        let mut live = self.live.lock();
+        for &addr in blocks {
+            live.entry(DevicePtr::new(addr)).and_modify(|block| block.armed = None);
+        }
     }
 
     /// Verifies the last guards, and lets their host memory go.

@@ -26,7 +26,8 @@ impl Core {
         with_recording(|recording| {
             if recording.meet(self.id, || self.name()) {
                 for lane in self.lanes.all() {
-                    let live: Vec<_> = lane.open().live().copied().collect();
+                    let live: Vec<_> =
+                        lane.open().live().filter(|it| it.size > 0).copied().collect();
                     for block in live {
                         let on = recording.stream(&lane.timeline, None);
                         recording.alloc(
@@ -95,6 +96,20 @@ impl Core {
             self.return_to_driver(site).unwrap_or_else(|error| self.link.reports.keep(error));
         }
         freed
+    }
+
+    /// A trace has a change of a growable block's pages as its free, and an allocation.
+    #[cold]
+    pub fn resize_watched(&self, site: &Site, ptr: DevicePtr, size: usize) -> Result<()> {
+        self.recorded(|_| Ok(()));
+        if self.resize(site, ptr, size)? {
+            self.recorded(|recording| {
+                let on = recording.stream_at(Some(site));
+                recording.take(self.id, ptr).map_or(Ok(()), |block| recording.free(block, on))?;
+                if size > 0 { recording.alloc(self.id, ptr, size, on) } else { Ok(()) }
+            });
+        }
+        Ok(())
     }
 
     #[cold]

@@ -4,7 +4,7 @@ use super::Heap;
 use super::tuning::Tuning;
 use crate::backend::counting_calls;
 use crate::order::{Fence, Fences, Slot, Timeline, View};
-use crate::space::{Node, NodeId, RangeState, Scope, SpaceId, Spaces};
+use crate::space::{Node, NodeId, RangeState, Role, Scope, SpaceId, Spaces};
 
 impl Heap {
     /// Frees a range whose one fence is `epoch` of `timeline`.
@@ -20,7 +20,7 @@ impl Heap {
         } else {
             // A graph holds what it frees for long, but a private space is its own anyway.
             let greedy = match timeline.is_graph() {
-                true => self.spaces.ranges[node].area.space != SpaceId::MAIN,
+                true => self.spaces.label_of(node).role == Role::Private,
                 false => !self.tuning.spares_clean(timeline),
             };
             self.spaces.ranges.shelve(node, fence, completed, greedy);
@@ -68,9 +68,12 @@ impl Heap {
         }
     }
 
-    /// Frees a block with any number of fences, which may have a loan.
+    /// Frees a block with any number of fences, which may be asleep or have a loan.
     pub fn give_back_block(&mut self, node: NodeId, fences: Fences) {
-        let Some(mut fences) = self.spaces.free_loan(node, fences) else { return };
+        let (Node { area, size, .. }, spaces) = (self.spaces.ranges[node], &mut self.spaces);
+        spaces.count_live(area.space, -(size as isize));
+        let fences = spaces.free_sleeper(node, fences);
+        let Some(mut fences) = fences.and_then(|it| spaces.free_loan(node, it)) else { return };
         fences.retain(|fence| !self.spaces.timelines.is_complete(fence));
         match *fences.as_slice() {
             [only] => {
@@ -97,16 +100,21 @@ impl Heap {
         self.spaces.settle(space, scope);
     }
 
+    /// The same for all public spaces, and for no queue in particular.
+    pub fn poll_all(&mut self) {
+        self.spaces.public().into_iter().for_each(|it| self.poll(it, None, Scope::Exhaustive));
+    }
+
     /// As [`Self::poll`], with the fewest driver calls, for a request of `size` that could grow.
-    pub fn poll_lightly(&mut self, view: &View, size: usize) {
+    pub fn poll_lightly(&mut self, space: SpaceId, view: &View, size: usize) {
         let (spaces, timelines) = (&mut self.spaces, view.timelines);
-        let has_waiting = spaces.waiting(SpaceId::MAIN) > 0;
-        for fence in spaces.awaited(SpaceId::MAIN, Scope::Bounded) {
+        let has_waiting = spaces.waiting(space) > 0;
+        for fence in spaces.awaited(space, Scope::Bounded) {
             if view.is_after(fence) {
                 continue;
             }
             let timeline = timelines.get(fence.slot);
-            let held = spaces.ranges.shelf_mut(SpaceId::MAIN, fence.slot).map_or(0, |shelf| {
+            let held = spaces.ranges.shelf_mut(space, fence.slot).map_or(0, |shelf| {
                 shelf.unasked = 0;
                 shelf.bytes
             });
@@ -117,6 +125,6 @@ impl Heap {
             let complete = !stalled && timelines.poll(fence, false);
             timeline.note_contention(!complete);
         }
-        spaces.settle(SpaceId::MAIN, Scope::Bounded);
+        spaces.settle(space, Scope::Bounded);
     }
 }

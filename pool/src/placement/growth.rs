@@ -7,7 +7,9 @@ use super::plan::{Plan, Planner, Terms};
 use super::tuning::Tuning;
 use super::{Heap, Served};
 use crate::base::{DriverResult, Error, Result};
-use crate::space::{Area, Fill, RangeState, Reach, Scope, SpaceId, Spaces, Taken, Wanted, Zone};
+use crate::space::{
+    Area, Fill, RangeState, Reach, Role, Scope, SpaceId, Spaces, Taken, Wanted, Zone,
+};
 
 /// How hard a miss tries to save memory rather than time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +29,8 @@ pub(crate) struct Load {
     pub demand: usize,
     /// Allocations so far.
     pub allocs: u64,
-    /// Bytes of idle slabs that were released to make way for this request.
-    pub replaced: usize,
+    /// The size of slab that this request should get, if that is more than it needs.
+    pub least_slab: usize,
 }
 
 type Supplied = Option<(Taken, Served)>;
@@ -55,6 +57,7 @@ impl Heap {
         if !matches!(supplied, Ok(Some(_))) {
             self.tuning.peak_live = peak;
         }
+        self.tuning.size_tiny_zone();
         self.spaces.unless_refused(supplied)
     }
 
@@ -79,7 +82,7 @@ impl Heap {
         // A slab cannot lend pages to small blocks, so they lie in it too.
         self.one_zone = effort == Effort::Frugal;
         let (timelines, wanted) =
-            (self.spaces.timelines.clone(), Wanted { size, align: unit, area: Area::default() });
+            (self.spaces.timelines.clone(), Wanted::new(size, unit, Area::default()));
         let taken = self.supply(
             wanted,
             Reach::ready(&timelines.completed_view()),
@@ -120,7 +123,8 @@ impl Heap {
         });
         if !paid && !terms.frugal {
             (terms.smallest_moved, terms.largest_moved) = (0, usize::MAX);
-            terms.slack = target.saturating_sub(self.reserved());
+            terms.slack =
+                if wanted.at.is_some() { 0 } else { target.saturating_sub(self.reserved()) };
             plan = self.plan(wanted, reach, terms)?;
         }
         let Some(plan) = plan else { return Ok(None) };
@@ -135,8 +139,10 @@ impl Heap {
         let taken = self.spaces.ranges.carve_at(plan.start..plan.start + wanted.size);
         self.spaces.file_moved(&plan.steps, plan.start..plan.start + wanted.size);
         if plan.growth > 0 && self.tuning.is_wasteful(self.reserved()) {
-            self.survivors
-                .find_stranded(&self.spaces.ranges, Reach { scope: Scope::Bounded, ..reach });
+            let is_ordinary = self.spaces.label(wanted.area.space).role == Role::Ordinary;
+            let space = if is_ordinary { wanted.area.space } else { SpaceId::MAIN };
+            let reach = Reach { scope: Scope::Bounded, ..reach };
+            self.survivors.find_stranded(&self.spaces.ranges, space, reach);
         }
         Ok(Some((taken, plan.served())))
     }
@@ -145,7 +151,9 @@ impl Heap {
     fn terms(&mut self, wanted: Wanted, effort: Effort, room: usize, load: Load) -> Terms {
         let (granularity, largest) =
             (self.spaces.store.granularity, self.spaces.store.max_extent());
-        let in_small_blocks = self.in_small_blocks();
+        let (space, in_small_blocks) = (wanted.area.space, self.in_small_blocks());
+        let (role, backed) =
+            (self.spaces.label(space).role, self.spaces.ranges.space(space).backed);
         let (reserved, tuning) = (self.reserved(), &mut self.tuning);
         let capacity = reserved.saturating_add(room);
         let (frugal, small) = (effort != Effort::Normal, wanted.area.zone.is_small());
@@ -160,13 +168,24 @@ impl Heap {
             true => granularity,
             false => tuning.page_size(wanted.size, capacity, granularity),
         };
+        let is_small_tag =
+            space != SpaceId::MAIN && Tuning::cannot_afford_remnant(backed, page_size);
+        let takes_any_page = frugal || role == Role::Growable;
         Terms {
-            slack: if frugal { 0 } else { tuning.target(capacity).saturating_sub(reserved) },
+            slack: if takes_any_page {
+                0
+            } else {
+                tuning.target(capacity).saturating_sub(reserved)
+            },
             room,
             page_size: page_size.min(1 << largest.max(granularity).ilog2()),
             frugal,
-            exact: wanted.area.space != SpaceId::MAIN && !frugal,
-            smallest_moved: if frugal || small { 0 } else { tuning.smallest_moved(page_size) },
+            exact: (role != Role::Ordinary || is_small_tag) && !frugal,
+            smallest_moved: if takes_any_page || small {
+                0
+            } else {
+                tuning.smallest_moved(page_size)
+            },
             // A few small blocks would hold a large page for ever, so it moves only if it must.
             largest_moved: if small && !frugal { granularity } else { usize::MAX },
             packing: self.packs(wanted.area, wanted.size),
@@ -187,22 +206,36 @@ impl Heap {
         let stuck =
             mappings.len() > Tuning::most_mappings(store.len()) && timelines.withholds_fences(link);
         let may_move = store.can_alias() && (terms.frugal || !stuck);
-        let free_pages =
-            if may_move { self.spaces.free_pages(wanted.size, reach) } else { Vec::new() };
-        loop {
-            let planner = Planner { spaces: &self.spaces, wanted, reach, terms };
-            if let Some(start) = planner.window(&free_pages) {
-                let nodes = self.spaces.ranges.across(start..start + wanted.size);
-                let planner = Planner { spaces: &self.spaces, wanted, reach, terms };
-                return Ok(planner.plan(start, &nodes, free_pages));
+        let free_pages = if may_move { self.spaces.free_pages(wanted, reach) } else { Vec::new() };
+        self.plan_with(free_pages, wanted, reach, terms)
+    }
+
+    pub(super) fn plan_with(
+        &mut self,
+        free_pages: Vec<FreePage>,
+        wanted: Wanted,
+        reach: Reach,
+        terms: Terms,
+    ) -> DriverResult<Option<Plan>> {
+        let start = loop {
+            if let Some(at) = wanted.at {
+                if !self.spaces.ranges.can_take(at..at + wanted.size, reach, true) {
+                    return Ok(None);
+                }
+                break at;
             }
-            self.reserve(wanted, self.reserved().saturating_add(terms.room))?;
-        }
+            match (Planner { spaces: &self.spaces, wanted, reach, terms }).window(&free_pages) {
+                Some(start) => break start,
+                None => self.reserve(wanted, self.reserved().saturating_add(terms.room))?,
+            }
+        };
+        let nodes = self.spaces.ranges.across(start..start + wanted.size);
+        Ok(Planner { spaces: &self.spaces, wanted, reach, terms }.plan(start, &nodes, free_pages))
     }
 
     fn reserve(
         &mut self,
-        Wanted { size, align, area }: Wanted,
+        Wanted { size, align, area, .. }: Wanted,
         capacity: usize,
     ) -> DriverResult<()> {
         let spaces = &mut self.spaces;
@@ -213,8 +246,9 @@ impl Heap {
         let so_far =
             [spaces.ranges.space(area.space).addresses[area.zone as usize], spaces.addresses];
         let limit = getrlimit(Resource::As).current.map(|bytes| bytes as usize);
-        let mut size =
-            Tuning::reservation(area, least, so_far, capacity, limit).next_multiple_of(granularity);
+        let role = spaces.label(area.space).role;
+        let mut size = Tuning::reservation(role, area.zone, least, so_far, capacity, limit)
+            .next_multiple_of(granularity);
         loop {
             match spaces.reserve(area, size) {
                 Err(_) if spaces.out_of_addresses && size > least => {

@@ -8,11 +8,14 @@ mod growth;
 mod movable;
 mod plan;
 mod slabs;
+mod spill;
 mod survivors;
 mod tuning;
+mod wake;
 
 pub(crate) use growth::{Effort, Load};
 pub(crate) use tuning::{SMALL, Tuning};
+pub(crate) use wake::Remapped;
 
 use self::survivors::Survivors;
 use crate::backend::Extent;
@@ -85,28 +88,28 @@ impl Heap {
         self.spaces.reserved()
     }
 
-    /// Where a block of the main space goes.
+    /// Where a block of an ordinary space goes.
     #[inline]
-    pub fn area_for(&self, size: usize) -> Area {
+    pub fn area_for(&self, space: SpaceId, size: usize) -> Area {
         let zone = match self.tuning.zone_for(size) {
             _ if self.one_zone => Zone::Large,
             zone if self.spaces.store.is_paged() => self.survivors.zone_for(zone, size),
             zone => zone,
         };
-        Area { space: SpaceId::MAIN, zone }
+        Area { space, zone }
     }
 
     /// Notes a new block that has no class.
     #[inline(always)]
-    pub fn note_large_block(&mut self, zone: Zone, size: usize) {
-        let [.., medium, large] = self.spaces.ranges.space(SpaceId::MAIN).handed_out;
-        self.survivors.note(zone, size, [medium, large]);
+    pub fn note_large_block(&mut self, area: Area, size: usize) {
+        let [.., medium, large] = self.spaces.ranges.space(area.space).handed_out;
+        self.survivors.note(area.zone, size, [medium, large]);
     }
 
-    /// The bytes that no new block of the main space can have, when `used` are live.
+    /// The bytes of the device that no new ordinary block can have, when `used` are live.
     #[inline]
     pub fn demand(&self, used: usize) -> usize {
-        used + self.spaces.private_free()
+        (used + self.spaces.private_free()).saturating_sub(self.spaces.off_device())
     }
 
     /// Whether the ranges handed out could make a new peak, so that the live bytes must be counted.
@@ -114,7 +117,7 @@ impl Heap {
     #[inline]
     pub fn may_be_at_peak(&self, cached: usize) -> bool {
         let handed_out: usize = self.spaces.ranges.space(SpaceId::MAIN).handed_out.iter().sum();
-        handed_out - cached + self.spaces.private_bytes > self.peak_used.min(self.tuning.peak_live)
+        handed_out - cached + self.spaces.beside_main > self.peak_used.min(self.tuning.peak_live)
     }
 
     /// Notes how many bytes are live, for the peaks.

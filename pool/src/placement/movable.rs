@@ -1,6 +1,6 @@
 //! Finding wholly free pages, and choosing which of them move first.
 
-use crate::space::{Area, LOOKS, Mapping, Reach, SpaceId, Spaces, Zone, span};
+use crate::space::{Area, LOOKS, Mapping, Reach, Role, SpaceId, Spaces, Wanted, Zone, span};
 use crate::store::ExtentId;
 
 /// A wholly free page that could move.
@@ -26,15 +26,30 @@ pub(super) struct Rank {
 }
 
 impl Spaces {
-    /// Free pages of the main space that are in reach and not pinned, best first. A bounded search
-    /// finds ample for a request of `size`, if there are that many, but not all.
-    pub(super) fn free_pages(&self, size: usize, reach: Reach) -> Vec<FreePage> {
-        let (ranges, granularity) = (&self.ranges, self.store.granularity);
-        let (mut pages, mut pieces) = (Vec::new(), Vec::new());
+    /// Free pages for `wanted` that are in reach and loose, best first. A bounded search finds ample,
+    /// if there are that many, but not all.
+    pub(super) fn free_pages(&self, wanted: Wanted, reach: Reach) -> Vec<FreePage> {
+        let (mut pages, idle) = (Vec::new(), self.timelines.completed_view());
+        for space in self.sources(wanted.area.space) {
+            let reach = match self.label(space).role {
+                // A block could not grow over an address that work still uses for another page.
+                Role::Growable => Reach { view: &idle, waits: false, ..reach },
+                _ => reach,
+            };
+            self.add_free_pages(&mut pages, space, wanted.size, reach);
+        }
+        pages.sort_unstable_by_key(|page| page.rank);
+        // Runs that were cut short may overlap.
+        let mut seen = hashbrown::HashSet::with_capacity(pages.len());
+        pages.retain(|page| seen.insert(page.page));
+        pages
+    }
+
+    fn add_free_pages(&self, pages: &mut Vec<FreePage>, space: SpaceId, size: usize, reach: Reach) {
+        let (ranges, granularity, mut pieces) = (&self.ranges, self.store.granularity, Vec::new());
         let looks = LOOKS + size / granularity;
         for zone in Zone::ALL {
-            let seeds =
-                ranges.free_seeds(Area { space: SpaceId::MAIN, zone }, granularity, looks, reach);
+            let seeds = ranges.free_seeds(Area { space, zone }, granularity, looks, reach);
             let member = |id| ranges.price(id, reach).is_some();
             let enough = pages.len().saturating_add(reach.scope.up_to(3 * looks));
             ranges.for_each_run(
@@ -58,7 +73,7 @@ impl Spaces {
                             || if upward { inside.next() } else { inside.next_back() },
                         );
                     let loose = from_open_end.filter(|(at, it)| {
-                        at + it.size <= run.end && !self.store[it.page].is_pinned()
+                        at + it.size <= run.end && self.store[it.page].is_loose()
                     });
                     for (at, &Mapping { page, size, .. }) in
                         loose.take(reach.scope.up_to(2 * looks))
@@ -78,10 +93,5 @@ impl Spaces {
                 },
             );
         }
-        pages.sort_unstable_by_key(|page| page.rank);
-        // Runs that were cut short may overlap.
-        let mut seen = hashbrown::HashSet::with_capacity(pages.len());
-        pages.retain(|page| seen.insert(page.page));
-        pages
     }
 }

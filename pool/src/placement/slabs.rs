@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::growth::{Effort, Load};
-use super::tuning::Tuning;
 use super::{Heap, Served};
 use crate::backend::DEFAULT_ALIGNMENT;
 use crate::base::{Error, Result};
-use crate::space::{Area, Reach, SLAB_STEP, Scope, SpaceId, Taken, Wanted, Zone};
+use crate::space::{Area, Reach, Role, SLAB_STEP, Scope, Taken, Wanted, Zone};
 
 impl Heap {
     pub(super) fn supply_slab(
@@ -46,11 +45,12 @@ impl Heap {
         }
         let so_far = spaces.ranges.space(wanted.area.space).addresses;
         let ahead =
-            if effort == Effort::Normal { Tuning::slab_size(wanted.area.zone, so_far) } else { 0 };
+            if effort == Effort::Normal { self.tuning.slab_size(wanted, so_far) } else { 0 };
         let room = spaces.store.room(least.max(ahead))?;
-        // What the released slabs served must still fit, or the pool would never settle.
-        let replaced = if wanted.area == Area::default() { load.replaced } else { 0 };
-        let size = least.max(ahead.min(room / 8)).max(replaced).next_multiple_of(SLAB_STEP);
+        let is_ordinary = spaces.label(wanted.area.space).role == Role::Ordinary;
+        let asked =
+            if is_ordinary && wanted.area.zone == Zone::Large { load.least_slab } else { 0 };
+        let size = least.max(ahead.min(room / 8)).max(asked).next_multiple_of(SLAB_STEP);
         Ok([size, least].into_iter().find(|&size| size <= room.min(largest)))
     }
 
@@ -62,12 +62,12 @@ impl Heap {
             return Vec::new();
         }
         // Nothing else asks about the frees of the very queue that allocates.
-        self.poll(SpaceId::MAIN, None, Scope::Bounded);
-        let below = |zone| {
-            if (Area { zone, ..Area::default() }) == wanted.area { wanted.size } else { usize::MAX }
-        };
+        let spaces = self.spaces.sources(wanted.area.space);
+        spaces.iter().for_each(|&space| self.poll(space, None, Scope::Bounded));
+        let below = |area| if area == wanted.area { wanted.size } else { usize::MAX };
         let zones = Zone::ALL.into_iter().rev();
-        let idle = zones.flat_map(|zone| self.spaces.idle_slabs_below(zone, below(zone)));
+        let areas = zones.flat_map(|zone| spaces.iter().map(move |&space| Area { space, zone }));
+        let idle = areas.flat_map(|area| self.spaces.idle_slabs_below(area, below(area)));
         let (mut slabs, mut bytes) = (Vec::new(), 0);
         for region in idle {
             if bytes >= wanted.size {

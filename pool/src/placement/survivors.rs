@@ -48,10 +48,10 @@ impl Survivors {
     }
 
     /// Looks beside some free ranges for the blocks that keep their pages from moving.
-    pub fn find_stranded(&mut self, ranges: &Ranges, reach: Reach) {
+    pub fn find_stranded(&mut self, ranges: &Ranges, space: SpaceId, reach: Reach) {
         let mut classes = Vec::new();
         for zone in [Zone::Small, Zone::Large] {
-            let mut free = ranges.free_seeds(Area { space: SpaceId::MAIN, zone }, 0, LOOKS, reach);
+            let mut free = ranges.free_seeds(Area { space, zone }, 0, LOOKS, reach);
             free.sort_unstable_by_key(|&id| ranges[id].addr);
             free.dedup();
             classes.extend(free.into_iter().filter_map(|id| {

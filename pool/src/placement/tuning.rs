@@ -6,7 +6,7 @@
 
 use super::growth::Load;
 use crate::order::{Slot, Timeline};
-use crate::space::{Area, SLAB_STEP, SpaceId, Zone};
+use crate::space::{Area, Role, SLAB_STEP, Wanted, Zone};
 
 const MIB: usize = 1 << 20;
 
@@ -96,6 +96,10 @@ pub(crate) struct Tuning {
     pub peak_small: usize,
     /// A running mean of the small zone's requests that needed a page.
     typical_small: usize,
+    /// The largest block of the tiny zone, as of the last miss.
+    largest_tiny: usize,
+    /// The driver charges by the byte, as it does to pin host memory.
+    pins_memory: bool,
     /// The allocations so far at the last trim.
     allocs_at_trim: Option<u64>,
     /// The peak before the last trim, if trims come so often that making pages is the main cost.
@@ -119,8 +123,8 @@ struct Packing {
 }
 
 impl Tuning {
-    pub fn new(fixed: Option<f64>) -> Self {
-        Self { fixed, ..Self::default() }
+    pub fn new(fixed: Option<f64>, pins_memory: bool) -> Self {
+        Self { fixed, pins_memory, ..Self::default() }
     }
 
     fn slack(&self) -> f64 {
@@ -133,16 +137,19 @@ impl Tuning {
         self.fixed.is_some_and(|slack| slack >= BUCKETS_FOR_ALL)
     }
 
-    /// The zone of a block of the main space.
+    /// The zone of a block of an ordinary space.
     #[inline]
     pub fn zone_for(&self, size: usize) -> Zone {
         match size {
             _ if size > SMALL => Zone::Large,
-            _ if size > TINY.max(self.typical_small / 8) || self.peak_live < PEAK_FOR_TINY_ZONE => {
-                Zone::Small
-            }
+            _ if size > self.largest_tiny => Zone::Small,
             _ => Zone::Tiny,
         }
+    }
+
+    pub fn size_tiny_zone(&mut self) {
+        let has_one = self.peak_live >= PEAK_FOR_TINY_ZONE;
+        self.largest_tiny = if has_one { TINY.max(self.typical_small / 8) } else { 0 };
     }
 
     /// Whether a block of `size` may outlive those of `recent_size` round it, and strand their pages.
@@ -184,19 +191,20 @@ impl Tuning {
     /// The size of a new reservation that has at least `least` addresses. Its area has the first of
     /// `so_far` already, and its pool the second. The process may have `limit` in all.
     pub fn reservation(
-        area: Area,
+        role: Role,
+        zone: Zone,
         least: usize,
         so_far: [usize; 2],
         capacity: usize,
         limit: Option<usize>,
     ) -> usize {
         let capacity = capacity.min(1 << 40);
-        let floor = match area.space {
+        let floor = match role {
             // A program may have many private spaces, and few addresses.
-            space if space != SpaceId::MAIN && limit.is_some() => 0,
-            _ if area.zone.is_small() => FIRST_RESERVATION / 4,
+            Role::Private if limit.is_some() => 0,
+            _ if zone.is_small() => FIRST_RESERVATION / 4,
             // Its pages never move, so a block that outgrew the reservation would strand them all.
-            space if space != SpaceId::MAIN && so_far[1] < 64 * capacity => capacity,
+            Role::Private if so_far[1] < 64 * capacity => capacity,
             _ => FIRST_RESERVATION,
         };
         let ample = least.max(so_far[0]).saturating_mul(RESERVATION_GROWTH).max(floor);
@@ -206,11 +214,20 @@ impl Tuning {
     }
 
     /// The size of a slab for a request that needs less, in a space whose zones have `so_far`.
-    pub fn slab_size(zone: Zone, so_far: [usize; Zone::ALL.len()]) -> usize {
-        match zone {
-            Zone::Large => (so_far.iter().sum::<usize>() / 8).clamp(LEAST_LARGE_SLAB, 1 << 30),
-            _ => (so_far[zone as usize] / 8).min(32 * MIB),
+    pub fn slab_size(&self, wanted: Wanted, so_far: [usize; Zone::ALL.len()]) -> usize {
+        let all: usize = so_far.iter().sum();
+        match wanted.area.zone {
+            // Larger slabs would save no time, and the host has other uses for its memory.
+            Zone::Large if self.pins_memory => LEAST_LARGE_SLAB / wanted.size * wanted.size,
+            Zone::Large => (all / 8).clamp(LEAST_LARGE_SLAB, 1 << 30),
+            zone => (so_far[zone as usize] / 8).min(32 * MIB),
         }
+    }
+
+    /// The slab for a request of `size`, when an `idle` one is too small and cannot be released. If it
+    /// was only a little too small, requests are rising, and each would otherwise leave another.
+    pub fn slab_after_outgrowing(idle: usize, size: usize) -> usize {
+        if idle > size - size / 4 { size + size / 2 } else { 0 }
     }
 
     /// The size of slab to ask a user's allocator for. No block shares an `undivided` one.
@@ -272,6 +289,23 @@ impl Tuning {
             .max((self.peak_to_regain / 8).min(LARGE_PAGE))
             .min(capacity / PAGES_WHEN_FULL);
         1 << size.max(granularity).ilog2()
+    }
+
+    /// Whether a tag with `backed` bytes is too small for the part of such a page that would be left.
+    pub fn cannot_afford_remnant(backed: usize, page_size: usize) -> bool {
+        backed < 8 * page_size
+    }
+
+    /// The size of the pages of a zone that wakes or spills, in a pool of this `capacity`.
+    pub fn largest_page(zone: Zone, capacity: usize, granularity: usize) -> usize {
+        let size = if zone.is_small() { 0 } else { LARGE_PAGE.min(capacity / PAGES_WHEN_FULL) };
+        1 << size.max(granularity).ilog2()
+    }
+
+    /// How many allocations the device must serve in a row before free ones among these host `pages`
+    /// are released. Making one takes as long as ten passes over it, so a long batch keeps them.
+    pub fn allocs_until_unspill(pages: usize) -> usize {
+        pages.max(64)
     }
 
     /// Decides whether blocks are *packed*: pages move to keep them beside each other. That pays only
@@ -345,7 +379,13 @@ impl Tuning {
         let is_often = since.is_some_and(|since| (since as f64) < pages as f64 * ALLOCS_PER_MOVE);
         let peak_to_regain = if is_often { self.peak_live.saturating_sub(live) } else { 0 };
         let allocs_at_trim = Some(allocs);
-        *self = Self { peak_live: live, peak_to_regain, allocs_at_trim, ..Self::new(self.fixed) };
+        *self = Self {
+            peak_live: live,
+            peak_to_regain,
+            allocs_at_trim,
+            ..Self::new(self.fixed, self.pins_memory)
+        };
+        self.size_tiny_zone();
     }
 
     /// How many freed bytes close an epoch of a queue whose memory others are waiting for.

@@ -2,11 +2,11 @@
 
 use super::core::Core;
 use super::request::Request;
-use crate::base::{DevicePtr, Result};
+use crate::base::{DevicePtr, Result, Tag};
 use crate::cache::{LARGE, OpenLane, Shape};
 use crate::order::Site;
 use crate::placement::Heap;
-use crate::space::{NodeId, Zone};
+use crate::space::{Area, NodeId, SpaceId};
 
 impl Core {
     /// A block from the lane's buckets, or else from a range that needs no check.
@@ -22,7 +22,7 @@ impl Core {
         let addr = self.with_heap(
             #[inline(always)]
             |heap| {
-                let area = heap.area_for(shape.requested);
+                let area = heap.area_for(SpaceId::MAIN, shape.requested);
                 if shape.class == LARGE {
                     lane.flush_recent(heap);
                     if heap.packs(area, shape.size) {
@@ -30,7 +30,7 @@ impl Core {
                     }
                 }
                 let node = heap.take_ready(area, shape.size, timeline)?;
-                Some(self.admit(&mut lane, heap, shape, area.zone, node))
+                Some(self.admit(&mut lane, heap, shape, area, node))
             },
         )?;
         drop(lane);
@@ -49,7 +49,7 @@ impl Core {
         lane: &mut OpenLane,
         heap: &mut Heap,
         shape: Shape,
-        zone: Zone,
+        area: Area,
         node: NodeId,
     ) -> usize {
         let addr = heap.spaces.ranges[node].addr;
@@ -58,7 +58,7 @@ impl Core {
             heap.note_used(self.used());
         }
         match shape.class {
-            LARGE => heap.note_large_block(zone, shape.size),
+            LARGE => heap.note_large_block(area, shape.size),
             _ => lane.books.bucket_limit = heap.bucket_bytes(),
         }
         addr
@@ -79,13 +79,16 @@ impl Core {
     /// Serves a checked request with a block of `shape`.
     #[inline]
     pub fn alloc_at(&self, site: &Site, request: Request, shape: Shape) -> Result<DevicePtr> {
-        let alone = request.isolated || self.passes_through;
-        let found = (request.align <= self.unit() && !alone)
-            .then(|| self.take_ready(self.lane(site.home()).open(), shape));
-        let (ptr, len) = match found.flatten() {
-            Some(ptr) => (ptr, request.size),
-            None if alone => self.alloc_isolated(site, request)?,
-            None => (self.miss(site, shape, request.align.max(self.unit()))?, request.size),
+        self.count_down_to_unspill();
+        let (tag, align) = (self.current_tag(), request.align.max(self.unit()));
+        let (ptr, len) = if request.isolated || self.passes_through {
+            self.alloc_isolated(site, request, tag)?
+        } else if tag != Tag::NONE {
+            (self.alloc_tagged(site, shape, align, tag)?, request.size)
+        } else {
+            let lane = (align == self.unit()).then(|| self.lane(site.home()).open());
+            let found = lane.and_then(|lane| self.take_ready(lane, shape));
+            (found.map_or_else(|| self.miss(site, shape, align, SpaceId::MAIN), Ok)?, request.size)
         };
         if site.is_capturing() {
             let (mut lane, id, _) = self.locate(ptr, Some(site.home()))?;

@@ -21,8 +21,11 @@ impl Core {
 
     /// Gives back what a closed pool can, and forgets the pool once it holds nothing.
     pub fn reap(&self, may_wait: bool) -> Result<()> {
+        self.backups.keep(|_| true, false);
+        self.release_host_memory(may_wait)?;
         self.trim(0, may_wait)?;
         if self.used() == 0
+            && self.backups.sizes().is_empty()
             && self.heap().spaces.is_empty()
             && let Some(registry) = self.registry.upgrade()
         {
@@ -42,6 +45,8 @@ impl Core {
         // Memory that a lost peer used is stuck, and the rest is not.
         self.link.reports.note(self.wait_for_frees(true, &mut false));
         self.end_watcher(true)?;
+        self.backups.keep(|_| true, false);
+        self.release_host_memory(true)?;
         self.trim(0, true).map(drop)
     }
 }

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use crossbeam_utils::CachePadded;
 
 use super::registry::Registry;
+use super::spill::Spilling;
 use super::threshold::Trimmer;
 use crate::backend::{Link, counting_calls};
 use crate::base::{
@@ -14,6 +15,7 @@ use crate::cache::{Block, BlockId, Lane, Lanes, OpenLane, Shape, Status};
 use crate::order::{Slot, Timeline, Timelines};
 use crate::placement::Heap;
 use crate::space::{Node, RangeState};
+use crate::store::Backups;
 use crate::sync::{Arc, AtomicBool, AtomicU64, Guard, Lock, Mutex, OnceLock, Ordering};
 
 pub(crate) type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
@@ -22,6 +24,9 @@ pub(crate) type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + S
 pub(crate) trait Watcher: std::any::Any + Send + Sync {
     /// Some work is known to have finished.
     fn after_synchronize(&self, core: &Core);
+
+    /// These blocks have gone to sleep with no backup.
+    fn discarded(&self, blocks: &[usize]);
 
     /// The pool has given back all that it can, for good.
     fn end(&self, core: &Core, may_wait: bool) -> Result<()>;
@@ -50,6 +55,11 @@ pub(crate) struct Core {
     pub host_accessible: Option<bool>,
     pub backing: Backing,
     pub shareable: bool,
+    /// Tags and sleep apply to it: it takes device memory from a provider.
+    pub has_tags: bool,
+    pub backups: Backups,
+    /// If it may spill.
+    pub spilling: Option<Mutex<Spilling>>,
     pub release_threshold: usize,
     pub trimmer: Mutex<Option<Trimmer>>,
     pub pending_budget: Option<usize>,
@@ -114,12 +124,18 @@ impl Core {
             if self.broken.get().is_some() {
                 return Err(Error::Broken);
             }
-            let (result, calls) = counting_calls(call);
-            if calls != 0 {
-                self.driver_calls.fetch_add(calls, Ordering::Relaxed);
-            }
-            result
+            self.counting(call)
         })
+    }
+
+    /// Counts the driver calls of `work` as this pool's.
+    #[inline]
+    pub(super) fn counting<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (result, calls) = counting_calls(work);
+        if calls != 0 {
+            self.driver_calls.fetch_add(calls, Ordering::Relaxed);
+        }
+        result
     }
 
     /// [`Link::enter_drop`] for a call on this pool.
@@ -148,11 +164,16 @@ impl Core {
                     .filter(|_| !(self.passes_through && heap.spaces.is_only_counted(ptr.addr())));
                 let node = node.ok_or(Misuse::ForeignPointer(ptr))?;
                 let Node { addr: base, state, .. } = heap.spaces.ranges[node];
+                let holder = match (heap.spaces.growable_lane(ptr.addr()), state) {
+                    (Some(slot), _) => Some((slot, ptr.addr())),
+                    (None, RangeState::Used(slot)) => Some((slot, base)),
+                    _ => None,
+                };
                 drop(heap);
-                if let RangeState::Used(slot) = state { look(slot, base) } else { None }
+                holder.and_then(|(slot, base)| look(slot, base))
             }
         };
-        let holds = |b: &Block| b.status != Status::Bucketed && ptr.addr() - b.addr < b.size;
+        let holds = |b: &Block| b.status != Status::Bucketed && ptr.addr() - b.addr < b.size.max(1);
         found.filter(|(_, _, block)| holds(block)).ok_or(Misuse::DoubleFree(ptr))
     }
 

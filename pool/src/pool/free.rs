@@ -3,8 +3,10 @@
 use super::core::Core;
 use crate::backend::Link;
 use crate::base::{DevicePtr, Error, Misuse, Result};
-use crate::cache::{BlockId, OpenLane, Status, Ties};
+use crate::cache::{Block, BlockId, OpenLane, Status, Ties};
 use crate::order::{Fence, Fences, Site, Slot, Timeline, Use};
+use crate::placement::Heap;
+use crate::space::NodeId;
 use crate::sync::Ordering;
 
 impl Core {
@@ -25,14 +27,14 @@ impl Core {
     pub fn put_back(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
         lane.retire(id);
         if !lane.cache(id, epoch) {
-            self.spill(lane, id, epoch);
+            self.overflow(lane, id, epoch);
         }
     }
 
     /// Gives the heap a block that its lane has no room for.
     #[inline(never)]
-    fn spill(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
-        self.with_heap(|heap| lane.spill(heap, id, epoch));
+    fn overflow(&self, mut lane: OpenLane, id: BlockId, epoch: u64) {
+        self.with_heap(|heap| lane.overflow(heap, id, epoch));
         drop(lane);
         self.after_free();
     }
@@ -65,24 +67,10 @@ impl Core {
     pub fn free_at(&self, site: &Site, ptr: DevicePtr) -> Result<()> {
         let (mut lane, id, block) = self.locate_start(ptr, Some(site.home()))?;
         self.undo_advice(&mut lane, &block, Some(site))?;
-        // Taken before the stamp, which does not cover a wait that another thread adds after it.
-        let view = (block.status == Status::Tied || site.is_capturing()).then(|| site.view());
-        let fence = site.stamp_free()?;
-        let mut fences = Fences::from(fence);
-        if let Some(view) = view {
-            let born = self.add_ties(&lane, block.addr, &mut fences)?;
-            fences.extend(site.outside_capture(born).map(|outside| outside.fence));
-            if site.owner.is_some() && site.is_capturing() && !site.owns(born) {
-                // Its undeclared uses may be outside the capture.
-                fences.add(self.timelines.unowned(site.link()).open());
-            }
-            // The free's own fence stands for all that its queue is ordered after.
-            fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
-        }
+        let fences = self.fences_of_free(site, &lane, &block)?;
         let uncached = block.status == Status::Tied && lane.books.ties[&block.addr].uncached;
         lane.retire(id);
         let own = &*lane.lane.timeline;
-        fences.extend(self.inherited(own, Some(site)));
         if own.slot != site.home().slot
             && let Some(away) = self.lanes.get(site.home().slot)
         {
@@ -94,9 +82,49 @@ impl Core {
                     && only.slot == own.slot
                     && own.is_in_order()
                     && lane.cache(id, only.epoch) => {}
-            _ => self.heap().give_back_block(lane.evict(id).node, fences),
+            _ => self.give_back(lane.evict(id), fences),
         }
         Ok(())
+    }
+
+    /// All that a block's memory must wait for, if it is freed on `site` now.
+    #[inline]
+    pub(super) fn fences_of_free(
+        &self,
+        site: &Site,
+        lane: &OpenLane,
+        block: &Block,
+    ) -> Result<Fences> {
+        // Taken before the stamp, which does not cover a wait that another thread adds after it.
+        let view = (block.status == Status::Tied || site.is_capturing()).then(|| site.view());
+        let fence = site.stamp_free()?;
+        let mut fences = Fences::from(fence);
+        if let Some(view) = view {
+            let born = self.add_ties(lane, block.addr, &mut fences)?;
+            fences.extend(site.outside_capture(born).map(|outside| outside.fence));
+            if site.owner.is_some() && site.is_capturing() && !site.owns(born) {
+                // Its undeclared uses may be outside the capture.
+                fences.add(self.timelines.unowned(site.link()).open());
+            }
+            // The free's own fence stands for all that its queue is ordered after.
+            fences.retain(|other| other.slot == fence.slot || !view.is_after(other));
+        }
+        fences.extend(self.inherited(&lane.lane.timeline, Some(site)));
+        Ok(fences)
+    }
+
+    /// Gives the heap a block that has left its lane.
+    fn give_back(&self, block: Block, fences: Fences) {
+        let heap = &mut *self.heap();
+        heap.spaces.end_growable(block.addr);
+        block.node.get().inspect(|&node| self.give_back_range(heap, node, fences));
+    }
+
+    pub(super) fn give_back_range(&self, heap: &mut Heap, node: NodeId, fences: Fences) {
+        if heap.spaces.is_spilled(heap.spaces.ranges[node].range()) {
+            self.note_spilled_free();
+        }
+        heap.give_back_block(node, fences);
     }
 
     /// What a block that an owner allocated on `home` also waits for, if it is freed elsewhere. The
@@ -139,7 +167,7 @@ impl Core {
             // would reach the next owner, so such a block is never reused.
             if !stuck {
                 lane.retire(id);
-                self.heap().give_back_block(lane.evict(id).node, fences);
+                self.give_back(lane.evict(id), fences);
             }
         }
         self.link.reports.keep(error);
@@ -159,7 +187,7 @@ impl Core {
         }
         lane.retire(id);
         if block.status == Status::Tied || inherited.is_some() || !lane.cache(id, 0) {
-            self.heap().give_back_block(lane.evict(id).node, fences);
+            self.give_back(lane.evict(id), fences);
         }
         Ok(())
     }
@@ -208,6 +236,22 @@ impl Core {
         match fences.iter().all(|fence| timelines.poll(fence, true)) {
             true => Ok(()),
             false => Err(Misuse::HeldByGraph(ptr).into()),
+        }
+    }
+
+    /// Fails if the live block at `ptr` has no memory on the device that an importer could map.
+    pub fn check_exportable(&self, ptr: DevicePtr) -> Result<()> {
+        let Ok(Block { addr, size, .. }) = self.locate(ptr, None).map(|found| found.2) else {
+            return Ok(());
+        };
+        let refuse = |why: &str| Err(Error::Unsupported(format!("{why} cannot be exported")));
+        match () {
+            () if self.is_asleep(ptr) => Err(Misuse::Asleep(ptr).into()),
+            () if size == 0 => refuse("an empty block"),
+            () if self.heap().spaces.is_spilled(addr..addr + size) => {
+                refuse("a block that has spilled to the host")
+            }
+            () => Ok(()),
         }
     }
 

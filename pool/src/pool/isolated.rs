@@ -2,11 +2,11 @@
 
 use super::core::Core;
 use super::request::Request;
-use crate::base::{DevicePtr, Result};
+use crate::base::{DevicePtr, Result, Tag};
 use crate::cache::{LARGE, OpenLane, Shape};
 use crate::order::{Fences, Site};
 use crate::placement::Heap;
-use crate::space::{Area, Node, NodeId, Wanted};
+use crate::space::{Area, Label, Node, NodeId, Role, SpaceId, Wanted};
 
 impl Core {
     /// Returns the block, and how many bytes from there on are real.
@@ -15,13 +15,20 @@ impl Core {
         &self,
         site: &Site,
         request: Request,
+        tag: Tag,
     ) -> Result<(DevicePtr, usize)> {
-        let attempt = |_| self.isolate(site, request);
-        self.isolate(site, request)?
+        let space = self.heap().spaces.space_for(Label { tag, role: Role::Ordinary })?;
+        let attempt = |_| self.isolate(site, request, space);
+        self.isolate(site, request, space)?
             .map_or_else(|| self.under_pressure(site, request.size, request.size, attempt), Ok)
     }
 
-    fn isolate(&self, site: &Site, request: Request) -> Result<Option<(DevicePtr, usize)>> {
+    fn isolate(
+        &self,
+        site: &Site,
+        request: Request,
+        space: SpaceId,
+    ) -> Result<Option<(DevicePtr, usize)>> {
         let mut lane = self.lane(site.home()).open();
         let mut heap = self.heap();
         let spaces = &mut heap.spaces;
@@ -29,7 +36,7 @@ impl Core {
             self.link.note(spaces.release_quarantined());
         }
         let (size, align) = (request.size + self.guard_bytes, request.align.max(self.unit()));
-        let wanted = Wanted { size, align, area: Area::default() };
+        let wanted = Wanted::new(size, align, Area { space, ..Area::default() });
         let node = match request.isolated {
             true => {
                 spaces.isolate(Wanted { size: size.next_multiple_of(self.unit()), ..wanted })?
@@ -62,7 +69,8 @@ impl Core {
         node: NodeId,
     ) {
         heap.spaces.ranges.assign(node, lane.lane.timeline.slot);
-        let Node { addr, size, .. } = heap.spaces.ranges[node];
+        let Node { addr, size, area, .. } = heap.spaces.ranges[node];
+        heap.spaces.count_live(area.space, size as isize);
         lane.admit(Shape { requested, size, class: LARGE }, addr, node);
         heap.note_used(self.used());
         let (id, _) = lane.find(addr).expect("it was just admitted");

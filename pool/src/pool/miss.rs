@@ -2,35 +2,50 @@
 //!
 //! The steps, in order: frees that are complete or already ordered before this queue; frees
 //! pending on other queues, if they are past the budget; and moving pages or growing. After that
-//! the request is [under pressure](super::pressure).
+//! the request is [under pressure](super::pressure), and at last it may [spill](super::spill).
+
+use std::ops::Range;
 
 use super::core::Core;
 use super::pressure::Attempt;
-use crate::base::{DevicePtr, Result};
+use crate::base::{DevicePtr, Error, Result};
 use crate::cache::Shape;
 use crate::order::{Site, View};
 use crate::placement::{Effort, Heap, Load, Served, Tuning};
-use crate::space::{Area, MOST_TRANSFERRED, NodeId, Reach, Scope, SpaceId, Taken, Wanted, Zone};
+use crate::space::{
+    Area, Label, MOST_TRANSFERRED, NodeId, Reach, Role, Scope, SpaceId, Taken, Wanted, Zone,
+};
 
 pub(super) struct Miss<'a> {
     core: &'a Core,
     site: &'a Site<'a>,
     view: View<'a>,
     wanted: Wanted,
+    /// The space whose free ranges are likeliest to serve the queue's next requests.
+    ordinary: SpaceId,
     load: Load,
     spares_clean: bool,
 }
 
 impl Core {
     /// Serves a request by whatever it takes. Called with no lock held.
-    pub fn miss(&self, site: &Site, shape: Shape, align: usize) -> Result<DevicePtr> {
+    pub fn miss(
+        &self,
+        site: &Site,
+        shape: Shape,
+        align: usize,
+        space: SpaceId,
+    ) -> Result<DevicePtr> {
         let mut heap = self.heap();
         heap.tuning.note_miss(site.home().slot);
-        let wanted = Wanted { size: shape.size, align, area: heap.area_for(shape.requested) };
+        let wanted = Wanted::new(shape.size, align, heap.area_for(space, shape.requested));
         drop(heap);
         let node = Miss::new(self, site, wanted).serve(shape.requested)?;
-        let mut lane = self.lane(site.home()).open();
-        Ok(DevicePtr::new(self.admit(&mut lane, &mut self.heap(), shape, wanted.area.zone, node)))
+        let (lane, heap) = (&mut self.lane(site.home()).open(), &mut *self.heap());
+        Ok(match heap.spaces.ranges[node].area.space {
+            SpaceId::MAIN => DevicePtr::new(self.admit(lane, heap, shape, wanted.area, node)),
+            _ => self.admit_beside_main(lane, heap, shape, node),
+        })
     }
 }
 
@@ -45,10 +60,22 @@ impl<'a> Miss<'a> {
     pub fn new(core: &'a Core, site: &'a Site<'a>, wanted: Wanted) -> Self {
         core.park_idle_lanes();
         let (view, mut heap) = (site.view(), core.heap());
-        heap.spaces.pass_turn(SpaceId::MAIN, site.home().slot);
+        for space in heap.spaces.sources(wanted.area.space) {
+            heap.spaces.pass_turn(space, site.home().slot);
+        }
+        let is_ordinary = heap.spaces.label(wanted.area.space).role == Role::Ordinary;
+        let ordinary = if is_ordinary { wanted.area.space } else { SpaceId::MAIN };
         let (used, allocs) = core.lanes.sum();
-        let load = Load { demand: heap.demand(used) + wanted.size, allocs, replaced: 0 };
-        Self { core, site, view, wanted, load, spares_clean: heap.tuning.spares_clean(site.home()) }
+        let load = Load { demand: heap.demand(used) + wanted.size, allocs, least_slab: 0 };
+        Self {
+            core,
+            site,
+            view,
+            wanted,
+            ordinary,
+            load,
+            spares_clean: heap.tuning.spares_clean(site.home()),
+        }
     }
 
     /// Takes a range for the site's lane.
@@ -60,7 +87,34 @@ impl<'a> Miss<'a> {
             Attempt::WithWait => self.wait_for_pending(),
         };
         let climb = || self.core.under_pressure(self.site, requested, self.wanted.size, attempt);
-        self.with_room()?.map_or_else(climb, Ok)
+        match self.with_room()?.map_or_else(climb, Ok) {
+            Err(Error::OutOfMemory(figures)) => self.spill()?.ok_or(Error::OutOfMemory(figures)),
+            served => served,
+        }
+    }
+
+    /// Takes host pages, unless the block is a graph's, which would be slow for good.
+    fn spill(&self) -> Found {
+        let (core, site, mut wanted) = (self.core, self.site, self.wanted);
+        let Label { tag, role } = core.heap().spaces.label(wanted.area.space);
+        if core.spilling.is_none() || role == Role::Private || site.is_capturing() {
+            return Ok(None);
+        }
+        if role == Role::Ordinary {
+            wanted.area.space = core.heap().spaces.space_for(Label { tag, role: Role::Spill })?;
+        }
+        core.spill_with(wanted.size, || {
+            let heap = &mut *core.heap();
+            let reach = self.last_resort(site.can_wait(), Scope::Exhaustive);
+            heap.poll(wanted.area.space, Some(site.home()), reach.scope);
+            let taken = heap.supply_spilled(wanted, reach)?;
+            self.claim(heap, taken)
+        })
+    }
+
+    /// Runs `step` for each space that may have memory for the request.
+    fn in_sources(&self, heap: &mut Heap, mut step: impl FnMut(&mut Heap, SpaceId)) {
+        heap.spaces.sources(self.wanted.area.space).into_iter().for_each(|space| step(heap, space));
     }
 
     fn ready(&self) -> Reach<'_> {
@@ -76,7 +130,9 @@ impl<'a> Miss<'a> {
         let (core, home, size) = (self.core, self.site.home(), self.wanted.size);
         core.flush_recent();
         let mut heap = core.heap();
-        heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot));
+        let clean_idle =
+            |heap: &mut Heap, space| heap.spaces.ranges.clean_all_idle(space, Some(home.slot));
+        self.in_sources(&mut heap, clean_idle);
         if let Some(node) = self.reuse_single_range(&mut heap)? {
             return Ok(Some(node));
         }
@@ -92,11 +148,11 @@ impl<'a> Miss<'a> {
             drop(heap);
             core.flush_for(Some(home.slot));
             heap = core.heap();
-            heap.spaces.ranges.clean_all_idle(SpaceId::MAIN, Some(home.slot));
-            match over_budget {
-                true => heap.poll(SpaceId::MAIN, Some(home), Scope::Bounded),
-                false => heap.poll_lightly(&self.view, size),
-            }
+            self.in_sources(&mut heap, clean_idle);
+            self.in_sources(&mut heap, |heap, space| match over_budget {
+                true => heap.poll(space, Some(home), Scope::Bounded),
+                false => heap.poll_lightly(space, &self.view, size),
+            });
             if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
                 return Ok(Some(node));
             }
@@ -110,7 +166,12 @@ impl<'a> Miss<'a> {
         let (slabs, mut load) = (heap.slabs_to_replace(self.wanted, self.load), self.load);
         if !slabs.is_empty() && !self.site.is_capturing() {
             drop(heap);
-            load.replaced = core.release_without_waiting(slabs);
+            let largest = slabs.iter().map(Range::len).max().unwrap_or(0);
+            load.least_slab = match core.release_without_waiting(slabs) {
+                0 => Tuning::slab_after_outgrowing(largest, size),
+                // What the released slabs served must still fit, or the pool would never settle.
+                released => released,
+            };
             heap = core.heap();
         }
         let supplied = heap.supply(self.wanted, self.ready(), Effort::Normal, load)?;
@@ -120,11 +181,13 @@ impl<'a> Miss<'a> {
     /// Asks the queues whose turn it is how far they are. A large request gives more of them a turn.
     fn poll_and_reuse(&self, heap: &mut Heap) -> Found {
         let size = self.wanted.size;
-        for turn in 0..=heap.spaces.turns_unseen(Tuning::extra_turns(size)) {
-            if turn > 0 {
-                heap.spaces.pass_turn(SpaceId::MAIN, self.site.home().slot);
-            }
-            heap.poll_lightly(&self.view, size);
+        for turn in 0..=heap.spaces.turns_unseen(self.ordinary, Tuning::extra_turns(size)) {
+            self.in_sources(heap, |heap, space| {
+                if turn > 0 {
+                    heap.spaces.pass_turn(space, self.site.home().slot);
+                }
+                heap.poll_lightly(space, &self.view, size);
+            });
             if let Some(node) = self.reuse_ready(heap, self.ready())? {
                 return Ok(Some(node));
             }
@@ -134,21 +197,27 @@ impl<'a> Miss<'a> {
 
     fn is_over_budget(&self, heap: &mut Heap) -> bool {
         let budget = self.core.pending_budget.unwrap_or(heap.tuning.default_pending_budget());
-        self.site.can_wait() && heap.spaces.behind_waits(&self.view) > budget
+        let mut behind_waits = 0;
+        if self.site.can_wait() {
+            self.in_sources(heap, |heap, space| {
+                behind_waits += heap.spaces.behind_waits(space, &self.view)
+            });
+        }
+        behind_waits > budget
     }
 
     /// Tries all that needs no host wait and releases nothing, at the least cost in memory.
     fn squeeze(&self, scope: Scope) -> Found {
         let (heap, ready) = (&mut *self.core.heap(), self.last_resort(false, scope));
-        heap.poll(SpaceId::MAIN, Some(self.site.home()), scope);
-        if self.wanted.area.space != SpaceId::MAIN {
-            heap.poll(self.wanted.area.space, Some(self.site.home()), scope);
+        let mut spaces = heap.spaces.sources(self.wanted.area.space);
+        if !spaces.contains(&self.wanted.area.space) {
+            spaces.push(self.wanted.area.space);
         }
+        spaces.iter().for_each(|&space| heap.poll(space, Some(self.site.home()), scope));
         let mut taken = self.take_or_supply(heap, Effort::Frugal, ready)?;
         let has_pending = |space| {
             heap.spaces.awaited(space, scope).iter().any(|&fence| !self.view.is_after(fence))
         };
-        let spaces = [SpaceId::MAIN, self.wanted.area.space];
         if taken.is_none() && self.site.can_wait() && spaces.into_iter().any(has_pending) {
             taken = self.take_or_supply(heap, Effort::Frugal, Reach { waits: true, ..ready })?;
         }
@@ -158,8 +227,8 @@ impl<'a> Miss<'a> {
     /// Single ranges that the fast path cannot see: aligned ones, and those of queues that this one
     /// has waited for. Such requests miss every time, so they must not each search the heap.
     fn reuse_single_range(&self, heap: &mut Heap) -> Found {
-        let (Wanted { size, align, area }, unit) = (self.wanted, self.core.unit());
-        if align == unit && !self.view.follows_others() || heap.packs(area, size) {
+        let (Wanted { size, align, area, at }, unit) = (self.wanted, self.core.unit());
+        if align == unit && !self.view.follows_others() || at.is_some() || heap.packs(area, size) {
             return Ok(None);
         }
         let taken = heap.spaces.ranges.take_one(self.wanted, unit, &self.view);
@@ -205,11 +274,14 @@ impl<'a> Miss<'a> {
     }
 
     fn take_run(&self, heap: &mut Heap, reach: Reach) -> Option<Taken> {
-        let own = self.wanted.area;
+        let (own, ranges) = (self.wanted.area, &mut heap.spaces.ranges);
+        if let Some(range) = self.wanted.at.map(|at| at..at + self.wanted.size) {
+            return ranges.can_take(range.clone(), reach, false).then(|| ranges.carve_at(range));
+        }
         // Short of memory, a block may as well lie in another zone.
         let others = Zone::ALL.into_iter().filter(|&zone| zone != own.zone && reach.last_resort);
         let mut areas = std::iter::once(own).chain(others.map(|zone| Area { zone, ..own }));
-        areas.find_map(|area| heap.spaces.ranges.take_run(Wanted { area, ..self.wanted }, reach))
+        areas.find_map(|area| ranges.take_run(Wanted { area, ..self.wanted }, reach))
     }
 
     /// As [`Self::claim`]. The rest of what that wait covers becomes the queue's own, so that a
@@ -220,7 +292,7 @@ impl<'a> Miss<'a> {
         if let ([from], Some(to)) = (awaited.as_slice(), self.site.late_stamp())
             && from.slot != to.slot
         {
-            heap.spaces.transfer(*from, to);
+            heap.spaces.transfer(self.ordinary, *from, to);
         }
         Ok(node)
     }
@@ -239,11 +311,13 @@ impl<'a> Miss<'a> {
             }
         }
         if heap.counts.inserted_waits > before
-            || heap.spaces.waiting(SpaceId::MAIN) > MOST_TRANSFERRED
+            || heap.spaces.waiting(self.ordinary) > MOST_TRANSFERRED
         {
             // The view comes first, since the stamp does not cover a wait that is added after it.
             let view = self.site.view();
-            self.site.late_stamp().inspect(|&to| heap.spaces.transfer_waiting(&view, to));
+            self.site
+                .late_stamp()
+                .inspect(|&to| heap.spaces.transfer_waiting(self.ordinary, &view, to));
         }
         heap.counts.note(served);
         heap.spaces.ranges.assign(node, self.site.home().slot);

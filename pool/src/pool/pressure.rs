@@ -37,7 +37,8 @@ impl Core {
         // Where the live blocks alone leave no room, neither trimming nor waiting could help.
         let has_hope = || {
             let heap = self.heap();
-            self.used() + size <= heap.spaces.store.budget.ceiling()
+            self.used().saturating_sub(heap.spaces.off_device()) + size
+                <= heap.spaces.store.budget.ceiling()
         };
         let retry_or_reclaim = || match retry()? {
             None if has_hope() && self.reclaim(site, false)? => retry(),

@@ -10,25 +10,26 @@ use super::core::Core;
 use super::miss::Miss;
 use super::pressure::Attempt;
 use crate::backend::RawQueue;
-use crate::base::{DevicePtr, Misuse, Result};
+use crate::base::{DevicePtr, Misuse, Result, Tag};
 use crate::order::{Graph, Site, Use};
 use crate::placement::SMALL;
 use crate::space::{Area, NodeId, Reach, Scope, SpaceId, Taken, Wanted, Zone};
 use crate::sync::Arc;
 
-/// Dropping it gives the main space all that it has, after the work then on the device.
+/// Dropping it gives its tag's ordinary space all that it has, after the work then on the device.
 pub(crate) struct PrivateSpace {
     pub core: Arc<Core>,
     pub id: SpaceId,
+    pub tag: Tag,
     graph: Graph,
     /// Each block has a page or slab to itself.
     pub undivided: bool,
 }
 
 impl PrivateSpace {
-    pub fn new(core: &Arc<Core>, undivided: bool) -> Result<Self> {
-        let id = core.heap().spaces.open()?;
-        Ok(Self { core: core.clone(), id, graph: Graph::default(), undivided })
+    pub fn new(core: &Arc<Core>, tag: Tag, undivided: bool) -> Result<Self> {
+        let id = core.heap().spaces.open(tag)?;
+        Ok(Self { core: core.clone(), id, tag, graph: Graph::default(), undivided })
     }
 
     /// The site of `stream`'s blocks.
@@ -41,7 +42,7 @@ impl PrivateSpace {
     pub fn wanted(&self, size: usize) -> Wanted {
         let zone = if size > SMALL { Zone::Large } else { Zone::Small };
         let (align, area) = (self.core.unit(), Area { space: self.id, zone });
-        Wanted { size: size.max(1).next_multiple_of(align), align, area }
+        Wanted::new(size.max(1).next_multiple_of(align), align, area)
     }
 
     /// A block from what the space already has, if that has room.
@@ -64,7 +65,7 @@ impl PrivateSpace {
         Some(self.admit(site, size, node))
     }
 
-    /// A block for which the space takes free pages from the main one, or new memory.
+    /// A block for which the space takes free pages from the public ones, or new memory.
     pub fn grow(&self, site: &Site, size: usize) -> Result<Range<usize>> {
         let (core, wanted) = (&self.core, self.wanted(size));
         if !self.undivided {
@@ -78,10 +79,19 @@ impl PrivateSpace {
         Ok(self.admit(site, size, node))
     }
 
+    /// Whether `addr` is one of its addresses.
+    pub fn holds(&self, addr: usize) -> bool {
+        let ranges = &self.core.heap().spaces.ranges;
+        ranges.region_of(addr).is_some_and(|region| ranges[region.first].area.space == self.id)
+    }
+
     /// Makes a block of exactly this free range, which a replayed graph has filled.
     pub fn take_at(&self, site: &Site, block: Range<usize>) -> Result<Range<usize>> {
         let (core, ptr) = (&self.core, DevicePtr::new(block.start));
         let mut heap = core.heap();
+        if heap.spaces.ranges.find(block.start).is_some_and(|id| heap.spaces.is_asleep(id)) {
+            return Err(Misuse::Asleep(ptr).into());
+        }
         let ranges = &mut heap.spaces.ranges;
         let is_whole = !block.is_empty() && (block.start | block.end).is_multiple_of(core.unit());
         let first =
@@ -115,18 +125,19 @@ impl Drop for PrivateSpace {
         self.core.enter_drop(|| {
             self.core.heap().spaces.close(self.id);
             timelines.release(&self.graph, Some(timelines.unowned(link).open()));
+            self.core.heap().spaces.review_sleepers();
             Ok(())
         });
     }
 }
 
 impl Core {
-    /// The site for the free of a block that was allocated in a private space. If that was not the
-    /// `open` one, it has been closed, and no stream owns the block any more.
-    pub fn site_of_private(&self, ptr: DevicePtr, open: Option<&PrivateSpace>) -> Result<Site<'_>> {
+    /// The site for the free of a block that was allocated in a private space. If that is none of the
+    /// `open` ones, it has been closed, and no stream owns the block any more.
+    pub fn site_of_private(&self, ptr: DevicePtr, open: &[Arc<PrivateSpace>]) -> Result<Site<'_>> {
         let (lane, _, block) = self.locate_start(ptr, None)?;
         let space = self.heap().spaces.ranges[block.node].area.space;
-        Ok(match open.is_some_and(|open| open.core.id == self.id && open.id == space) {
+        Ok(match open.iter().any(|open| open.core.id == self.id && open.id == space) {
             true => Site::private(&self.timelines, &lane.lane.timeline),
             false => Site::unowned(&self.timelines, &self.link),
         })

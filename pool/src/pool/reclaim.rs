@@ -7,7 +7,7 @@ use crate::backend::counting_calls;
 use crate::base::{Error, Misuse, Result};
 use crate::cache::Keep;
 use crate::order::{Fence, Fences, Slot};
-use crate::space::{Detached, Scope, SpaceId};
+use crate::space::{Detached, Scope};
 
 impl Core {
     /// Gives the heap every lane's cached large block.
@@ -43,7 +43,7 @@ impl Core {
                 let newest = self.open_for_count(lane).bucketed().map(|(_, it)| it).max();
                 newest.map(|fence| self.timelines.poll(fence, false));
             }
-            self.heap().poll(SpaceId::MAIN, None, Scope::Exhaustive);
+            self.heap().poll_all();
         });
     }
 
@@ -55,6 +55,32 @@ impl Core {
         let exceeds = heap.reserved() > keep;
         drop(heap);
         if exceeds { self.trim(keep, false).map(drop) } else { Ok(()) }
+    }
+
+    /// Releases the host memory that has served its turn: spilled pages, and backups.
+    pub fn release_host_memory(&self, may_wait: bool) -> Result<()> {
+        self.unspill()?;
+        self.heap().spaces.review_sleepers();
+        let no_capture = may_wait.then(|| self.link.forbid_captures()).flatten();
+        Ok(self.backups.release_idle(&self.timelines, no_capture.is_some())?)
+    }
+
+    /// A trim that the user has asked for, after which the pool starts afresh.
+    pub fn trim_and_restart(&self, keep: usize) -> Result<usize> {
+        let (extents, may_wait) = (self.heap().spaces.store.len(), !self.link.is_capturing());
+        self.release_host_memory(may_wait && !self.timelines.may_be_capturing(&self.link))?;
+        let released = self.trim(keep, may_wait)?;
+        if released > 0 {
+            self.restart_tuning(extents);
+        }
+        Ok(released)
+    }
+
+    /// Forgets the peaks that placement goes by, once some of so many `extents` have been released.
+    pub(super) fn restart_tuning(&self, extents: usize) {
+        let (mut heap, (used, allocs)) = (self.heap(), self.lanes.sum());
+        let (demand, gone) = (heap.demand(used), extents.saturating_sub(heap.spaces.store.len()));
+        heap.tuning.restart(demand, gone, allocs);
     }
 
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.
@@ -75,7 +101,7 @@ impl Core {
             if release_waits && no_capture.is_none() {
                 return Ok(0);
             }
-            heap.poll(SpaceId::MAIN, None, Scope::Exhaustive);
+            heap.poll_all();
             if !release_waits {
                 return Ok(heap.spaces.trim(keep).map(|()| before - heap.reserved())?);
             }
@@ -132,7 +158,8 @@ impl Core {
     pub fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
         self.flush();
         let heap = self.heap();
-        let mut fences = heap.spaces.awaited(SpaceId::MAIN, Scope::Exhaustive).into_vec();
+        let awaited = |space| heap.spaces.awaited(space, Scope::Exhaustive);
+        let mut fences: Vec<_> = heap.spaces.public().into_iter().flat_map(awaited).collect();
         let mut others = heap.spaces.mappings.alias_fences.clone();
         others.extend(heap.spaces.quarantine_fences());
         fences.extend(others.iter());

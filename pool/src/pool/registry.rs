@@ -1,13 +1,14 @@
 //! The pools of one device.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{MutexGuard, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
 use super::core::Core;
-use crate::base::{DevicePtr, MemoryKind, PoolId, Result};
+use crate::base::{DevicePtr, MemoryKind, Misuse, PerProcess, PoolId, Result};
 use crate::space::Directory;
-use crate::sync::{Arc, Mutex, Ordering};
+use crate::sync::{Arc, AtomicBool, Mutex, Ordering};
 
 #[derive(Default)]
 pub(crate) struct Registry {
@@ -15,6 +16,15 @@ pub(crate) struct Registry {
     pub directory: Arc<Directory>,
     /// Held while a default pool is made, so that there is only ever one of each kind.
     defaults: Mutex<Vec<Arc<Core>>>,
+    /// Whether any of its pools has ever slept.
+    pub(super) has_slept: AtomicBool,
+}
+
+/// Those of every platform in the process.
+static REGISTRIES: PerProcess<std::sync::Mutex<Vec<Weak<Registry>>>> = PerProcess::new();
+
+fn registries() -> MutexGuard<'static, Vec<Weak<Registry>>> {
+    REGISTRIES.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Default)]
@@ -33,6 +43,29 @@ impl Core {
 }
 
 impl Registry {
+    pub fn new() -> Arc<Self> {
+        let (registry, mut all) = (Arc::default(), registries());
+        all.retain(|registry| registry.strong_count() > 0);
+        all.push(Arc::downgrade(&registry));
+        registry
+    }
+
+    /// All the pools of the process.
+    pub fn everywhere() -> Vec<Arc<Core>> {
+        let all: Vec<_> = registries().iter().filter_map(Weak::upgrade).collect();
+        all.iter().flat_map(|registry| registry.all()).collect()
+    }
+
+    /// Fails if `ptr` is in a block of this device's that is asleep.
+    #[inline]
+    pub fn check_awake(&self, ptr: DevicePtr) -> Result<()> {
+        let has_slept = self.has_slept.load(Ordering::Relaxed);
+        match has_slept && self.at(ptr).iter().any(|core| core.is_asleep(ptr)) {
+            true => Err(Misuse::Asleep(ptr).into()),
+            false => Ok(()),
+        }
+    }
+
     pub fn all(&self) -> Vec<Arc<Core>> {
         self.pools.lock().all.values().cloned().collect()
     }
@@ -78,6 +111,7 @@ impl Registry {
     pub fn after_synchronize(&self, device_is_idle: bool) -> Result<()> {
         for core in self.to_visit().iter().filter(|core| core.broken.get().is_none()) {
             core.watcher.iter().for_each(|watcher| watcher.after_synchronize(core));
+            core.release_host_memory(device_is_idle)?;
             if core.closed.load(Ordering::Relaxed) {
                 core.reap(device_is_idle)?;
             } else if core.release_threshold != usize::MAX {

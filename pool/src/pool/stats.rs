@@ -9,7 +9,8 @@ use crate::sync::Ordering;
 
 /// A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
 ///
-/// `reserved = used + pending + cached`, and the three hits, `moves` and `growths` add up to `allocs`.
+/// `reserved + asleep + spilled = used + pending + cached`, and the three hits, `moves` and `growths`
+/// add up to `allocs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -57,6 +58,13 @@ pub struct Stats {
     pub driver_calls: u64,
     /// Those that created, mapped, unmapped or released a page.
     pub page_calls: u64,
+    /// The part of `used` and `pending` that is [asleep](crate::sleep), and so not in `reserved`.
+    pub asleep: usize,
+    /// Bytes of host memory for the backups of sleeps.
+    pub backup: usize,
+    /// Bytes of the host pages that it has [spilled](crate::PoolBuilder::spill) to. They are not in
+    /// `reserved`.
+    pub spilled: usize,
 }
 
 /// Buckets are emptied, rather than counted again and again, if they have this many more blocks than
@@ -87,20 +95,31 @@ impl Core {
             }
         }
         let in_graphs = self.lanes.in_graphs(&self.timelines);
+        let backup = self.backups.sizes().into_iter().map(|(_, size)| size).sum();
         let mut heap = self.heap();
         heap.note_used(self.used());
         let free = heap.spaces.pending();
         let Heap { spaces, counts, .. } = &*heap;
-        let pending = cached.bytes + free.bytes + spaces.withheld() + spaces.private_free();
+        let pending = cached.bytes
+            + free.bytes
+            + spaces.withheld()
+            + spaces.private_free()
+            + spaces.sleepers.held;
+        let (asleep, spilled) =
+            (spaces.sleepers.live + spaces.sleepers.held, spaces.store.spilled.bytes);
         Stats {
             used: lanes.used,
             requested: lanes.requested,
             pending,
-            cached: spaces.reserved().saturating_sub(lanes.used + pending),
+            cached: (spaces.reserved() + asleep + spilled).saturating_sub(lanes.used + pending),
             reserved: spaces.reserved(),
             pinned: spaces.store.pinned,
             exported: spaces.exported(),
-            graph_owned: in_graphs + cached.graph_owned + free.graph_owned + spaces.private_bytes,
+            graph_owned: in_graphs
+                + cached.graph_owned
+                + free.graph_owned
+                + spaces.private_bytes
+                + spaces.sleepers.held_in_public,
             peak_used: lanes.peak_used.max(heap.peak_used),
             peak_reserved: spaces.store.budget.peak_reserved,
             allocs: lanes.allocs,
@@ -116,6 +135,9 @@ impl Core {
                 + counts.driver_calls
                 + self.driver_calls.load(Ordering::Relaxed),
             page_calls: spaces.store.page_calls,
+            asleep,
+            backup,
+            spilled,
         }
     }
 
@@ -127,8 +149,9 @@ impl Core {
     }
 
     pub fn out_of_memory(&self, size: usize) -> OutOfMemory {
-        let Stats { used, pending, cached, pinned, graph_owned, exported, reserved, .. } =
-            self.stats();
+        let Stats {
+            used, pending, cached, pinned, graph_owned, exported, reserved, spilled, ..
+        } = self.stats();
         let capturing = self.timelines.may_be_capturing(&self.link);
         let Spaces { store, out_of_addresses, .. } = &mut self.heap().spaces;
         let provider = store.provider().cloned();
@@ -148,6 +171,8 @@ impl Core {
             device_free,
             capturing,
             out_of_addresses,
+            spilled,
+            for_backup: false,
         }
     }
 
@@ -156,7 +181,8 @@ impl Core {
         let cached = |lane: &Lane| lane.open().bucketed().map(|(size, _)| size).sum::<usize>();
         let in_lanes = self.used() + self.lanes.active().into_iter().map(cached).sum::<usize>();
         let spaces = &self.heap().spaces;
-        let (in_lanes, handed_out) = (in_lanes + spaces.withheld(), spaces.validate()?);
+        let (in_lanes, handed_out) =
+            (in_lanes + spaces.withheld() + spaces.sleepers.freed, spaces.validate()?);
         if in_lanes != handed_out {
             return Err(format!("lanes hold {in_lanes} bytes, but the heap gave {handed_out}"));
         }

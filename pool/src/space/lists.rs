@@ -11,6 +11,7 @@ use super::bins::Bins;
 use super::idle::IdleParts;
 use super::nodes::{NodeId, Nodes, RangeState};
 use super::search::Scope;
+use super::table::Label;
 use crate::order::{Fence, Fences, Slot};
 
 /// How many shelves one miss looks at, and as many timelines that ranges wait for. The rest have
@@ -22,6 +23,7 @@ pub(super) type ZoneBins = [Bins; Zone::ALL.len()];
 
 #[derive(Default)]
 pub(crate) struct Space {
+    pub(super) label: Label,
     pub(super) clean: ZoneBins,
     pub(super) gaps: ZoneBins,
     pub(super) shelves: Shelves,
@@ -34,6 +36,9 @@ pub(crate) struct Space {
     pub handed_out: [usize; Zone::ALL.len()],
     /// For each zone, the size of all its regions.
     pub addresses: [usize; Zone::ALL.len()],
+    /// Its bytes that are in no gap, and those in live blocks. The main space counts neither.
+    pub backed: usize,
+    pub(super) live: usize,
     /// The last count of the bytes behind waits, and how many more misses go by it.
     pub(super) counted: (usize, usize),
 }

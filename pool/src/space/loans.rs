@@ -75,6 +75,11 @@ impl Loans {
         self.by_address.get_mut(&addr).expect("a loan outlasts its handles and holds")
     }
 
+    /// Whether the block at `addr` has been exported or isolated.
+    pub fn has(&self, addr: usize) -> bool {
+        self.by_address.contains_key(&addr)
+    }
+
     pub fn is_exported(&self, addr: usize) -> bool {
         self.by_address.get(&addr).is_some_and(|loan| loan.exported)
     }

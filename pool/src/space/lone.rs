@@ -20,7 +20,7 @@ impl Spaces {
     /// Makes a page or slab that holds `wanted`, and takes it from there to its end. `None`, if
     /// there is no room, changes nothing.
     pub fn isolate(&mut self, wanted: Wanted) -> Result<Option<NodeId>> {
-        let Wanted { size, align, area } = wanted;
+        let Wanted { size, align, area, .. } = wanted;
         if self.store.provider().is_none() {
             let why = "a pool over the user's memory cannot isolate a block";
             return Err(Error::Unsupported(why.to_owned()));
@@ -38,7 +38,10 @@ impl Spaces {
 
     /// As [`Self::isolate`] on slabs, but asks the driver for exactly the size unless the alignment
     /// needs more. The slab is counted up to the next unit, where none of this pool's can lie.
-    pub fn pass_through(&mut self, Wanted { size, align, area }: Wanted) -> Result<Option<NodeId>> {
+    pub fn pass_through(
+        &mut self,
+        Wanted { size, align, area, .. }: Wanted,
+    ) -> Result<Option<NodeId>> {
         let unit = self.unit;
         let real = size + self.slab_padding(align).max(align.saturating_sub(SMALL_SLAB_ALIGNMENT));
         // A slab that starts between two units is counted up to a later one.
@@ -91,7 +94,10 @@ impl Spaces {
     }
 
     /// Maps a new page in a reservation of its own.
-    fn lone_page(&mut self, Wanted { size, align, area }: Wanted) -> DriverResult<Range<usize>> {
+    fn lone_page(
+        &mut self,
+        Wanted { size, align, area, .. }: Wanted,
+    ) -> DriverResult<Range<usize>> {
         let padding = align.saturating_sub(self.store.granularity);
         let at = self.reserve(area, size + padding)?.next_multiple_of(align);
         let Self { store, mappings, link, .. } = self;
@@ -106,8 +112,7 @@ impl Spaces {
             return Err(error);
         }
         self.mappings.activate(at);
-        let node = self.ranges.find(at).expect("it was just reserved");
-        self.count_backed(node, size as isize);
+        self.count_backed(area.space, size as isize);
         Ok(at..at + size)
     }
 

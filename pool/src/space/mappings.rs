@@ -41,7 +41,7 @@ pub(crate) struct Mappings {
     last_number: u64,
     /// These cover all that any alias waits for.
     pub alias_fences: Fences,
-    peers: Vec<usize>,
+    pub peers: Vec<usize>,
     /// Pages with no active address, which a failed call would not release.
     pub(super) strays: Vec<ExtentId>,
 }

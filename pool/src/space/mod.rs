@@ -1,11 +1,11 @@
 //! Address spaces over one store: their regions, the pages mapped there, and their free ranges.
 //!
-//! Every pool has a main space. A *private* one, as for a graph, takes free pages from the main
-//! space and keeps them at their addresses until it is closed. Nothing here knows why a block goes
-//! where it does.
+//! Every pool has a main space, and others for tags, graphs and growable blocks. No page is in two
+//! spaces at once. Nothing here knows why a block goes where it does.
 
 mod bins;
 mod directory;
+mod growable;
 mod idle;
 mod lists;
 mod loans;
@@ -19,9 +19,11 @@ mod regions;
 mod release;
 mod search;
 mod settle;
+mod sleep;
+mod sleepers;
+mod spill;
+mod table;
 mod validate;
-
-use hashbrown::HashMap;
 
 pub(crate) use directory::{Directory, Listing};
 pub(crate) use loans::Loan;
@@ -34,23 +36,19 @@ pub(crate) use regions::Detached;
 pub use regions::Segment;
 pub(crate) use search::{LOOKS, Piece, Reach, Scope, Wanted, cheapest_window, span};
 pub(crate) use settle::{MOST_TRANSFERRED, Pending};
+pub(crate) use sleep::Transfer;
+pub(crate) use table::{Label, Role, SpaceId};
 
-use self::lists::Space;
+use self::growable::Growables;
 use self::loans::Loans;
 use self::mappings::Mappings;
 use self::quarantine::Quarantine;
+use self::sleepers::Sleepers;
 use crate::backend::Link;
-use crate::base::{Error, Result, host_page};
+use crate::base::host_page;
 use crate::order::Timelines;
 use crate::store::Store;
 use crate::sync::Arc;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct SpaceId(pub u16);
-
-impl SpaceId {
-    pub const MAIN: Self = Self(0);
-}
 
 /// Blocks of very different sizes have addresses of their own, so that a small one that lives long
 /// holds no large range in place.
@@ -81,19 +79,22 @@ pub(crate) struct Area {
 
 /// All of a pool's memory below the buckets.
 ///
-/// `reserved = handed out + free ranges`, except for the few bytes that aligning a slab can cost.
+/// `reserved = handed out + free ranges`, except for what is asleep or spilled, and for the few bytes
+/// that aligning a slab can cost.
 pub(crate) struct Spaces {
     pub store: Store,
     pub ranges: Ranges,
     pub mappings: Mappings,
     pub loans: Loans,
     quarantine: Quarantine,
+    growables: Growables,
+    pub sleepers: Sleepers,
     /// The pool's alignment, which every range has.
     pub unit: usize,
     /// The alignment that the provider's slabs have had so far.
     slab_alignment: usize,
-    /// The bytes of memory in each private space, and in them all.
-    backed: HashMap<SpaceId, usize>,
+    /// The bytes of memory in all spaces but the main one, and in the private ones.
+    pub beside_main: usize,
     pub private_bytes: usize,
     /// The size of all regions.
     pub addresses: usize,
@@ -112,16 +113,18 @@ impl Spaces {
         timelines: Arc<Timelines>,
         link: Arc<Link>,
     ) -> Self {
-        let (ranges, mappings, loans, quarantine, backed) = Default::default();
+        let (ranges, mappings, loans, quarantine, growables, sleepers) = Default::default();
         Self {
             store,
             ranges,
             mappings,
             loans,
             quarantine,
+            growables,
+            sleepers,
             unit,
             slab_alignment: host_page(),
-            backed,
+            beside_main: 0,
             private_bytes: 0,
             addresses: 0,
             out_of_addresses: false,
@@ -142,41 +145,9 @@ impl Spaces {
         self.private_bytes - self.ranges.spaces.private_handed_out
     }
 
-    /// Makes a private space, which holds nothing yet.
-    pub fn open(&mut self) -> Result<SpaceId> {
-        let too_many =
-            || Error::Unsupported(format!("a pool has at most {} private ones", u16::MAX));
-        self.ranges.spaces.add().ok_or_else(too_many)
-    }
-
-    /// Makes all that a private space has part of the main one, where it is.
-    pub fn close(&mut self, space: SpaceId) {
-        self.ranges.clean_all_idle(space, None);
-        let Space { regions, addresses, .. } = self.ranges.space(space);
-        let (regions, addresses) = (regions.clone(), *addresses);
-        for base in &regions {
-            let nodes: Vec<_> = self.ranges.onward(self.ranges.regions[base].first).collect();
-            for id in nodes {
-                // The old lists go as a whole, so nothing needs to leave them.
-                let fences = self.ranges.fences_of(id);
-                self.ranges.nodes[id].area.space = SpaceId::MAIN;
-                self.ranges.file(id, &fences);
-            }
-        }
-        let main = self.ranges.spaces.get_mut(SpaceId::MAIN);
-        main.regions.extend(regions);
-        main.addresses.iter_mut().zip(addresses).for_each(|(all, more)| *all += more);
-        self.ranges.spaces.remove(space);
-        self.private_bytes -= self.backed.remove(&space).unwrap_or(0);
-    }
-
-    /// Notes that the space of `node` has gained or lost memory.
-    fn count_backed(&mut self, node: NodeId, change: isize) {
-        let space = self.ranges[node].area.space;
-        if space != SpaceId::MAIN {
-            let backed = self.backed.entry(space).or_default();
-            *backed = backed.strict_add_signed(change);
-            self.private_bytes = self.private_bytes.strict_add_signed(change);
-        }
+    /// The bytes of live blocks that take no room on the device, or somewhat more.
+    #[inline]
+    pub fn off_device(&self) -> usize {
+        self.sleepers.live + self.store.spilled.bytes
     }
 }

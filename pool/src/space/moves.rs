@@ -17,6 +17,8 @@ pub(crate) enum Fill {
     Returned(ExtentId),
     Moved(ExtentId),
     New,
+    /// A new page of the host's.
+    Spilled,
 }
 
 /// One page for a gap.
@@ -39,7 +41,7 @@ impl Spaces {
             let mut at = step.at;
             for (size, fences) in pieces {
                 let node = self.ranges.carve_at(at..at + size).node;
-                self.count_backed(node, size as isize);
+                self.count_backed(self.ranges[node].area.space, size as isize);
                 // A merge on a shelf could give the block a later fence than the plan counted on.
                 match fences.as_slice() {
                     [] => self.ranges.put(node, RangeState::Clean),
@@ -84,14 +86,14 @@ impl Spaces {
         let nodes = self.ranges.across(page.clone());
         let pieces = nodes.iter().map(|&id| piece(&self.ranges, id)).collect();
         let Taken { node, fences } = self.ranges.carve(nodes[0], page.clone());
-        self.count_backed(node, -(page.len() as isize));
+        self.count_backed(self.ranges[node].area.space, -(page.len() as isize));
         self.ranges.put(node, RangeState::Gap);
         self.mappings.deactivate(page.start, fences);
         pieces
     }
 
     /// Makes the driver calls, and returns the page of each step.
-    fn map_all(&mut self, steps: &[Step]) -> DriverResult<Vec<ExtentId>> {
+    pub(super) fn map_all(&mut self, steps: &[Step]) -> DriverResult<Vec<ExtentId>> {
         let Self { store, mappings, link, .. } = self;
         // All unmaps come first, since one would take a page's new, ungranted mapping with it.
         for step in steps.iter().filter(|step| !matches!(step.fill, Fill::Returned(_))) {
@@ -106,6 +108,7 @@ impl Spaces {
                 let page = match step.fill {
                     Fill::Returned(page) | Fill::Moved(page) => page,
                     Fill::New => store.create(step.size, false)?,
+                    Fill::Spilled => store.create_spilled(step.size)?,
                 };
                 pages.push(page);
                 if matches!(step.fill, Fill::Returned(_)) {
@@ -123,7 +126,7 @@ impl Spaces {
         let Err(error) = run() else { return Ok(pages) };
         for (step, page) in steps.iter().zip(pages) {
             link.note(match step.fill {
-                Fill::New => mappings.release(store, page),
+                Fill::New | Fill::Spilled => mappings.release(store, page),
                 Fill::Moved(_) if mappings.addresses(page).contains(&step.at) => {
                     mappings.unmap(store, step.at)
                 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::nodes::{NodeId, RangeState};
 use super::regions::Detached;
 use super::search::Scope;
-use super::{SpaceId, Spaces};
+use super::{Role, Spaces};
 use crate::base::DriverResult;
 use crate::order::{Fence, Fences};
 
@@ -75,7 +75,7 @@ impl Spaces {
         let (timelines, ranges) = (&self.timelines, &self.ranges);
         // A private space keeps all its addresses mapped.
         let is_idle = |(node, fences, _): &mut (NodeId, Fences, Cause)| {
-            ranges[*node].area.space == SpaceId::MAIN
+            ranges.space(ranges[*node].area.space).label.role != Role::Private
                 && fences.iter().all(|fence| timelines.poll(fence, false))
         };
         let idle: Vec<_> = self.quarantine.entries.extract_if(.., is_idle).collect();

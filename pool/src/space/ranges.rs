@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
-use slab::Slab;
-
 use super::lists::{Shelf, Space};
 use super::nodes::{Node, NodeId, Nodes, RangeState};
+use super::table::SpaceTable;
 use super::{Area, SpaceId};
 use crate::order::{Fence, Fences, Slot};
 use crate::store::ExtentId;
@@ -37,53 +36,6 @@ pub(crate) struct Ranges {
     pub(super) regions: BTreeMap<usize, Region>,
     /// Starting points for lookups, which only lookups maintain. They may be stale.
     landmarks: BTreeMap<usize, NodeId>,
-}
-
-#[derive(Default)]
-pub(super) struct SpaceTable {
-    main: Box<Space>,
-    private: Slab<Box<Space>>,
-    /// The bytes that are handed out in all the private ones.
-    pub private_handed_out: usize,
-}
-
-impl SpaceTable {
-    #[inline(always)]
-    pub fn get(&self, id: SpaceId) -> &Space {
-        if id == SpaceId::MAIN { &self.main } else { &self.private[id.0 as usize - 1] }
-    }
-
-    #[inline(always)]
-    pub fn get_mut(&mut self, id: SpaceId) -> &mut Space {
-        if id == SpaceId::MAIN { &mut self.main } else { &mut self.private[id.0 as usize - 1] }
-    }
-
-    /// Counts more or fewer bytes as handed out, and returns their space.
-    #[inline(always)]
-    fn hand_out(&mut self, area: Area, change: isize) -> &mut Space {
-        if area.space != SpaceId::MAIN {
-            self.private_handed_out = self.private_handed_out.wrapping_add_signed(change);
-        }
-        let space = self.get_mut(area.space);
-        let bytes = &mut space.handed_out[area.zone as usize];
-        *bytes = bytes.wrapping_add_signed(change);
-        space
-    }
-
-    pub fn add(&mut self) -> Option<SpaceId> {
-        let id = SpaceId(u16::try_from(self.private.vacant_key() + 1).ok()?);
-        self.private.insert(Box::default());
-        Some(id)
-    }
-
-    pub fn remove(&mut self, id: SpaceId) {
-        let space = self.private.remove(id.0 as usize - 1);
-        self.private_handed_out -= space.handed_out.iter().sum::<usize>();
-    }
-
-    pub fn ids(&self) -> impl Iterator<Item = SpaceId> {
-        self.private.iter().map(|(index, _)| SpaceId(index as u16 + 1)).chain([SpaceId::MAIN])
-    }
 }
 
 impl Index<NodeId> for Ranges {
@@ -226,6 +178,16 @@ impl Ranges {
             _ => false,
         });
         space.waiting.insert(nodes, id, fences);
+    }
+
+    /// Cuts a taken range after `size` bytes, and returns the upper part.
+    pub fn split_taken(&mut self, id: NodeId, size: usize) -> NodeId {
+        self.nodes.split(id, size)
+    }
+
+    /// Extends a taken range over the next one, which is taken too.
+    pub fn join_taken(&mut self, id: NodeId, upper: NodeId) {
+        self.nodes.absorb(id, upper);
     }
 
     /// Marks a taken range as a block of `slot`'s lane.

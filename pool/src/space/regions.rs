@@ -6,7 +6,7 @@ use super::nodes::{Node, NodeId, RangeState};
 use super::quarantine::Cause;
 use super::ranges::Region;
 use super::search::{LOOKS, Scope};
-use super::{Area, SpaceId, Spaces, Zone};
+use super::{Area, Role, SpaceId, Spaces};
 use crate::base::{DevicePtr, DriverErrorKind, DriverResult};
 use crate::order::Fences;
 use crate::store::ExtentId;
@@ -40,13 +40,13 @@ impl Spaces {
         space.regions.insert(range.start);
         space.addresses[area.zone as usize] += range.len();
         self.addresses += range.len();
-        self.count_backed(first, if slab.is_some() { range.len() as isize } else { 0 });
+        self.count_backed(area.space, if slab.is_some() { range.len() as isize } else { 0 });
         self.listing.add(range);
         region
     }
 
-    /// Removes a region of the main space that is one node, and no block.
-    fn remove_region(&mut self, Region { start, end, first, .. }: Region) -> Area {
+    /// Removes a region that is one node, and no block.
+    fn remove_region(&mut self, Region { start, end, first, slab }: Region) -> Area {
         self.ranges.regions.remove(&start);
         self.ranges.unfile(first);
         let area = self.ranges.nodes.remove(first).area;
@@ -54,6 +54,7 @@ impl Spaces {
         space.regions.remove(&start);
         space.addresses[area.zone as usize] -= end - start;
         self.addresses -= end - start;
+        self.count_backed(area.space, if slab.is_some() { -((end - start) as isize) } else { 0 });
         self.listing.remove(start..end);
         area
     }
@@ -67,26 +68,38 @@ impl Spaces {
         Ok(self.add_region(base..base + size, area, None).start)
     }
 
-    /// Gives back the main space's reservations that have no page, and no alias that is in use.
+    /// Gives back the reservations that have no page: the main space's likeliest few, or those of
+    /// all public spaces.
     pub fn unreserve_empty(&mut self, scope: Scope) -> DriverResult<()> {
-        let (ranges, gaps) = (&self.ranges, &self.ranges.space(SpaceId::MAIN).gaps);
-        let largest =
-            gaps.iter().flat_map(|it| it.below(&ranges.nodes, usize::MAX).take(scope.up_to(LOOKS)));
+        let (ranges, nodes) = (&self.ranges, &self.ranges.nodes);
+        let spaces = ranges.spaces.public().take(scope.up_to(1));
+        let gaps = spaces.flat_map(|space| &ranges.space(space).gaps);
+        let largest = gaps.flat_map(|it| it.below(nodes, usize::MAX).take(scope.up_to(LOOKS)));
         let whole = largest.filter(|&id| ranges[id].prev.get().or(ranges[id].next.get()).is_none());
-        for region in whole.map(|id| ranges.regions[&ranges[id].addr]).collect::<Vec<_>>() {
-            let aliases = || self.mappings.within(region.start..region.end);
-            if aliases().any(|(_, alias)| self.is_busy(alias)) {
-                continue;
-            }
-            for at in aliases().map(|(at, _)| at).collect::<Vec<_>>() {
-                self.mappings.unmap(&mut self.store, at)?;
-            }
-            let (base, size) = (DevicePtr::new(region.start), region.end - region.start);
-            // SAFETY: it is one whole reservation, with no mapping.
-            unsafe { self.store.pages().unreserve(base, size) }?;
-            self.remove_region(region);
+        let starts: Vec<_> = whole.map(|id| ranges[id].addr).collect();
+        starts.into_iter().try_for_each(|start| self.unreserve(start).map(drop))
+    }
+
+    /// Gives back the reservation at `start`, unless it has a page, an alias that is in use, or a
+    /// growable block. Says whether it did.
+    pub(super) fn unreserve(&mut self, start: usize) -> DriverResult<bool> {
+        let region = self.ranges.regions[&start];
+        let (first, size) = (&self.ranges[region.first], region.end - start);
+        let aliases = || self.mappings.within(start..region.end);
+        if !(first.is_gap() && first.size == size)
+            || self.growable_lane(start.next_multiple_of(self.unit)).is_some()
+            || aliases().any(|(_, alias)| self.is_busy(alias))
+        {
+            return Ok(false);
         }
-        Ok(())
+        for at in aliases().map(|(at, _)| at).collect::<Vec<_>>() {
+            self.mappings.unmap(&mut self.store, at)?;
+        }
+        // SAFETY: it is one whole reservation, with no mapping.
+        unsafe { self.store.pages().unreserve(DevicePtr::new(start), size) }?;
+        self.remove_region(region);
+        self.growables.ended.remove(&start);
+        Ok(true)
     }
 
     /// What a new slab may lose before its first byte at `align`.
@@ -106,19 +119,19 @@ impl Spaces {
         Ok(Some(self.add_region(aligned, area, Some(slab))))
     }
 
-    /// The slab that is all of a clean range of the main space, unless it is pinned.
+    /// The slab that is all of a clean range of a public space, unless it is pinned.
     pub fn idle_slab(&self, id: NodeId) -> Option<Region> {
         let node = &self.ranges[id];
         let is_whole = node.prev.get().or(node.next.get()).is_none();
         let is_idle =
-            is_whole && node.state == RangeState::Clean && node.area.space == SpaceId::MAIN;
+            is_whole && node.state == RangeState::Clean && self.label_of(id).role != Role::Private;
         let region = is_idle.then(|| self.ranges.regions[&node.addr])?;
         (!self.store[region.slab?].is_pinned()).then_some(region)
     }
 
-    /// The idle slabs of a zone that are smaller than `size`, from the largest down.
-    pub fn idle_slabs_below(&self, zone: Zone, size: usize) -> impl Iterator<Item = Region> {
-        let clean = &self.ranges.space(SpaceId::MAIN).clean[zone as usize];
+    /// The idle slabs of an area that are smaller than `size`, from the largest down.
+    pub fn idle_slabs_below(&self, area: Area, size: usize) -> impl Iterator<Item = Region> {
+        let clean = &self.ranges.space(area.space).clean[area.zone as usize];
         let near = clean.from(&self.ranges.nodes, size).take(LOOKS);
         let smaller = clean.below(&self.ranges.nodes, size).take(4 * LOOKS);
         (near.filter(move |&id| self.ranges[id].size < size).chain(smaller))

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::Spaces;
 use super::search::Scope;
-use super::{SpaceId, Spaces};
 use crate::base::DriverResult;
 use crate::order::Fences;
 use crate::store::{ExtentId, Store};
@@ -23,17 +23,17 @@ impl Spaces {
         extents.into_iter().for_each(|(_, id)| change(&mut self.store, id));
     }
 
-    /// The extents that lie wholly inside `range`, and are not pinned.
+    /// The extents that lie wholly inside `range`, and are neither pinned nor spilled.
     fn loose_extents(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let loose = self.extents(range.clone()).filter(|&(_, id)| !self.store[id].is_pinned());
+        let loose = self.extents(range.clone()).filter(|&(_, id)| self.store[id].is_loose());
         let is_inside = move |it: &Range<usize>| it.start >= range.start && it.end <= range.end;
         loose.map(|(extent, _)| extent).filter(is_inside)
     }
 
-    /// The main space's clean extents: large blocks' first, and from short ranges first.
+    /// The public spaces' clean extents: large blocks' first, and from short ranges first.
     pub fn idle_extents(&self) -> Vec<Range<usize>> {
         let (ranges, mut idle) = (&self.ranges, Vec::new());
-        for clean in ranges.space(SpaceId::MAIN).clean.iter().rev() {
+        for clean in ranges.spaces.public().flat_map(|it| ranges.space(it).clean.iter().rev()) {
             for id in clean.from(&ranges.nodes, self.store.granularity) {
                 let before = idle.len();
                 idle.extend(self.loose_extents(ranges[id].range()));
@@ -50,7 +50,7 @@ impl Spaces {
             ranges[id].is_free()
                 && !ranges.fences(id).any(|fence| timelines.is_held_by_graph(fence))
         };
-        let firsts = ranges.free_ranges(SpaceId::MAIN);
+        let firsts = ranges.spaces.public().flat_map(|space| ranges.free_ranges(space));
         let mut firsts = firsts.filter(|&id| is_free(id) && !is_free(ranges[id].prev));
         let is_pending = |fence| !timelines.is_complete(fence);
         let has_busy_alias = self.mappings.alias_fences.iter().any(is_pending);
@@ -69,6 +69,7 @@ impl Spaces {
         if self.store.provider().is_none() {
             return Ok(());
         }
+        self.review_sleepers();
         self.release_quarantined()?;
         for extent in self.idle_extents() {
             if self.reserved() <= keep {

@@ -36,6 +36,14 @@ pub(crate) struct Wanted {
     pub size: usize,
     pub align: usize,
     pub area: Area,
+    /// Its address, if it extends a growable block.
+    pub at: Option<usize>,
+}
+
+impl Wanted {
+    pub fn new(size: usize, align: usize, area: Area) -> Self {
+        Self { size, align, area, at: None }
+    }
 }
 
 /// The free ranges that a search may use.
@@ -194,7 +202,7 @@ impl Ranges {
     /// Takes `wanted` from one range that `view` is ordered after, with a look at each list rather
     /// than at each range. Every range is aligned to `unit`.
     pub fn take_one(&mut self, wanted: Wanted, unit: usize, view: &View) -> Option<Taken> {
-        let Wanted { size, align, area } = wanted;
+        let Wanted { size, align, area, .. } = wanted;
         let start = |id: NodeId| self[id].addr.next_multiple_of(align);
         let serves = |&(id, _): &(NodeId, usize)| {
             start(id) + size <= self[id].end() && self.fences(id).all(|fence| view.is_after(fence))
@@ -235,6 +243,12 @@ impl Ranges {
         let ((_, _, start), first) = best?;
         let from = self.onward(first).find(|&id| self[id].end() > start)?;
         Some(self.carve(from, start..start + wanted.size))
+    }
+
+    /// Whether all of `range` is in reach, or else in gaps if those are allowed.
+    pub fn can_take(&mut self, range: Range<usize>, reach: Reach, gaps: bool) -> bool {
+        let mut nodes = self.across(range).into_iter();
+        nodes.all(|id| gaps && self[id].is_gap() || self.price(id, reach).is_some())
     }
 
     /// Every free range of a space, for the walks that must see them all.

@@ -65,9 +65,9 @@ impl Spaces {
         space.waiting.pass_turn(asker);
     }
 
-    /// How many more turns would show all the timelines of the main space, up to `most`.
-    pub fn turns_unseen(&self, most: usize) -> usize {
-        let space = self.ranges.space(SpaceId::MAIN);
+    /// How many more turns would show all the timelines of a space, up to `most`.
+    pub fn turns_unseen(&self, space: SpaceId, most: usize) -> usize {
+        let space = self.ranges.space(space);
         let waiting = space.waiting.latest(Scope::Exhaustive).take((most + 1) * SHELVES_PER_MISS);
         (space.shelves.len().max(waiting.count()).saturating_sub(1) / SHELVES_PER_MISS).min(most)
     }
@@ -121,12 +121,12 @@ impl Spaces {
     }
 
     /// Moves some of the pending ranges that `from` covers to the shelf of `to`, which is after it.
-    pub fn transfer(&mut self, from: Fence, to: Fence) {
+    pub fn transfer(&mut self, space: SpaceId, from: Fence, to: Fence) {
         let ranges = &mut self.ranges;
-        ranges.clean_idle(SpaceId::MAIN, from.slot, 0..usize::MAX);
+        ranges.clean_idle(space, from.slot, 0..usize::MAX);
         let is_covered =
             |fence: Fence| fence.epoch <= from.epoch && !self.timelines.is_complete(fence);
-        let shelf = ranges.shelf(SpaceId::MAIN, from.slot).into_iter();
+        let shelf = ranges.shelf(space, from.slot).into_iter();
         let covered: SmallVec<[NodeId; 16]> = (shelf.flat_map(|shelf| shelf.ranges(&ranges.nodes)))
             .take(MOST_TRANSFERRED)
             .filter(|&id| ranges.fences(id).all(is_covered))
@@ -139,10 +139,10 @@ impl Spaces {
 
     /// Moves the oldest waiting ranges to the shelf of `to`, as far as its `view` is after them.
     /// They merge there, and its next requests find them with no miss.
-    pub fn transfer_waiting(&mut self, view: &View, to: Fence) {
+    pub fn transfer_waiting(&mut self, space: SpaceId, view: &View, to: Fence) {
         let completed = self.timelines.get(to.slot).completed();
         for slot in view.slots().filter(|&slot| slot != to.slot).take(SHELVES_PER_MISS) {
-            let oldest = self.ranges.space(SpaceId::MAIN).waiting.on(slot).map(|(_, id)| id);
+            let oldest = self.ranges.space(space).waiting.on(slot).map(|(_, id)| id);
             let is_after = |&id: &NodeId| self.ranges.fences(id).all(|fence| view.is_after(fence));
             for id in oldest.take(MOST_TRANSFERRED).take_while(is_after).collect::<Vec<_>>() {
                 if self.ranges.fences(id).all(|fence| self.timelines.is_complete(fence)) {
@@ -155,10 +155,10 @@ impl Spaces {
         }
     }
 
-    /// Free bytes of the main space that `view` could have only by waiting for another queue. With
+    /// Free bytes of a space that `view` could have only by waiting for another queue. With
     /// very many queues, one count serves several misses.
-    pub fn behind_waits(&mut self, view: &View) -> usize {
-        let (timelines, space) = (&self.timelines, self.ranges.spaces.get_mut(SpaceId::MAIN));
+    pub fn behind_waits(&mut self, space: SpaceId, view: &View) -> usize {
+        let (timelines, space) = (&self.timelines, self.ranges.spaces.get_mut(space));
         if let (bytes, misses @ 1..) = &mut space.counted {
             *misses -= 1;
             return *bytes;
@@ -180,11 +180,16 @@ impl Spaces {
         space.counted.0
     }
 
-    /// The main space's free ranges that are not known to be complete.
+    /// The public spaces' free ranges that are not known to be complete.
     pub fn pending(&mut self) -> Pending {
-        let scope = if self.turns_unseen(1) > 0 { Scope::Exhaustive } else { Scope::Bounded };
-        self.settle(SpaceId::MAIN, scope);
-        let (space, mut pending) = (self.ranges.space(SpaceId::MAIN), Pending::default());
+        self.public().into_iter().fold(Pending::default(), |sum, it| self.add_pending(sum, it))
+    }
+
+    fn add_pending(&mut self, mut pending: Pending, space: SpaceId) -> Pending {
+        let scope =
+            if self.turns_unseen(space, 1) > 0 { Scope::Exhaustive } else { Scope::Bounded };
+        self.settle(space, scope);
+        let space = self.ranges.space(space);
         let mut count = |bytes: usize, fences: &[Fence]| {
             let is_held = fences.iter().any(|&fence| self.timelines.is_held_by_graph(fence));
             pending.bytes += bytes;

@@ -3,7 +3,8 @@
 use super::lists::ZoneBins;
 use super::nodes::RangeState;
 use super::search::Scope;
-use super::{SpaceId, Spaces};
+use super::sleepers::Sleeper;
+use super::{Role, SpaceId, Spaces};
 use crate::base::Result;
 
 macro_rules! ensure {
@@ -17,22 +18,34 @@ macro_rules! ensure {
 impl Spaces {
     /// Checks every invariant, and returns the bytes that are handed out.
     pub fn validate(&self) -> Result<usize, String> {
-        let (mut nodes, mut used, mut backed, mut private) = (0, 0, 0, 0);
-        for space in self.ranges.spaces.ids() {
-            let counts = self.validate_space(space)?;
+        let (mut nodes, mut used, mut backed) = (0, 0, 0);
+        let (mut beside_main, mut private, mut private_used) = (0, 0, 0);
+        for id in self.ranges.spaces.ids() {
+            let (counts, space) = (self.validate_space(id)?, self.ranges.space(id));
             (nodes, used, backed) = (nodes + counts[0], used + counts[1], backed + counts[2]);
-            private += if space == SpaceId::MAIN { 0 } else { counts[2] };
+            ensure!(id == SpaceId::MAIN || space.backed == counts[2] && space.live <= counts[1]);
+            beside_main += space.backed;
+            if space.label.role == Role::Private {
+                (private, private_used) = (private + counts[2], private_used + counts[1]);
+            }
         }
-        ensure!(nodes == self.ranges.nodes.len() && private == self.private_bytes);
-        let main: usize = self.ranges.space(SpaceId::MAIN).handed_out.iter().sum();
-        ensure!(used == main + self.ranges.spaces.private_handed_out);
+        ensure!(nodes == self.ranges.nodes.len() && beside_main == self.beside_main);
+        ensure!(private == self.private_bytes);
+        ensure!(private_used == self.ranges.spaces.private_handed_out);
         let held: usize = self.store.iter().map(|extent| extent.counted).sum();
-        ensure!(held == self.reserved() && backed <= held);
+        let spilled = &self.store.spilled;
+        ensure!(spilled.bytes == spilled.pages.iter().map(|&id| self.store[id].size).sum());
+        ensure!(held == self.reserved() && spilled.bytes <= spilled.limit);
+        let unmapped =
+            |it: &Sleeper| self.ranges[it.node].size - self.mapped(self.ranges[it.node].range());
+        let groups = || self.sleepers.groups.values();
+        ensure!(groups().all(|it| it.unmapped == it.ranges.values().map(unmapped).sum()));
+        ensure!(backed <= held + spilled.bytes + groups().map(|it| it.unmapped).sum::<usize>());
         ensure!(self.store.budget.limit.is_none_or(|limit| held <= limit));
         Ok(used)
     }
 
-    /// Returns its number of nodes, its bytes in blocks, and those with memory behind them.
+    /// Returns its number of nodes, its bytes in blocks, and those in no gap.
     fn validate_space(&self, id: SpaceId) -> Result<[usize; 3], String> {
         let (ranges, space) = (&self.ranges, self.ranges.space(id));
         let (mut nodes, mut free_nodes, mut gaps, mut used, mut backed) = (0, 0, 0, 0, 0);
@@ -47,7 +60,11 @@ impl Spaces {
                 }
                 at = node.end();
                 let size = if node.is_gap() { 0 } else { node.size };
-                ensure!(region.slab.is_some() || self.mapped(node.range()) == size);
+                ensure!(
+                    region.slab.is_some()
+                        || self.is_asleep(this)
+                        || self.mapped(node.range()) == size
+                );
                 nodes += 1;
                 free_nodes += usize::from(node.is_free());
                 gaps += usize::from(node.is_gap());

@@ -3,13 +3,16 @@
 //! The store alone counts the bytes held, and keeps them within the limit. It does not know which
 //! addresses are in use.
 
+mod backup;
 mod budget;
 mod source;
 
+use std::collections::BTreeSet;
 use std::ops::{Index, Range};
 
 use slab::Slab;
 
+pub(crate) use backup::{Backup, Backups};
 pub(crate) use budget::Budget;
 pub(crate) use source::{ExtentSource, PageSource, SlabSource};
 
@@ -17,14 +20,15 @@ use crate::backend::{Extent, Pages, Provider, count_call};
 use crate::base::DriverResult;
 use crate::sync::Arc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ExtentId(usize);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Stored {
     pub raw: Extent,
     pub size: usize,
-    /// What it counts for against the limit, which is more than its size if that is not round.
+    /// What it counts for against the limit: more than its size if that is not round, and nothing
+    /// if it is spilled.
     pub counted: usize,
     pins: usize,
 }
@@ -39,6 +43,16 @@ impl Stored {
     pub fn is_pinned(&self) -> bool {
         self.pins > 0
     }
+
+    /// Whether it is a page of the host's.
+    pub fn is_spilled(&self) -> bool {
+        self.counted == 0
+    }
+
+    /// Whether it may move to other blocks, or make room for them, once it is free.
+    pub fn is_loose(&self) -> bool {
+        !self.is_pinned() && !self.is_spilled()
+    }
 }
 
 pub(crate) struct Store {
@@ -51,6 +65,15 @@ pub(crate) struct Store {
     pub pinned: usize,
     /// Creates, maps, unmaps and releases of pages so far.
     pub page_calls: u64,
+    pub spilled: Spilled,
+}
+
+/// The host pages of a pool whose device memory has run out.
+#[derive(Default)]
+pub(crate) struct Spilled {
+    pub pages: BTreeSet<ExtentId>,
+    pub bytes: usize,
+    pub limit: usize,
 }
 
 impl Index<ExtentId> for Store {
@@ -65,7 +88,8 @@ impl Store {
     pub fn new(source: Option<Arc<dyn ExtentSource>>, budget: Budget) -> Self {
         let pages = source.as_ref().and_then(|source| source.pages());
         let granularity = pages.map_or(0, |pages| pages.granularity());
-        Self { source, extents: Slab::new(), budget, granularity, pinned: 0, page_calls: 0 }
+        let (extents, pinned, page_calls, spilled) = Default::default();
+        Self { source, extents, budget, granularity, pinned, page_calls, spilled }
     }
 
     #[inline]
@@ -119,6 +143,16 @@ impl Store {
         Ok(self.adopt(raw, size))
     }
 
+    /// Makes a host page, for which the caller has seen that there is room.
+    pub fn create_spilled(&mut self, size: usize) -> DriverResult<ExtentId> {
+        self.page_calls += 1;
+        let raw = Extent::Page(self.pages().create_on_host(size)?);
+        let id = ExtentId(self.extents.insert(Stored { raw, size, counted: 0, pins: 0 }));
+        self.spilled.pages.insert(id);
+        self.spilled.bytes += size;
+        Ok(id)
+    }
+
     /// Enters an extent that was made elsewhere.
     pub fn adopt(&mut self, raw: Extent, size: usize) -> ExtentId {
         self.budget.add(size);
@@ -151,7 +185,11 @@ impl Store {
 
     /// Stops counting an extent that is gone.
     pub fn forget(&mut self, id: ExtentId) {
-        self.budget.remove(self.extents.remove(id.0).counted);
+        let stored = self.extents.remove(id.0);
+        self.budget.remove(stored.counted);
+        if self.spilled.pages.remove(&id) {
+            self.spilled.bytes -= stored.size;
+        }
     }
 
     /// # Safety

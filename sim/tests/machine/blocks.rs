@@ -113,6 +113,7 @@ impl Machine<'_> {
             Extra::Isolated if !real => (Request::new(len).isolated(), 1, true),
             _ => (Request::new(len), 1, false),
         };
+        self.pools[pool].has_isolated |= extra == Extra::Isolated;
         let other = match make {
             Make::After(other) | Make::SafeAfter(other) => {
                 Some(self.lane_on(other, handle.device(), false))
@@ -226,8 +227,19 @@ impl Machine<'_> {
 
     pub fn free(&mut self, index: usize, end: End) {
         let Some(index) = wrap(&self.blocks, index) else { return };
-        let Block { pool: id, ptr, len, buffer, home, tag, advised, exported, tied, undeclared, .. } =
-            self.blocks.remove(index);
+        let Block {
+            pool: id,
+            ptr,
+            len,
+            buffer,
+            home,
+            tag,
+            advised,
+            exported,
+            tied,
+            undeclared,
+            ..
+        } = self.blocks.remove(index);
         let Some(pool) = self.pools[id].view().cloned() else { return };
         if let Home::Lane(lane) = &home {
             lane.barrier();
@@ -260,7 +272,9 @@ impl Machine<'_> {
         match (lane.owner.filter(|_| by_owner), &home) {
             (Some(owner), _) => self.unawaited.extend(undeclared.into_iter().map(|it| (owner, it))),
             (None, Home::Lane(home)) => undeclared.iter().for_each(|it| it.precede(home)),
-            (None, Home::After(_)) => assert!(undeclared.is_empty(), "its lane waited before it went"),
+            (None, Home::After(_)) => {
+                assert!(undeclared.is_empty(), "its lane waited before it went")
+            }
         }
         match end {
             _ if buffer.is_some() => {}
@@ -281,7 +295,9 @@ impl Machine<'_> {
                     End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
                     End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
                     End::NoQueue => match &absent {
-                        Some((id, guest)) => pool.free_raw(lane.device.absent_stream(id, *guest), ptr),
+                        Some((id, guest)) => {
+                            pool.free_raw(lane.device.absent_stream(id, *guest), ptr)
+                        }
                         None => pool.free_raw(On::no_queue(), ptr),
                     },
                     End::Idle => pool.free_idle(ptr),

@@ -18,12 +18,14 @@ pub struct Features {
     pub sharing: bool,
     pub faults: bool,
     pub undeclared_uses: bool,
+    /// Tags, sleep, spilling and growable blocks.
+    pub tags: bool,
     /// Recording, and pools that check their blocks or pass them through.
     pub modes: bool,
 }
 
 impl Features {
-    /// Each of the lowest five bits turns on a field, in their order, and the top four the last.
+    /// Each of the lowest six bits turns on a field, in their order, and the top four the last.
     pub const fn of(bits: u8) -> Self {
         let (pressure, graphs) = (bits & 1 != 0, bits & 2 != 0);
         Self {
@@ -32,6 +34,7 @@ impl Features {
             sharing: bits & 4 != 0,
             faults: bits & 8 != 0,
             undeclared_uses: bits & 16 != 0,
+            tags: bits & 32 != 0,
             modes: bits >> 4 == 15,
         }
     }
@@ -123,8 +126,17 @@ const GRAPHS: &[Choice] = &[
     (6, |dice| dice.capture()),
     (10, |dice| Op::Replay { graph: dice.index(), lane: dice.index() }),
     (4, |dice| Op::Release { lane: dice.maybe(50, Dice::index), family: dice.index() }),
-    (14, |dice| Op::PrivateAlloc { pool: dice.index(), which: dice.below(2), stream: dice.below(2), size: dice.size() }),
-    (12, |dice| Op::PrivateFree { pool: dice.index(), block: dice.index(), shared: dice.chance(30) }),
+    (14, |dice| Op::PrivateAlloc {
+        pool: dice.index(),
+        which: dice.below(2),
+        stream: dice.below(2),
+        size: dice.size(),
+    }),
+    (12, |dice| Op::PrivateFree {
+        pool: dice.index(),
+        block: dice.index(),
+        shared: dice.chance(30),
+    }),
     (3, |dice| Op::PrivateRelease { pool: dice.index(), which: dice.below(2) }),
 ];
 
@@ -149,6 +161,34 @@ const UNDECLARED_USES: &[Choice] = &[
     (24, |dice| Op::NewOwner(dice.sort(), dice.pick(&[0, 0, 1]))),
     (40, |dice| Op::UseUndeclared { block: dice.index(), lane: dice.index() }),
     (1, |dice| Op::AllowPeer(dice.index())),
+];
+
+const TAGS: &[Choice] = &[
+    (14, |dice| Op::Tag(dice.below(3))),
+    (10, |dice| dice.sleep()),
+    (6, |dice| Op::NewGrowable { pool: dice.index(), lane: dice.index(), capacity: dice.size() }),
+    (30, |dice| Op::Resize {
+        growable: dice.index(),
+        lane: dice.pick(&[0, 0, 0, 1, 2, 3]),
+        part: dice.below(256),
+        shared: dice.maybe(20, Dice::index),
+    }),
+    (3, |dice| Op::FreeGrowable { growable: dice.index(), lane: dice.index() }),
+];
+
+/// What goes on while some blocks are asleep.
+const MEANWHILE: &[Choice] = &[
+    (6, |dice| dice.alloc()),
+    (4, |dice| Op::Free(dice.index(), dice.end())),
+    (6, |dice| Op::FreeAsleep(dice.index())),
+    (2, |dice| Op::Tag(dice.below(3))),
+    (1, |dice| Op::Steps(1 + dice.below(30))),
+    (1, |dice| Op::SyncDevice(dice.index())),
+    (1, |dice| Op::Trim { pool: dice.index(), keep_mib: 0 }),
+    (1, |dice| Op::Pin(dice.index())),
+    (1, |dice| Op::Unpin(dice.index())),
+    (1, |dice| Op::AllowPeer(dice.index())),
+    (2, |dice| dice.sleep()),
 ];
 
 impl Dice<'_> {
@@ -178,8 +218,18 @@ impl Dice<'_> {
     }
 
     fn op(&mut self) -> Op {
-        let Features { graphs, sharing, faults, undeclared_uses, .. } = self.features;
-        let groups = [(true, ALWAYS), (graphs, GRAPHS), (sharing, SHARING), (faults, FAULTS), (undeclared_uses, UNDECLARED_USES)];
+        let Features { graphs, sharing, faults, undeclared_uses, tags, .. } = self.features;
+        self.op_of(&[
+            (true, ALWAYS),
+            (graphs, GRAPHS),
+            (sharing, SHARING),
+            (faults, FAULTS),
+            (undeclared_uses, UNDECLARED_USES),
+            (tags, TAGS),
+        ])
+    }
+
+    fn op_of(&mut self, groups: &[(bool, &[Choice])]) -> Op {
         let choices = || groups.iter().filter(|group| group.0).flat_map(|group| group.1);
         let mut roll = self.far_below(choices().map(|choice| choice.0).sum());
         for (weight, draw) in choices() {
@@ -250,6 +300,11 @@ impl Dice<'_> {
             alignment: self.maybe(15, |dice| 16 << dice.below(18)),
             shareable: self.features.sharing && kind == Device,
             default: false,
+            spill_mib: if self.features.tags {
+                self.pick(&[0, 0, 16, 200]) >> self.shift
+            } else {
+                0
+            },
         }
     }
 
@@ -289,6 +344,16 @@ impl Dice<'_> {
         let steps = 0..self.below(10);
         let step = |_| Dice { bytes: &rng.u64(..).to_le_bytes(), ..*self }.step();
         Op::Capture { lane, announce, share, mode, body: steps.map(step).collect() }
+    }
+
+    fn sleep(&mut self) -> Op {
+        let (pool, tag) = (self.index(), self.maybe(70, |dice| dice.below(3)));
+        let (backup, keep) = (!self.chance(40), self.chance(30));
+        let mut rng = fastrand::Rng::with_seed(self.far_below(65536) as u64);
+        let ops = 0..self.below(7);
+        let groups = [(true, MEANWHILE)];
+        let op = |_| Dice { bytes: &rng.u128(..).to_le_bytes(), ..*self }.op_of(&groups);
+        Op::Sleep { pool, tag, backup, keep, body: ops.map(op).collect() }
     }
 
     fn step(&mut self) -> Step {

@@ -138,7 +138,9 @@ impl Machine<'_> {
         let is_near = |it: &Family| it.device == *device || self.crossed;
         let kept: usize = self.families.iter().map(|it| it.graphs.len()).sum();
         let is_still_replaying = self.sim.usage().graphs > kept;
-        self.capturing || is_still_replaying || self.families.iter().any(|it| is_near(it) && it.memory.is_none())
+        self.capturing
+            || is_still_replaying
+            || self.families.iter().any(|it| is_near(it) && it.memory.is_none())
     }
 
     /// A lane that can work while `joined` are capturing.

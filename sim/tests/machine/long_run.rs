@@ -22,7 +22,7 @@ fn program(seed: u64) -> Program {
     let mut bytes = vec![0; 1 + 16 * rng.usize(2..PROGRAM_OPERATIONS)];
     rng.fill(&mut bytes);
     // A program with debugging modes stops every other thread, so few have them.
-    bytes[0] &= if seed.is_multiple_of(32) { 0xFF } else { 0x0F };
+    bytes[0] &= if seed.is_multiple_of(32) { 0xFF } else { 0x3F };
     Program::from_bytes(&bytes)
 }
 

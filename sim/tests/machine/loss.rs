@@ -1,7 +1,7 @@
 //! The end of a program that has lost a device.
 
-use streampool_pool::internal::PoolInternals;
 use streampool_pool::On;
+use streampool_pool::internal::PoolInternals;
 use streampool_sim::Call;
 
 use crate::blocks::{Block, Home, Probe};
@@ -28,6 +28,7 @@ impl Machine<'_> {
                 (None, None) => {}
             }
         }
+        self.drop_growables();
         self.free_spares();
         (0..self.pools.len()).for_each(|id| self.end_framework(id));
         while !self.openings.is_empty() {

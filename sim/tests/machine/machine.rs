@@ -9,9 +9,10 @@ use crate::blocks::{Block, Probe};
 use crate::diversion::{diverted, undisturbed};
 use crate::faults::{Faults, Plan};
 use crate::graphs::Family;
+use crate::growables::Growable;
 use crate::lanes::Lane;
 use crate::pools::{Member, Pinned};
-use crate::program::{End, MIB, Op, Program, Sort, Without};
+use crate::program::{End, MIB, Op, Program, Sort, TAGS, Without};
 use crate::sharing::Opening;
 use crate::undeclared::{Owner, Use};
 
@@ -26,6 +27,12 @@ pub struct Machine<'a> {
     /// Dropped pools stay, so a position here names a pool for good.
     pub pools: Vec<Member>,
     pub blocks: Vec<Block>,
+    pub asleep: Vec<Block>,
+    /// How many `Sleep` operations it is inside.
+    pub sleeps: usize,
+    pub growables: Vec<Growable>,
+    /// That of new blocks.
+    pub tag: &'static str,
     pub pins: Vec<Pinned>,
     pub openings: Vec<Opening>,
     pub families: Vec<Family>,
@@ -33,6 +40,8 @@ pub struct Machine<'a> {
     /// Undeclared uses of freed blocks that their owners have yet to wait for.
     pub unawaited: Vec<(Owner, Use)>,
     pub has_owners: bool,
+    /// Whether a pool may have held memory on the host, which its peak leaves out.
+    pub used_host: bool,
     pub capturing: bool,
     /// Some pool is out of sight: dropped before it had a block, never built, or the library's own.
     pub unseen: bool,
@@ -114,12 +123,20 @@ impl<'a> Machine<'a> {
             events: Vec::new(),
             pools: Vec::new(),
             blocks: Vec::new(),
+            asleep: Vec::new(),
+            sleeps: 0,
+            growables: Vec::new(),
+            tag: "",
             pins: Vec::new(),
             openings: Vec::new(),
             families: Vec::new(),
             probes: Vec::new(),
             unawaited: Vec::new(),
-            has_owners: program.ops.iter().any(|op| matches!(op, Op::NewOwner(..) | Op::PrivateAlloc { .. })),
+            has_owners: program
+                .ops
+                .iter()
+                .any(|op| matches!(op, Op::NewOwner(..) | Op::PrivateAlloc { .. })),
+            used_host: program.pool.spill_mib > 0,
             capturing: false,
             unseen: program.diverted,
             crossed: false,
@@ -142,12 +159,20 @@ impl<'a> Machine<'a> {
         self.program.without.contains(&capability)
     }
 
-    fn apply(&mut self, op: &Op) {
+    pub fn apply(&mut self, op: &Op) {
+        let _tag =
+            (!self.tag.is_empty() || self.sleeps > 0).then(|| streampool_pool::tag(self.tag));
         // Inside the others, the machine could not keep its own promises after a loss.
-        self.faults.plan().may_lose = !matches!(
-            op,
-            Op::Capture { .. } | Op::Replay { .. } | Op::Release { .. } | Op::DropLane(_) | Op::PrivateFree { .. }
-        );
+        self.faults.plan().may_lose = self.sleeps == 0
+            && !matches!(
+                op,
+                Op::Sleep { .. }
+                    | Op::Capture { .. }
+                    | Op::Replay { .. }
+                    | Op::Release { .. }
+                    | Op::DropLane(_)
+                    | Op::PrivateFree { .. }
+            );
         match *op {
             Op::NewLane(sort, device) => drop(self.new_lane(sort, device)),
             Op::NewOwner(sort, device) => {
@@ -220,9 +245,9 @@ impl<'a> Machine<'a> {
             }
             Op::Hint { block, lane, which } => self.hint(block, lane, which),
             Op::Read(block) => {
- self.blocks.iter_mut().for_each(Block::join_undeclared);
- self.read(block);
- }
+                self.blocks.iter_mut().for_each(Block::join_undeclared);
+                self.read(block);
+            }
             Op::CopyBuffer { to, from } => self.copy(to, from),
             Op::Rewrap(block) => self.rewrap(block),
             Op::Share { block, lane, withdraw } => self.share(block, lane, withdraw),
@@ -233,7 +258,9 @@ impl<'a> Machine<'a> {
             Op::Replay { graph, lane } => self.replay(graph, lane),
             Op::Release { lane, family } => self.release(family, lane),
             Op::Spare { pool, size } => self.add_spare(pool, size),
-            Op::PrivateAlloc { pool, which, stream, size } => self.private_alloc(pool, which, stream, size),
+            Op::PrivateAlloc { pool, which, stream, size } => {
+                self.private_alloc(pool, which, stream, size)
+            }
             Op::PrivateFree { pool, block, shared } => {
                 let id = self.member(pool);
                 self.private_free(id, block, shared);
@@ -242,6 +269,16 @@ impl<'a> Machine<'a> {
                 let id = self.member(pool);
                 self.private_release(id, which);
             }
+            Op::Tag(tag) => self.tag = TAGS[tag],
+            Op::Sleep { pool, tag, backup, keep, ref body } => {
+                self.sleep(pool, tag.map(|tag| TAGS[tag]).as_slice(), backup, keep, body);
+            }
+            Op::FreeAsleep(block) => self.free_asleep(block),
+            Op::NewGrowable { pool, lane, capacity } => self.new_growable(pool, lane, capacity),
+            Op::Resize { growable, lane, part, shared } => {
+                self.resize(growable, lane, part, shared)
+            }
+            Op::FreeGrowable { growable, lane } => self.free_growable(growable, lane),
         }
     }
 
@@ -254,6 +291,9 @@ impl<'a> Machine<'a> {
         }
         while !self.blocks.is_empty() {
             self.free(0, End::Home);
+        }
+        while !self.growables.is_empty() {
+            self.free_growable(0, 0);
         }
         while !self.lanes.is_empty() {
             self.drop_lane(0);

@@ -80,6 +80,11 @@ proptest! {
     }
 
     #[test]
+    fn with_tags(program in programs(Features { tags: true, ..PRESSED }, 0..150)) {
+        run(&program);
+    }
+
+    #[test]
     fn with_everything(program in programs(EVERYTHING, 0..150)) {
         run(&program);
     }

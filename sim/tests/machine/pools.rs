@@ -1,15 +1,15 @@
 //! Making, dropping and adjusting pools.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Pin, Pool, PoolBuilder};
 use streampool_sim::Sim;
 
 use crate::handler::Handler;
-use crate::private::Framework;
 use crate::machine::{Machine, wrap};
 use crate::pending::Pending;
-use crate::program::{MIB, PoolSpec};
+use crate::private::Framework;
+use crate::program::{MIB, PoolSpec, Without};
 
 /// More than any program frees.
 const NO_BUDGET: usize = 1 << 50;
@@ -28,6 +28,11 @@ pub struct Member {
     pub last_freed: Option<DevicePtr>,
     /// The size asked for and the size given.
     pub live: BTreeMap<DevicePtr, (usize, usize)>,
+    /// The tag of each of those.
+    pub tags: BTreeMap<DevicePtr, &'static str>,
+    /// Those that have slept with no backup, and have not been written since.
+    pub lost: BTreeSet<DevicePtr>,
+    pub has_isolated: bool,
     pub pending: Pending,
     pub used: usize,
     pub peak_used: usize,
@@ -56,7 +61,7 @@ pub struct Pinned {
     pub physical: [Option<usize>; 2],
 }
 
-fn builder(device: &Device, spec: PoolSpec) -> PoolBuilder {
+fn builder(device: &Device, spec: PoolSpec, has_pages: bool) -> PoolBuilder {
     let mut builder = Pool::builder(device)
         .settings(&format!("check={},passthrough={}", spec.check, spec.passthrough))
         .unwrap()
@@ -66,6 +71,9 @@ fn builder(device: &Device, spec: PoolSpec) -> PoolBuilder {
         .headroom(spec.headroom_mib * MIB)
         .shareable(spec.shareable)
         .pending_budget(spec.budget_mib.map_or(NO_BUDGET, |mib| mib * MIB));
+    if has_pages && spec.kind == MemoryKind::Device && !spec.slabs && !spec.passthrough {
+        builder = builder.spill(spec.spill_mib * MIB);
+    }
     if let Some(mib) = spec.limit_mib {
         builder = builder.limit(mib * MIB);
     }
@@ -83,7 +91,7 @@ impl Machine<'_> {
         let (device, handler) = (self.device(spec.device), Handler::default());
         let made = self.faults.attempt(|| match spec.default {
             true => device.default_pool(spec.kind),
-            false => handler.attach(builder(&device, spec)).build(),
+            false => handler.attach(builder(&device, spec, !self.lacks(Without::Pages))).build(),
         });
         match made {
             Ok(Some(pool)) => self.enrol(pool, spec, handler),
@@ -111,6 +119,9 @@ impl Machine<'_> {
             reachable: spec.kind != MemoryKind::Device,
             last_freed: None,
             live: BTreeMap::new(),
+            tags: BTreeMap::new(),
+            lost: BTreeSet::new(),
+            has_isolated: false,
             pending: Pending::default(),
             used: 0,
             peak_used: 0,
@@ -126,7 +137,13 @@ impl Machine<'_> {
         index.checked_rem(open().count()).and_then(|nth| open().nth(nth)).unwrap_or_else(|| {
             let (device, spec) = (self.device(0), PoolSpec::default());
             let handler = Handler::default();
- self.enrol(self.faults.insist(|| handler.attach(builder(&device, spec)).build()), spec, handler);
+            self.enrol(
+                self.faults.insist(|| {
+                    handler.attach(builder(&device, spec, !self.lacks(Without::Pages))).build()
+                }),
+                spec,
+                handler,
+            );
             self.pools.len() - 1
         })
     }

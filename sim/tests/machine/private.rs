@@ -28,6 +28,14 @@ struct Block {
 }
 
 impl Framework {
+    /// Takes note of the pages that a sleep or a wake has left. All must be there if it is `awake`.
+    pub fn note_new_pages(&mut self, sim: &streampool_sim::Sim, awake: bool) {
+        for (ptr, physical) in self.mapped.iter_mut().flatten() {
+            *physical = sim.physical(*ptr);
+            assert!(physical.is_some() || !awake, "a private pool has lost a page");
+        }
+    }
+
     pub fn check(&self, sim: &streampool_sim::Sim) {
         for &(ptr, physical) in self.mapped.iter().flatten() {
             assert_eq!(sim.physical(ptr), physical, "a private pool's page moved");
@@ -40,7 +48,8 @@ impl Machine<'_> {
         let (id, pool) = (self.member(index), self.pool(index));
         let queue = |_| self.faults.insist(|| pool.device().create_queue());
         let mut framework = self.pools[id].framework.take().unwrap_or_else(|| {
-            let (pools, (blocks, mapped)) = (PrivatePools::new(&pool, || false), Default::default());
+            let (pools, (blocks, mapped)) =
+                (PrivatePools::new(&pool, || false), Default::default());
             Framework { pools, streams: [0, 1].map(queue), blocks, mapped }
         });
         let (pools, queue, len) = (&framework.pools, &framework.streams[stream], len.max(1));

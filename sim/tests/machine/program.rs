@@ -43,6 +43,7 @@ pub struct PoolSpec {
     pub threshold_mib: Option<usize>,
     pub budget_mib: Option<usize>,
     pub slack: Option<f64>,
+    pub spill_mib: usize,
     pub headroom_mib: usize,
     pub alignment: Option<usize>,
     pub shareable: bool,
@@ -223,12 +224,57 @@ pub enum Op {
         family: usize,
     },
     /// A block that the pool's out-of-memory handler may free.
-    Spare { pool: usize, size: usize },
+    Spare {
+        pool: usize,
+        size: usize,
+    },
     /// A block of one of two private pools, for one of two streams.
-    PrivateAlloc { pool: usize, which: usize, stream: usize, size: usize },
-    PrivateFree { pool: usize, block: usize, shared: bool },
-    PrivateRelease { pool: usize, which: usize },
+    PrivateAlloc {
+        pool: usize,
+        which: usize,
+        stream: usize,
+        size: usize,
+    },
+    PrivateFree {
+        pool: usize,
+        block: usize,
+        shared: bool,
+    },
+    PrivateRelease {
+        pool: usize,
+        which: usize,
+    },
+    /// The tag of all later allocations.
+    Tag(usize),
+    /// Puts a tag or all of a pool to sleep, runs `body`, and wakes it.
+    Sleep {
+        pool: usize,
+        tag: Option<usize>,
+        backup: bool,
+        keep: bool,
+        body: Vec<Op>,
+    },
+    /// In such a body, frees a block that is asleep.
+    FreeAsleep(usize),
+    NewGrowable {
+        pool: usize,
+        lane: usize,
+        capacity: usize,
+    },
+    /// To so many 255ths of its capacity, and then a declared use on the lane `shared`.
+    Resize {
+        growable: usize,
+        lane: usize,
+        part: usize,
+        shared: Option<usize>,
+    },
+    FreeGrowable {
+        growable: usize,
+        lane: usize,
+    },
 }
+
+pub const TAGS: [&str; 3] = ["", "weights", "cache"];
 
 /// What happens during a capture.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,9 @@
 //! Promises 2 to 4, judged at each allocation and free.
 
+use std::fmt::Display;
+
 use streampool_pool::internal::DeviceInternals;
-use streampool_pool::{Backing, Device, DevicePtr, Error, Result};
+use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Result};
 use streampool_sim::{Call, Sim};
 
 use crate::machine::Machine;
@@ -36,8 +38,20 @@ fn is_idle(device: &Device) -> bool {
 }
 
 impl Machine<'_> {
-    /// Runs an allocation, and holds it to promises 2 to 4.
+    /// Runs an allocation, and enters its block.
     pub fn allocating<T>(
+        &mut self,
+        pool: usize,
+        asked: Asked,
+        alloc: impl FnOnce() -> Result<(DevicePtr, T)>,
+    ) -> Option<(DevicePtr, T)> {
+        let made = self.taking_memory(pool, asked, alloc)?;
+        self.pools[pool].admit(made.0, asked.len, self.tag);
+        Some(made)
+    }
+
+    /// Holds a call that takes memory to promises 2 to 4.
+    pub fn taking_memory<T>(
         &mut self,
         pool: usize,
         asked: Asked,
@@ -53,14 +67,17 @@ impl Machine<'_> {
         let bound = member.limit.into_iter().chain(device).min();
         let held = sim.held(member.device.ordinal(), spec.kind);
         // Releasing a slab waits for the device's work, so on an idle device it waits for nothing.
-        let idle = u64::from(handle.backing() == Backing::Slabs && !self.capturing && is_idle(&member.device));
+        let idle = u64::from(
+            handle.backing() == Backing::Slabs && !self.capturing && is_idle(&member.device),
+        );
         let waiting_frees = u64::from(!self.lacks(Without::WaitingFrees));
         let figures = || {
-            let for_nothing = idle * waiting_frees * (sim.calls(Call::Free) - sim.failures(Call::Free));
+            let for_nothing =
+                idle * waiting_frees * (sim.calls(Call::Free) - sim.failures(Call::Free));
             let host_waits = Sim::host_waits_of_this_thread() as i64 - for_nothing as i64;
             (host_waits, sim.calls(Call::Wait), sim.failed_calls())
         };
-        let before = figures();
+        let (before, on_host) = (figures(), sim.held(member.device.ordinal(), MemoryKind::Host));
         let result = self.faults.attempt(alloc);
         let after = figures();
 
@@ -72,7 +89,11 @@ impl Machine<'_> {
             let frees = member.pending.elsewhere(asked.lane);
             // A failed free waits for the whole device.
             let pending = if after.2 > 0 { usize::MAX } else { frees.map(|(_, len)| len).sum() };
-            let pending = pending.min(held - member.used);
+            let pending = if self.sleeps > 0 || spec.spill_mib > 0 {
+                pending
+            } else {
+                pending.min(held - member.used)
+            };
             let over_budget = member.budget().is_some_and(|budget| pending > budget);
             assert!(over_budget, "promise 3: a needless wait, with {pending} bytes pending");
         }
@@ -87,6 +108,14 @@ impl Machine<'_> {
             self.pools[pool].counted = (stats.host_waits, stats.inserted_waits);
         }
         self.hear_of_freed_spares(pool);
+        let ordinal = self.pools[pool].device.ordinal();
+        if spec.spill_mib > 0
+            && spec.kind == MemoryKind::Device
+            && !excused
+            && self.sim.held(ordinal, MemoryKind::Host) > on_host
+        {
+            self.check_exhausted(pool, needed, device, &"it spilled");
+        }
         let made = result.unwrap_or_else(|error| {
             assert!(scarce && matches!(error, Error::OutOfMemory(_)), "{error}");
             assert!(!self.pools[pool].handler.has_spares(), "the handler could have freed more");
@@ -94,7 +123,6 @@ impl Machine<'_> {
             None
         })?;
         assert!(made.0.addr().is_multiple_of(asked.align.max(unit)), "{} is misaligned", made.0);
-        self.pools[pool].admit(made.0, asked.len);
         Some(made)
     }
 
@@ -107,7 +135,13 @@ impl Machine<'_> {
     }
 
     /// Promise 4. Which pages a graph holds down cannot be seen from here.
-    fn check_exhausted(&self, pool: usize, needed: usize, device: Option<usize>, error: &Error) {
+    fn check_exhausted(
+        &self,
+        pool: usize,
+        needed: usize,
+        device: Option<usize>,
+        error: &dyn Display,
+    ) {
         let member = &self.pools[pool];
         let is_rival = |it: &Member| it.device == member.device && it.spec.kind == member.spec.kind;
         let rivals = || (0..self.pools.len()).filter(|&id| is_rival(&self.pools[id]));
@@ -122,7 +156,12 @@ impl Machine<'_> {
         }
         let exceeds =
             |held: usize, bound: Option<usize>| bound.is_some_and(|it| held + needed > it);
-        let (own, all) = (self.held_down(pool), rivals().map(|id| self.held_down(id)).sum());
+        let (own, all) =
+            (self.held_down(pool), rivals().map(|id| self.held_down(id)).sum::<usize>());
+        let views =
+            self.pools.iter().filter(|it| it.device == member.device).filter_map(Member::view);
+        let lent: usize = views.map(|it| it.stats()).map(|it| it.spilled + it.backup).sum();
+        let all: usize = all + if member.spec.kind == MemoryKind::Host { lent } else { 0 };
         assert!(
             exceeds(own, member.limit) || exceeds(all, device),
             "promise 4: {own} bytes are held down, {all} on the device, yet: {error}"

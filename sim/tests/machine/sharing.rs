@@ -27,6 +27,9 @@ impl Machine<'_> {
             return;
         };
         let pool = member.view().unwrap().clone();
+        if pool.stats().spilled > 0 {
+            return;
+        }
         let lane = self.lane_on(lane, pool.device(), false);
         let block = &mut self.blocks[index];
         let Home::Lane(home) = &block.home else { return };

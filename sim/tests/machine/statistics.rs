@@ -1,23 +1,33 @@
 //! The pool's books, against the machine's own and the driver's.
 
 use streampool_pool::internal::PoolInternals;
-use streampool_pool::{DevicePtr, Stats};
+use streampool_pool::{DevicePtr, MemoryKind, Stats};
 use streampool_sim::Call;
 
 use crate::machine::Machine;
 use crate::pools::Member;
 
 impl Member {
-    pub fn admit(&mut self, ptr: DevicePtr, len: usize) {
+    pub fn admit(&mut self, ptr: DevicePtr, len: usize, tag: &'static str) {
         assert_eq!(ptr.is_null(), len == 0);
         let Some(last) = len.checked_sub(1) else { return };
         let pool = self.pool.as_ref().unwrap();
         let info = pool.find(ptr.offset(last)).unwrap();
         assert_eq!((info.base, info.size, info.pool), (ptr, len, pool.id()));
         assert!(info.usable_size >= len);
-        self.live.insert(ptr, (len, info.usable_size));
-        self.pending.reused(ptr.addr()..ptr.addr() + info.usable_size);
-        self.used += info.usable_size;
+        self.enter(ptr, len, info.usable_size, tag);
+    }
+
+    /// Enters a block, or its new size.
+    pub fn enter(&mut self, ptr: DevicePtr, len: usize, size: usize, tag: &'static str) {
+        let before = self.live.insert(ptr, (len, size)).map_or(0, |(_, size)| size);
+        self.tags.entry(ptr).or_insert(if self.spec.kind == MemoryKind::Device { tag } else { "" });
+        if size > before {
+            self.pending.reused(ptr.addr()..ptr.addr() + size);
+        } else if size < before {
+            self.pending.freed(ptr.addr() + size..ptr.addr() + before, None);
+        }
+        self.used = self.used + size - before;
         self.peak_used = self.peak_used.max(self.used);
         if self.window.is_none() {
             self.window = self.device.pool_of(ptr).unwrap();
@@ -28,7 +38,9 @@ impl Member {
     /// against the budget for pending frees.
     pub fn dismiss(&mut self, ptr: DevicePtr, lane: Option<usize>, by_owner: bool) {
         if let Some((_, size)) = self.live.remove(&ptr) {
-            if !by_owner {
+            self.tags.remove(&ptr);
+            self.lost.remove(&ptr);
+            if !by_owner && size > 0 {
                 self.pending.freed(ptr.addr()..ptr.addr() + size, lane);
             }
             self.used -= size;
@@ -48,10 +60,11 @@ impl Machine<'_> {
         for (id, member) in self.pools.iter().enumerate() {
             let Some(pool) = member.view() else { continue };
             pool.validate().unwrap();
-            member.framework.iter().for_each(|framework| framework.check(&self.sim));
+            member.framework.iter().filter(|_| self.sleeps == 0).for_each(|it| it.check(&self.sim));
             let stats = pool.stats();
             self.audit_pool(id, stats);
-            reserved += stats.reserved;
+            self.audit_tags(id, stats);
+            reserved += stats.reserved + stats.spilled + stats.backup;
             peak += stats.peak_reserved;
             page_calls += stats.page_calls;
         }
@@ -60,7 +73,10 @@ impl Machine<'_> {
         assert!(reserved <= usage.held || self.program.diverted, "{reserved} bytes: {usage:?}");
         if !self.unseen {
             assert_eq!(reserved, usage.held, "reserved bytes against the driver's count");
-            assert!(self.pools.len() > 1 || peak == usage.peak_held, "a peak of {peak}: {usage:?}");
+            assert!(
+                self.pools.len() > 1 || self.used_host || peak == usage.peak_held,
+                "a peak of {peak}: {usage:?}"
+            );
             let calls = [Call::Create, Call::Map, Call::Unmap, Call::Release];
             let made: u64 = calls.map(|call| self.sim.calls(call)).iter().sum();
             assert_eq!(page_calls, made);
@@ -75,7 +91,9 @@ impl Machine<'_> {
         let rounded = !member.spec.check && !member.spec.passthrough;
         let used = if rounded { member.used } else { stats.used };
         assert_eq!(live, (used, requested, member.live.len()), "{stats:?}");
-        assert_eq!(stats.reserved, stats.used + stats.pending + stats.cached, "{stats:?}");
+        let all = stats.reserved + stats.asleep + stats.spilled;
+        assert!(stats.spilled <= member.spec.spill_mib << 20, "{stats:?}");
+        assert_eq!(all, stats.used + stats.pending + stats.cached, "{stats:?}");
         let hits = stats.bucket_hits + stats.own_range_hits + stats.completed_hits;
         assert_eq!(hits + stats.moves + stats.growths, stats.allocs, "{stats:?}");
         assert!(
@@ -96,12 +114,16 @@ impl Machine<'_> {
         let pins = self.pins.iter().filter(|it| it.pool == id).map(|it| (it.ptr, it.len));
         // A slab may have a few bytes that its alignment wastes.
         let (pinned, footprint) = (stats.pinned, self.sim.footprint(pins));
-        assert!(pinned == footprint || member.spec.alignment.is_some() && pinned < footprint);
+        let may_be_less = member.spec.alignment.is_some() || stats.spilled > 0;
+        assert!(pinned == footprint || may_be_less && pinned < footprint);
         assert_eq!(stats.exported, self.exported(id), "{stats:?}");
     }
 
     fn has_blocks(&self) -> bool {
-        !(self.blocks.is_empty() && self.pins.is_empty() && self.openings.is_empty())
+        !(self.blocks.is_empty()
+            && self.growables.is_empty()
+            && self.pins.is_empty()
+            && self.openings.is_empty())
     }
 
     pub fn reset_peaks(&mut self, index: usize) {
@@ -137,7 +159,11 @@ impl Machine<'_> {
             assert!(stats.reserved <= held_down.max(keeps), "{held_down} held down: {stats:?}");
             pool.trim(0).unwrap();
             let stats = pool.stats();
-            assert_eq!((stats.reserved, stats.graph_owned), (held_down, 0), "{stats:?}");
+            assert_eq!(
+                (stats.reserved + stats.spilled, stats.graph_owned),
+                (held_down, 0),
+                "{stats:?}"
+            );
             assert!(stats.pending <= stats.exported + stats.pinned, "{stats:?}");
         }
     }

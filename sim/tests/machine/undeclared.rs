@@ -65,7 +65,8 @@ impl Machine<'_> {
     pub fn await_uses(&mut self, lane: &Lane) {
         let is_owed = |(owner, _): &(Owner, Use)| Some(*owner) == lane.owner;
         // SAFETY: the lane is alive.
-        let capture = |driver: &SimDriver| unsafe { driver.captures()?.capture_id(lane.raw).unwrap() };
+        let capture =
+            |driver: &SimDriver| unsafe { driver.captures()?.capture_id(lane.raw).unwrap() };
         // A capture cannot wait for work outside it, so it must get no such memory.
         if self.unawaited.iter().any(is_owed) && capture(&lane.driver).is_none() {
             self.unawaited.iter().filter(|it| is_owed(it)).for_each(|(_, it)| it.precede(lane));

@@ -165,3 +165,16 @@ fn reservations_grow_with_need() {
     (0..60).for_each(|_| _ = rig.alloc(&queue, GIB));
     assert!(rig.sim.calls(Call::Reserve) <= 4);
 }
+
+#[test]
+fn rising_requests_on_the_slabs_of_a_busy_device_leave_few_behind() {
+    let rig = Rig::new(stalled(), |pool| pool.backing(streampool_pool::Backing::Slabs));
+    let [queue, busy] = rig.queues();
+    let (_hold, other) = (rig.sim.hold(&busy), rig.alloc(&busy, 256));
+    for size in (1..=100).map(|step| step * 4 * MIB) {
+        rig.cycle(&queue, size);
+        queue.synchronize().unwrap();
+    }
+    assert!(rig.pool.stats().peak_reserved <= 4 * 400 * MIB, "{:?}", rig.pool.stats());
+    rig.free(&busy, other);
+}
