@@ -107,6 +107,10 @@ enum streampool_status_t
      * Sharing failed in another way, as when the other process has gone.
      */
     STREAMPOOL_SHARE_ERROR = 19,
+    /**
+     * The block is asleep, so there is no memory behind it.
+     */
+    STREAMPOOL_ASLEEP = 20,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -505,7 +509,7 @@ typedef struct streampool_pool_options_t {
     /**
      * Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
      * backing, check, headroom, initial_size, limit, passthrough, pending_budget,
-     * release_threshold, shareable and slack.
+     * release_threshold, shareable, slack and spill.
      */
     const char *settings;
     /**
@@ -624,7 +628,7 @@ typedef struct streampool_block_info_t {
 
 /**
  * A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
- * `reserved = used + pending + cached`.
+ * `reserved + asleep + spilled = used + pending + cached`.
  */
 typedef struct streampool_stats_t {
     /**
@@ -716,6 +720,18 @@ typedef struct streampool_stats_t {
      * Those that created, mapped, unmapped or released a page.
      */
     uint64_t page_calls;
+    /**
+     * The part of `used` and `pending` that is asleep, and so not in `reserved`.
+     */
+    size_t asleep;
+    /**
+     * Bytes of host memory for the backups of sleeps.
+     */
+    size_t backup;
+    /**
+     * Bytes of the host pages that it has spilled to. They are not in `reserved`.
+     */
+    size_t spilled;
 } streampool_stats_t;
 
 /**
@@ -739,6 +755,82 @@ typedef struct streampool_warning_t {
      */
     char message[512];
 } streampool_warning_t;
+
+/**
+ * What to put to sleep or to wake, and how.
+ */
+typedef struct streampool_sleep_options_t {
+    /**
+     * The size of this struct.
+     */
+    size_t struct_size;
+    /**
+     * The names of `tag_count` tags.
+     */
+    const char *const *tags;
+    /**
+     * With 0, it applies to all blocks.
+     */
+    size_t tag_count;
+    /**
+     * For a sleep: do not save the bytes, so that the blocks wake with any contents.
+     */
+    bool no_backup;
+    /**
+     * For a wake: keep the backup's host memory for the tag's next sleep, which is then faster. A
+     * later wake without this returns it, even if the tag is awake.
+     */
+    bool keep_backup;
+} streampool_sleep_options_t;
+
+/**
+ * What a sleep came to. Its figures are bytes.
+ */
+typedef struct streampool_slept_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * Given back to the driver, with the pools' free memory.
+     */
+    size_t released;
+    /**
+     * Copied to the host.
+     */
+    size_t saved;
+    /**
+     * In the live blocks that stay awake: those that are pinned, exported, isolated or on slabs,
+     * and those that lie wholly on their pages.
+     */
+    size_t awake;
+} streampool_slept_t;
+
+/**
+ * One tag's part in a pool. Its figures are bytes.
+ */
+typedef struct streampool_tag_stats_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * In its live blocks, as rounded, whether they are awake or asleep.
+     */
+    size_t used;
+    /**
+     * In the pages or slabs that are at its addresses now, spilled ones too.
+     */
+    size_t reserved;
+    /**
+     * In its blocks that are asleep, and in its graphs' ranges that are.
+     */
+    size_t asleep;
+    /**
+     * In host memory for its backups.
+     */
+    size_t backup;
+} streampool_tag_stats_t;
 
 /**
  * Names an exported block. Send its bytes to another process of this machine in any way.
@@ -1415,6 +1507,62 @@ streampool_status_t streampool_capture_announce(const struct streampool_graph_me
  * Ends the announcement and destroys its handle, after the vendor's call that ends the capture.
  */
 streampool_status_t streampool_capture_end(struct streampool_capture_t *capture);
+
+/**
+ * Makes a block of size 0 that `streampool_resize` can take up to `capacity`, with no copy and no
+ * change of address. The capacity takes only addresses. It is freed as any other block. The pool
+ * must be on pages.
+ */
+streampool_status_t streampool_alloc_growable(const struct streampool_pool_t *pool,
+                                              const struct streampool_queue_t *queue,
+                                              size_t capacity,
+                                              void **ptr);
+
+/**
+ * Grows or shrinks a growable block in the order of `queue`, and does not wait. The bytes that stay
+ * keep their values, and new ones have any. After a failure it has its old size.
+ *
+ * `queue` must be ordered after the last resize, and as for a free of the bytes that go.
+ */
+streampool_status_t streampool_resize(const struct streampool_queue_t *queue,
+                                      void *ptr,
+                                      size_t size);
+
+/**
+ * Gives a tag to the device memory that this thread allocates, from any pool, until
+ * `streampool_tag_pop`. Such blocks share no page with others, and can sleep together. Tags nest,
+ * and the innermost counts. The empty name stands for no tag.
+ */
+streampool_status_t streampool_tag_push(const char *tag);
+
+/**
+ * Ends this thread's innermost tag.
+ */
+streampool_status_t streampool_tag_pop(void);
+
+/**
+ * Gives the driver the device memory of the blocks that have these tags, in every pool of the
+ * process. Their addresses stay theirs. No thread may launch work on them until they wake.
+ *
+ * It waits for the device, and saves the bytes unless told not to. A sleeping block can be freed,
+ * and other calls on it give `STREAMPOOL_ASLEEP`. Blocks that are allocated later are awake,
+ * whatever their tag. After a failure, nothing has gone to sleep.
+ */
+streampool_status_t streampool_sleep(const struct streampool_sleep_options_t *options,
+                                     struct streampool_slept_t *slept);
+
+/**
+ * Gives memory again to the sleeping blocks that have these tags, and restores what was saved. Any
+ * queue can then use them. After a failure they are all still asleep, with their backups.
+ */
+streampool_status_t streampool_wake(const struct streampool_sleep_options_t *options);
+
+/**
+ * Gets a tag's figures, which are all 0 if it holds nothing in this pool.
+ */
+streampool_status_t streampool_pool_tag_stats(const struct streampool_pool_t *pool,
+                                              const char *tag,
+                                              struct streampool_tag_stats_t *stats);
 
 /**
  * Exports the block that starts at `ptr`, of a pool that is `shareable`. Whoever opens it is

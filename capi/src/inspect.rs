@@ -111,7 +111,7 @@ pub unsafe extern "C" fn streampool_find(
 }
 
 /// A pool's figures: exact when it is quiet, and each a recent value while threads are in it.
-/// `reserved = used + pending + cached`.
+/// `reserved + asleep + spilled = used + pending + cached`.
 #[repr(C)]
 pub struct streampool_stats_t {
     /// The size of this struct, which the caller sets.
@@ -159,6 +159,12 @@ pub struct streampool_stats_t {
     pub driver_calls: u64,
     /// Those that created, mapped, unmapped or released a page.
     pub page_calls: u64,
+    /// The part of `used` and `pending` that is asleep, and so not in `reserved`.
+    pub asleep: usize,
+    /// Bytes of host memory for the backups of sleeps.
+    pub backup: usize,
+    /// Bytes of the host pages that it has spilled to. They are not in `reserved`.
+    pub spilled: usize,
 }
 
 /// Gets a pool's figures. Makes no driver call, so `pending` lags until `streampool_pool_catch_up`.
@@ -193,6 +199,9 @@ pub unsafe extern "C" fn streampool_pool_stats(
             host_waits: figures.host_waits,
             driver_calls: figures.driver_calls,
             page_calls: figures.page_calls,
+            asleep: figures.asleep,
+            backup: figures.backup,
+            spilled: figures.spilled,
         };
         // SAFETY: the caller passes such a struct.
         unsafe { write_struct(stats, "stats", ours) }

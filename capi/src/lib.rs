@@ -29,6 +29,10 @@ pub mod hint;
 
 pub mod hold;
 
+pub mod growable;
+
+pub mod sleep;
+
 pub mod share;
 
 pub mod native;

@@ -78,7 +78,7 @@ pub struct streampool_pool_options_t {
     pub limit: usize,
     /// Null, or a list such as "initial_size=1GiB,backing=slabs". The names are alignment,
     /// backing, check, headroom, initial_size, limit, passthrough, pending_budget,
-    /// release_threshold, shareable and slack.
+    /// release_threshold, shareable, slack and spill.
     pub settings: *const c_char,
     /// Null, or idle memory of the caller's to divide. The pool then never grows, and the memory
     /// must stay valid until the pool and its blocks are gone and their work is done.

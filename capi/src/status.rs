@@ -56,6 +56,8 @@ pub enum streampool_status_t {
     STREAMPOOL_STALE_HANDLE = 18,
     /// Sharing failed in another way, as when the other process has gone.
     STREAMPOOL_SHARE_ERROR = 19,
+    /// The block is asleep, so there is no memory behind it.
+    STREAMPOOL_ASLEEP = 20,
 }
 
 const MESSAGE_BYTES: usize = 1024;
@@ -148,6 +150,7 @@ pub(crate) fn status_of(error: &Error) -> streampool_status_t {
             Misuse::ForeignPointer(_) => STREAMPOOL_FOREIGN_POINTER,
             Misuse::InteriorPointer { .. } => STREAMPOOL_INTERIOR_POINTER,
             Misuse::WrongDevice { .. } | Misuse::WrongPlatform { .. } => STREAMPOOL_WRONG_DEVICE,
+            Misuse::Asleep(_) => STREAMPOOL_ASLEEP,
             Misuse::Capturing(_) => STREAMPOOL_CAPTURING,
             _ => STREAMPOOL_INVALID_ARGUMENT,
         },

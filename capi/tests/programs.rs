@@ -68,6 +68,11 @@ fn pools_on_the_simulator() {
 }
 
 #[test]
+fn sleep_spilling_and_growth() {
+    ["host", "sim"].into_iter().for_each(|it| all_cases(test_program("sleep").build(), it));
+}
+
+#[test]
 fn frees_wait_for_held_work() {
     all_cases(test_program("order").build(), "host");
 }

@@ -1,5 +1,6 @@
 //! Buffers, and blocks opened from other processes.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -44,6 +45,27 @@ fn hint(
 
 #[pymethods]
 impl Buffer {
+    /// The most that its size can be, or `None` if it is not growable.
+    #[getter]
+    fn capacity(this: &Bound<'_, Self>) -> PyResult<Option<usize>> {
+        memory(this).with(this.py(), |state| Ok(state.buffer().capacity()))
+    }
+
+    /// Grows or shrinks a growable buffer in queue order, and does not wait. It cannot give up bytes
+    /// that an array from DLPack still shows.
+    fn resize(this: &Bound<'_, Self>, size: usize) -> PyResult<()> {
+        let memory = memory(this);
+        let shown = memory.with(this.py(), |state| {
+            let shown = state.resize(size)?;
+            memory.size.store(state.buffer().size(), Ordering::Relaxed);
+            Ok(shown)
+        })?;
+        shown.map_or(Ok(()), |shown| {
+            let why = format!("another library's array still shows {shown} bytes; delete it first");
+            Err(raise(this.py(), "MisuseError", why))
+        })
+    }
+
     /// Enqueues copying all of `source` to the start of this buffer, in order with both queues.
     fn copy_from(this: &Bound<'_, Self>, source: &Bound<'_, Self>) -> PyResult<()> {
         let py = this.py();

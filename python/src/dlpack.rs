@@ -76,8 +76,10 @@ pub fn export<'py>(
     }
     let waiter = waiter(device.0, wanted.stream)?;
     let storage = memory.storage(py)?;
-    let storage = call(py, move || {
-        let queue = storage.lock()?.lend();
+    let (storage, size) = call(py, move || {
+        let mut state = storage.lock()?;
+        let (queue, size) = (state.lend()?, state.note_array(memory.size()));
+        drop(state);
         match (queue, waiter) {
             (None, _) | (_, Waiter::Nobody) => {}
             (Some(kept), Waiter::Host) => kept.queue.record()?.synchronize()?,
@@ -87,10 +89,10 @@ pub fn export<'py>(
                 unsafe { On::bare(&memory.device, raw) }.wait(&kept.queue.record()?)?;
             }
         }
-        Ok(storage)
+        Ok((storage, size))
     })?;
     let tensor = Tensor {
-        data: memory.ptr.as_ptr(),
+        data: if *size == 0 { null_mut() } else { memory.ptr.as_ptr() },
         device: [device.0, device.1],
         dimensions: 1,
         data_type: UNSIGNED_BYTE,
@@ -99,8 +101,8 @@ pub fn export<'py>(
         byte_offset: 0,
     };
     match wanted.versioned {
-        true => capsule::<Versioned>(py, tensor, memory.size, storage),
-        false => capsule::<Unversioned>(py, tensor, memory.size, storage),
+        true => capsule::<Versioned>(py, tensor, size, storage),
+        false => capsule::<Unversioned>(py, tensor, size, storage),
     }
 }
 
@@ -179,6 +181,7 @@ struct Loan<M> {
     shape: i64,
     stride: i64,
     storage: Arc<Storage>,
+    _size: Arc<usize>,
 }
 
 /// Runs on any thread, with the GIL or without, and even after the interpreter has gone.
@@ -203,10 +206,11 @@ unsafe extern "C" fn delete_unless_taken<M: Managed>(capsule: *mut ffi::PyObject
 fn capsule<M: Managed>(
     py: Python<'_>,
     tensor: Tensor,
-    size: usize,
+    size: Arc<usize>,
     storage: Arc<Storage>,
 ) -> PyResult<Bound<'_, PyAny>> {
-    let loan = Loan { managed: M::new(tensor), shape: size as i64, stride: 1, storage };
+    let loan =
+        Loan { managed: M::new(tensor), shape: *size as i64, stride: 1, storage, _size: size };
     let loan = Box::into_raw(Box::new(loan));
     // SAFETY: the box is ours until the capsule has it, and does not move.
     unsafe {

@@ -13,6 +13,7 @@ mod memory;
 mod plugin;
 mod pool;
 mod queue;
+mod sleep;
 mod storage;
 
 use pyo3::prelude::*;
@@ -35,6 +36,7 @@ mod native {
         },
         pool::Pool,
         queue::{Event, Queue},
+        sleep::{backup_of, is_known_tag, pop_tag, push_tag, set_headroom, sleep, wake},
     };
 
     #[pymodule_export]

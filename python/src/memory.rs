@@ -1,5 +1,6 @@
 //! What buffers and imports have in common.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyAttributeError;
@@ -20,7 +21,8 @@ pub struct Memory {
     /// Locked only with the GIL, and never across a call.
     holds: Detached<Mutex<Holds>>,
     pub ptr: DevicePtr,
-    pub size: usize,
+    /// It changes only under the storage's lock.
+    pub size: AtomicUsize,
     pub kind: MemoryKind,
     pub device: streampool::Device,
 }
@@ -40,7 +42,7 @@ impl Memory {
         };
         let own = Some(Arc::new(Storage::new(owner, device.clone(), queue.map(Queue::keep))));
         let holds = Detached::new(Mutex::new(Holds { own, borrowers: None }));
-        Self { holds, ptr, size, kind, device }
+        Self { holds, ptr, size: size.into(), kind, device }
     }
 
     fn holds(&self, _: Python<'_>) -> MutexGuard<'_, Holds> {
@@ -72,17 +74,17 @@ impl Memory {
 
     /// The length of a range that ends with the bytes unless `size` is given.
     pub fn span(&self, py: Python<'_>, offset: usize, size: Option<usize>) -> PyResult<usize> {
-        let len = size.unwrap_or(self.size.saturating_sub(offset));
+        let (len, size) = (size.unwrap_or(self.size().saturating_sub(offset)), self.size());
         match offset.checked_add(len) {
-            Some(end) if end <= self.size => Ok(len),
-            _ => Err(exception(py, &Misuse::OutOfBounds { offset, len, size: self.size }.into())),
+            Some(end) if end <= size => Ok(len),
+            _ => Err(exception(py, &Misuse::OutOfBounds { offset, len, size }.into())),
         }
     }
 }
 
 #[pymethods]
 impl Memory {
-    /// Its address, which is 0 if it is empty.
+    /// Its address, which is 0 if it is empty and not growable.
     #[getter]
     fn ptr(&self, py: Python<'_>) -> PyResult<usize> {
         self.storage(py).map(|_| self.ptr.addr())
@@ -90,8 +92,8 @@ impl Memory {
 
     /// The bytes that were asked for.
     #[getter]
-    fn size(&self) -> usize {
-        self.size
+    pub fn size(&self) -> usize {
+        self.size.load(Ordering::Relaxed)
     }
 
     /// "device", "host" or "shared".
@@ -186,10 +188,10 @@ impl Memory {
         self.holds(py).borrowers = Some(storage);
         // The interface forbids 0, and has 1 for the legacy default stream.
         let stream =
-            self.with(py, |state| Ok(state.lend().map(|kept| kept.queue.raw().0.max(1))))?;
+            self.with(py, |state| Ok(state.lend()?.map(|kept| kept.queue.raw().0.max(1))))?;
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
-        interface.set_item("shape", (self.size,))?;
+        interface.set_item("shape", (self.size(),))?;
         interface.set_item("strides", py.None())?;
         interface.set_item("typestr", "|u1")?;
         interface.set_item("data", (self.ptr.addr(), false))?;
@@ -199,7 +201,7 @@ impl Memory {
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (class, memory) = (this.get_type().name()?, this.get());
-        let Self { size, ptr, device, .. } = memory;
+        let (Self { ptr, device, .. }, size) = (memory, memory.size());
         Ok(match memory.holds(this.py()).own {
             Some(_) => format!("{class}({size} bytes at {ptr} on {device:?})"),
             None => format!("{class}({size} bytes, released)"),

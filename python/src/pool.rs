@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyDict};
-use streampool::{DevicePtr, Error, MemoryKind, Request, Result, ShareHandle};
+use streampool::{DevicePtr, Error, MemoryKind, Request, Result, ShareHandle, TagStats};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
@@ -154,6 +154,17 @@ impl Pool {
         Buffer::create(py, buffer?, None)
     }
 
+    /// Makes a buffer of size 0 that `resize` can take up to `capacity`, with no copy and no change
+    /// of address. The capacity takes only addresses.
+    fn alloc_growable(
+        &self,
+        py: Python<'_>,
+        queue: &Queue,
+        capacity: usize,
+    ) -> PyResult<Py<Buffer>> {
+        Buffer::create(py, call(py, || self.0.alloc_growable(queue.get(), capacity))?, Some(queue))
+    }
+
     /// Declares that `queue` uses the block that holds `ptr`, whichever library allocated it. Its
     /// free then also waits for that queue's work, up to the free or the end of the `Queue`.
     fn record_use(&self, py: Python<'_>, queue: &Queue, ptr: usize) -> PyResult<()> {
@@ -187,6 +198,18 @@ impl Pool {
         stats_object(py, stats)
     }
 
+    /// The figures of each tag that holds anything here. Blocks with no tag are under "".
+    fn tag_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let all = PyDict::new(py);
+        for TagStats { tag, used, reserved, asleep, backup, .. } in py.detach(|| self.0.tag_stats())
+        {
+            let fields =
+                [("used", used), ("reserved", reserved), ("asleep", asleep), ("backup", backup)];
+            all.set_item(tag, class(py, "TagStats")?.call((), Some(&fields.into_py_dict(py)?))?)?;
+        }
+        Ok(all)
+    }
+
     /// Sets the peaks to the present values.
     fn reset_peaks(&self, py: Python<'_>) {
         py.detach(|| self.0.reset_peaks());
@@ -214,7 +237,7 @@ pub fn stats_object(py: Python<'_>, stats: streampool::Stats) -> PyResult<Bound<
     let fields = named! {
         used requested pending cached reserved pinned graph_owned exported peak_used
         peak_reserved allocs frees bucket_hits own_range_hits completed_hits moves growths
-        inserted_waits host_waits driver_calls page_calls
+        inserted_waits host_waits driver_calls page_calls asleep backup spilled
     };
     class(py, "Stats")?.call((), Some(&fields.into_py_dict(py)?))
 }

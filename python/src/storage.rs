@@ -1,8 +1,9 @@
 //! The bytes behind a buffer or an import, which other libraries' arrays hold too.
 
 use std::process;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use streampool::internal::DeviceInternals;
 use streampool::{Buffer, Device, Error, Import, On, Result};
 
 use crate::errors::report;
@@ -22,6 +23,8 @@ pub struct State {
     lent: bool,
     /// Queues whose handles went with the address.
     shown: Vec<Arc<Kept>>,
+    /// The size of each array that DLPack has made of it, for as long as that lives.
+    arrays: Vec<Weak<usize>>,
 }
 
 impl State {
@@ -37,14 +40,45 @@ impl State {
     }
 
     /// Notes that the address is about to be handed out, and returns the queue to follow.
-    pub fn lend(&mut self) -> Option<Arc<Kept>> {
+    pub fn lend(&mut self) -> Result<Option<Arc<Kept>>> {
+        if let Owner::Buffer(buffer) = self.owner() {
+            buffer.device().check_awake(buffer.ptr())?;
+        }
         self.lent = true;
-        let queue = self.queue.clone()?;
+        let Some(queue) = self.queue.clone() else { return Ok(None) };
         if !self.shown.iter().any(|shown| Arc::ptr_eq(shown, &queue)) {
             self.shown.push(queue.clone());
         }
-        Some(queue)
+        Ok(Some(queue))
     }
+
+    /// Keeps it from shrinking below `size` while the result lives.
+    pub fn note_array(&mut self, size: usize) -> Arc<usize> {
+        let array = Arc::new(size);
+        self.arrays.retain(|array| array.strong_count() > 0);
+        self.arrays.push(Arc::downgrade(&array));
+        array
+    }
+
+    /// Resizes a buffer, unless an array shows more bytes than would be left. Returns how many.
+    pub fn resize(&mut self, size: usize) -> Result<Option<usize>> {
+        let shown = self.arrays.iter().filter_map(Weak::upgrade).map(|it| *it).max();
+        let (lent, buffer) = (self.lent, self.buffer());
+        if size < buffer.size() && buffer.capacity().is_some() {
+            if shown > Some(size) {
+                return Ok(shown);
+            } else if lent {
+                outlast_borrowers(buffer)?;
+            }
+        }
+        buffer.resize(size).map(|()| None)
+    }
+}
+
+/// Declares a use by all work now on the device, since a borrower may have used any queue.
+fn outlast_borrowers(buffer: &Buffer) -> Result<()> {
+    let pool = buffer.device().pool_of(buffer.ptr())?;
+    pool.map_or(Ok(()), |pool| pool.record_use(On::no_queue(), buffer.ptr()))
 }
 
 /// Freed or closed when its last holder lets go. That needs no interpreter.
@@ -56,7 +90,8 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(owner: Owner, device: Device, queue: Option<Arc<Kept>>) -> Self {
-        let state = State { owner: Some(owner), queue, lent: false, shown: Vec::new() };
+        let (lent, shown, arrays) = Default::default();
+        let state = State { owner: Some(owner), queue, lent, shown, arrays };
         Self { state: Mutex::new(state), device, process: process::id() }
     }
 
@@ -78,17 +113,13 @@ impl Storage {
         match (owner, state.lent) {
             (Owner::Buffer(buffer), false) => buffer.free(),
             (Owner::Import(import), false) => import.close(),
-            (Owner::Buffer(buffer), true) => {
-                let declare =
-                    |pool: streampool::Pool| pool.record_use(On::no_queue(), buffer.ptr());
-                match self.device.pool_of(buffer.ptr()).and_then(|p| p.map_or(Ok(()), declare)) {
-                    Ok(()) => buffer.free(),
-                    Err(error) => {
-                        _ = buffer.into_raw();
-                        Err(error)
-                    }
+            (Owner::Buffer(buffer), true) => match outlast_borrowers(&buffer) {
+                Ok(()) => buffer.free(),
+                Err(error) => {
+                    _ = buffer.into_raw();
+                    Err(error)
                 }
-            }
+            },
             // SAFETY: the open is ours, and a close with no queue follows all work on the device.
             (Owner::Import(import), true) => unsafe {
                 self.device.close_raw(On::no_queue(), import.into_raw())

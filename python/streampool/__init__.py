@@ -34,7 +34,8 @@ from ._native import (
     start_recording,
     stop_recording,
 )
-from ._values import Advice, Stats
+from ._sleep import sleep, tag, wake
+from ._values import Advice, Slept, Stats, TagStats
 
 __all__ = [
     "AdapterSpecificError",
@@ -53,7 +54,9 @@ __all__ = [
     "Queue",
     "SettingError",
     "ShareError",
+    "Slept",
     "Stats",
+    "TagStats",
     "TooLateError",
     "UnavailableError",
     "UnsupportedError",
@@ -62,8 +65,11 @@ __all__ = [
     "include_dir",
     "install",
     "library_path",
+    "sleep",
     "start_recording",
     "stop_recording",
+    "tag",
+    "wake",
 ]
 __version__ = _native.VERSION
 

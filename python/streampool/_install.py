@@ -53,6 +53,8 @@ def install(*libraries: Library, strict: bool = False) -> None:
     # Whichever library comes first makes the pool, which must suit PyTorch too.
     if "torch" in imported or ("torch" in wanted and find_spec("torch") is not None):
         _plug_in("torch").prepare()
+    if "torch" in wanted:
+        after_import("torch_memory_saver", lambda: _plug_in("torch").take_over_memory_saver())
     look_out_for_other_captures()
     for library in imported:
         _take_over(library)

@@ -28,7 +28,10 @@ class Advice(enum.IntFlag):
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A pool's figures, exact when it is quiet. ``reserved == used + pending + cached``."""
+    """A pool's figures, exact when it is quiet.
+
+    ``reserved + asleep + spilled == used + pending + cached``.
+    """
 
     used: int
     """Bytes in live blocks, as rounded."""
@@ -72,3 +75,35 @@ class Stats:
     """All driver calls made for this pool."""
     page_calls: int
     """Those that created, mapped, unmapped or released a page."""
+    asleep: int = 0
+    """The part of ``used`` and ``pending`` that is asleep, and so not in ``reserved``."""
+    backup: int = 0
+    """Bytes of host memory for the backups of sleeps."""
+    spilled: int = 0
+    """Bytes of the host pages that it has spilled to. They are not in ``reserved``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagStats:
+    """One tag's part in a pool, in bytes."""
+
+    used: int
+    """In its live blocks, as rounded, whether they are awake or asleep."""
+    reserved: int
+    """In the pages or slabs that are at its addresses now, spilled ones too."""
+    asleep: int
+    """In its blocks that are asleep, and in its graphs' ranges that are."""
+    backup: int
+    """In host memory for its backups."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slept:
+    """What a sleep came to, in bytes."""
+
+    released: int
+    """Given back to the driver, with the pools' free memory."""
+    saved: int
+    """Copied to the host."""
+    awake: int
+    """In the live blocks that stay awake, such as pinned and exported ones."""

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 import warnings
 
 from .._errors import TooLateError, UnsupportedError
@@ -78,8 +79,8 @@ def install() -> None:
         prepare()
         _keep_nccl_off_moving_pages()
     _forget_pytorchs_backend()
-    _warn_of_memory_saver()
     _installed = True
+    take_over_memory_saver()
 
 
 def _forget_pytorchs_backend() -> None:
@@ -102,13 +103,9 @@ def _keep_nccl_off_moving_pages() -> None:
         )
 
 
-def _warn_of_memory_saver() -> None:
-    """Its default mode is preloaded to catch `cudaMalloc`, which streampool does not call."""
-    if "torch_memory_saver" in os.environ.get("LD_PRELOAD", ""):
-        warnings.warn(
-            "torch_memory_saver's default mode does not see streampool's memory, so its pause() "
-            'frees nothing. Set torch_memory_saver.hook_mode = "torch", or leave PyTorch out of '
-            "streampool.install().",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+def take_over_memory_saver() -> None:
+    """Puts torch_memory_saver on streampool, once both it and PyTorch have been imported."""
+    if _installed and hasattr(sys.modules.get("torch_memory_saver"), "torch_memory_saver"):
+        from . import _memory_saver
+
+        _memory_saver.install()

@@ -30,6 +30,7 @@ def command(torch_dir: Path, output: Path) -> list[str]:
         *(str(_SOURCES / "allocator.cpp"), "-o", str(output)),
         # These are loaded before the layer, and the CUDA runtime with them, so it needs no paths.
         *(f"-L{torch_dir / 'lib'}", "-lc10", "-lc10_cuda", str(_library.path())),
+        *("-Wl,--no-as-needed", *map(str, torch_dir.glob("lib/libtorch_cpu.so"))),
     ]
 
 

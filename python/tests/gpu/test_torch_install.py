@@ -98,13 +98,6 @@ def test_on_the_hook_a_tensor_outlives_its_external_stream():
 
 
 @after(None)
-def test_torch_memory_savers_default_mode_gets_a_warning():
-    os.environ["LD_PRELOAD"] = "/lib/torch_memory_saver_hook_mode_preload.abi3.so"
-    with pytest.warns(RuntimeWarning, match="torch_memory_saver.*frees nothing"):
-        streampool.install("torch")
-
-
-@after(None)
 def test_without_a_compiler_the_hook_serves_with_one_warning():
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(CXX="no-such-compiler", XDG_CACHE_HOME=cache)

@@ -129,6 +129,62 @@ void a_checkpoint_brings_blocks_back() {
     EXPECT(pool.take(4 * MiB).get() != address);
 }
 
+// PyTorch's own allocator of pinned memory, which only counts.
+struct Native : at::HostAllocator {
+    int allocs = 0;
+    c10::DataPtr allocate(size_t) override { return ++allocs, c10::DataPtr(); }
+    bool record_event(void *, void *, c10::Stream) override { return false; }
+    void empty_cache() override {}
+    at::HostStats get_stats() override { return {}; }
+    void reset_accumulated_stats() override {}
+    void reset_peak_stats() override {}
+    void begin_allocate_to_pool(MempoolId_t, std::function<bool(c10::Stream)>) override {}
+    void end_allocate_to_pool(MempoolId_t) override {}
+    void copy_data(void *, const void *, size_t) const override {}
+};
+
+void pinned_tensors_are_not_rounded_to_a_power_of_two() {
+    static Native native;
+    static PinnedAllocator pinned(devices, native);
+    std::vector<c10::DataPtr> blocks;
+    for (int count = 0; count < 16; ++count) blocks.push_back(pinned.allocate(129 * MiB + 8));
+    const size_t asked = pinned.get_stats().active_bytes.current;
+    const size_t held = pinned.get_stats().allocated_bytes.current;
+    EXPECT(asked == 16 * (129 * MiB + 8) && asked <= held && held <= asked + asked / 50);
+    EXPECT(std::ranges::all_of(blocks, [](auto &it) { return address(it.get()) % 4096 == 0; }));
+
+    const c10::Stream stream = c10::cuda::getDefaultCUDAStream(0);
+    EXPECT(pinned.record_event(pointer(address(blocks[3].get()) + MiB), nullptr, stream));
+    EXPECT(!pinned.record_event(&native, nullptr, stream));
+    pinned.begin_allocate_to_pool({0, 1}, [](c10::Stream) { return true; });
+    pinned.allocate(MiB);
+    pinned.end_allocate_to_pool({0, 1});
+    EXPECT(native.allocs == 1);
+
+    // Only the block that a stream may be copying is held back.
+    blocks.clear();
+    streampool_pool_t *pool = nullptr;
+    check(streampool_default_pool(devices[0].source.device, STREAMPOOL_KIND_HOST, &pool));
+    EXPECT(stats_of(pool).pending / MiB == 129);
+    pinned.empty_cache();
+    EXPECT(pinned.get_stats().allocated_bytes.current == 0);
+}
+
+void a_tag_covers_a_pool_and_sleeps() {
+    MemPool pool;
+    check(streampool_tag_push("engine"));
+    const auto weights = block(8 * MiB), output = pool.take(4 * MiB);
+    check(streampool_tag_pop());
+    const auto other = pool.take(2 * MiB);
+    const char *tags[] = {"engine"};
+    const streampool_sleep_options_t options{sizeof options, tags, 1, false, false};
+    streampool_slept_t slept{sizeof slept, 0, 0, 0};
+    check(streampool_sleep(&options, &slept));
+    EXPECT(slept.saved == 12 * MiB && devices[0].source.stats().reserved == 2 * MiB);
+    EXPECT(pool.segments().size() == 2);
+    check(streampool_wake(&options));
+}
+
 }  // namespace
 
 extern "C" void run_tests() {
@@ -137,7 +193,9 @@ extern "C" void run_tests() {
     for (const auto test : {a_pool_keeps_its_blocks_apart_and_shows_its_segments,
                             a_pool_grows_in_place_under_a_fraction_and_lends,
                             a_users_allocator_counts_against_the_fraction_and_gets_its_slabs_back,
-                            a_checkpoint_brings_blocks_back}) {
+                            a_checkpoint_brings_blocks_back,
+                            pinned_tensors_are_not_rounded_to_a_power_of_two,
+                            a_tag_covers_a_pool_and_sleeps}) {
         test();
         get()->setMemoryFraction(1, 0);
         get()->emptyCache();

@@ -11,6 +11,7 @@ mod order;
 mod pages;
 mod pools;
 mod reports;
+mod sleep;
 mod threads;
 mod undeclared;
 
@@ -27,6 +28,7 @@ pub fn all() -> Vec<Case> {
         pools::all,
         exhaustion::all,
         pages::all,
+        sleep::all,
         kinds::all,
         hints::all,
         natives::all,

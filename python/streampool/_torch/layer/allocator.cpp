@@ -3,6 +3,7 @@
 #include <c10/core/impl/GPUTrace.h>
 #include <torch/headeronly/version.h>
 
+#include "pinned.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
 
@@ -294,6 +295,12 @@ struct Allocator : CUDAAllocator {
 }  // namespace
 }  // namespace streampool_torch
 
+// These are in a library that the layer's tests do without.
+namespace at {
+[[gnu::weak]] void setHostAllocator(DeviceType, HostAllocator *, uint8_t);
+[[gnu::weak]] HostAllocator *getHostAllocator(DeviceType);
+}  // namespace at
+
 // Makes the layer PyTorch's allocator, unless the present one has started. Calls no driver.
 extern "C" C10_EXPORT bool streampool_torch_layer_install() {
     using namespace streampool_torch;
@@ -302,5 +309,9 @@ extern "C" C10_EXPORT bool streampool_torch_layer_install() {
     allocator.store(ours);
     // `torch.accelerator` and storages look here instead, where the highest priority wins.
     c10::SetAllocator(c10::kCUDA, ours, UINT8_MAX);
+    if (at::getHostAllocator) {
+        static auto *pinned = new PinnedAllocator(devices, *at::getHostAllocator(c10::kCUDA));
+        at::setHostAllocator(c10::kCUDA, pinned, UINT8_MAX);
+    }
     return true;
 }

@@ -200,13 +200,7 @@ class Devices {
                 captured.push_back(user);
                 continue;
             }
-            Source &source = (*this)[user.device_index()].source;
-            // If the stream cannot be named, all of its device's work stands for it. If that fails
-            // too, the block is never reused.
-            if (source.with_user(user, declare) != STREAMPOOL_SUCCESS &&
-                !warn(declare(source.no_queue))) {
-                return;
-            }
+            if (!(*this)[user.device_index()].source.declare_use(user, declare)) return;
         }
         if (C10_LIKELY(block.pool == no_pool)) return device.source.free(block.stream, ptr);
         if (!captured.empty()) return device.routes.free_captured(ptr, block, captured);

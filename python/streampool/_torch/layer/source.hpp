@@ -88,13 +88,10 @@ class Source {
         }
     }
 
-    // Calls `declare` with a queue that stands for the work now on `user`.
-    streampool_status_t with_user(CUDAStream user, auto declare) {
-        const Stream stream = stream_of(user);
-        if (const auto *queue = queue_of(stream, &Registered::for_uses)) return declare(queue);
-        streampool_queue_t *bare = nullptr;
-        const auto status = streampool_queue_bare(device, stream.handle, &bare);
-        return status == STREAMPOOL_SUCCESS ? declare(OwnedQueue(bare).get()) : status;
+    // Calls `declare` with a queue that stands for the work now on `user`. If the stream cannot be
+    // named, all of its device's work stands for it. If that fails too, the block must not be reused.
+    bool declare_use(CUDAStream user, auto declare) {
+        return with_user(user, declare) == STREAMPOOL_SUCCESS || warn(declare(no_queue));
     }
 
     streampool_status_t wrap(cudaStream_t handle, streampool_queue_options_t options,
@@ -110,17 +107,20 @@ class Source {
         return info.total_memory;
     }
 
-    streampool_stats_t stats() const {
-        streampool_stats_t stats{};
-        stats.struct_size = sizeof stats;
-        check(streampool_pool_stats(pool, &stats));
-        return stats;
-    }
+    streampool_stats_t stats() const { return stats_of(pool); }
 
     void trim() { warn(streampool_framework_empty_cache(pool)); }
 
   private:
     using Role = std::atomic<streampool_queue_t *> Registered::*;
+
+    streampool_status_t with_user(CUDAStream user, auto declare) {
+        const Stream stream = stream_of(user);
+        if (const auto *queue = queue_of(stream, &Registered::for_uses)) return declare(queue);
+        streampool_queue_t *bare = nullptr;
+        const auto status = streampool_queue_bare(device, stream.handle, &bare);
+        return status == STREAMPOOL_SUCCESS ? declare(OwnedQueue(bare).get()) : status;
+    }
 
     // Null if the stream must be passed bare: it is external, or was first met in a capture.
     const streampool_queue_t *queue_of(const Stream &stream, Role role) {

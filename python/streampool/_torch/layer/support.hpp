@@ -61,6 +61,13 @@ inline void without_exceptions(auto work) {
     }
 }
 
+inline streampool_stats_t stats_of(const streampool_pool_t *pool) {
+    streampool_stats_t stats{};
+    stats.struct_size = sizeof stats;
+    check(streampool_pool_stats(pool, &stats));
+    return stats;
+}
+
 inline streampool_private_id_t to_c(MempoolId_t id) { return {id.first, id.second}; }
 inline MempoolId_t from_c(streampool_private_id_t id) { return {id.first, id.second}; }
 
