@@ -1,11 +1,12 @@
 //! What memory holds. Device memory is kept as runs, so its size costs nothing.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rangemap::RangeMap;
 
-use crate::memory::{Span, Spans};
+use crate::memory::Spans;
 
 /// What device memory holds before it is written: not zero, so that a missing fill shows.
 const FRESH: u8 = 0xA5;
@@ -63,26 +64,9 @@ enum Piece {
 }
 
 impl Piece {
-    fn of(span: &Span) -> Self {
-        match span.host {
-            Some(_) => Self::Real(span.addr..span.addr + span.physical.len()),
-            None => Self::Sparse(span.physical.clone()),
-        }
-    }
-
     fn len(&self) -> usize {
         let (Self::Real(range) | Self::Sparse(range)) = self;
         range.len()
-    }
-}
-
-impl Place {
-    fn pieces(&self) -> Vec<Piece> {
-        match self {
-            Self::Simulated(spans) => spans.iter().map(Piece::of).collect(),
-            Self::Ordinary(range) if range.is_empty() => Vec::new(),
-            Self::Ordinary(range) => vec![Piece::Real(range.clone())],
-        }
     }
 }
 
@@ -90,28 +74,80 @@ pub(crate) fn clip(range: &Range<usize>, to: &Range<usize>) -> Range<usize> {
     range.start.max(to.start)..range.end.min(to.end)
 }
 
-/// Runs by physical address, or by offset while in transit.
 #[derive(Default)]
-pub(crate) struct Contents(RangeMap<usize, Run>);
+pub(crate) struct Contents {
+    /// By physical address.
+    runs: RangeMap<usize, Run>,
+    /// The real memory that holds a page or slab instead, by its physical start.
+    lent: BTreeMap<usize, Range<usize>>,
+}
 
 impl Contents {
     pub fn forget(&mut self, physical: Range<usize>) {
-        self.0.remove(physical);
+        self.lent.remove(&physical.start);
+        self.runs.remove(physical);
+    }
+
+    /// Keeps a whole page or slab at the real address `at`, and moves there what was written to it.
+    pub fn keep_at(&mut self, physical: Range<usize>, at: usize) {
+        let real = at..at + physical.len();
+        let written = self.runs.overlapping(&physical);
+        let written = written.map(|(range, run)| (clip(range, &physical), run.clone()));
+        for (range, run) in written.collect::<Vec<_>>() {
+            let within = range.start - physical.start..range.end - physical.start;
+            self.put(&Piece::Real(real.clone()), within, &run.moved(physical.start, 0));
+        }
+        self.lent.insert(physical.start, real);
+        self.runs.remove(physical);
+    }
+
+    fn pieces(&self, place: &Place) -> Vec<Piece> {
+        match place {
+            Place::Simulated(spans) => self.pieces_of(spans),
+            Place::Ordinary(range) if range.is_empty() => Vec::new(),
+            Place::Ordinary(range) => vec![Piece::Real(range.clone())],
+        }
+    }
+
+    fn pieces_of(&self, spans: &Spans) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        for span in spans {
+            let Range { start: mut next, end } = span.physical;
+            if span.host.is_some() {
+                pieces.push(Piece::Real(span.addr..span.addr + (end - next)));
+                continue;
+            }
+            let first = self.lent.range(..=next).next_back().map_or(next, |(&start, _)| start);
+            for (&start, real) in self.lent.range(first..end) {
+                let part = clip(&(start..start + real.len()), &span.physical);
+                if !part.is_empty() {
+                    let at = real.start + (part.start - start);
+                    pieces.extend([
+                        Piece::Sparse(next..part.start),
+                        Piece::Real(at..at + part.len()),
+                    ]);
+                    next = part.end;
+                }
+            }
+            pieces.push(Piece::Sparse(next..end));
+        }
+        pieces.retain(|piece| piece.len() > 0);
+        pieces
     }
 
     pub fn apply(&mut self, effect: &Effect) {
         match effect {
             Effect::Fill(spans, byte) => {
-                for piece in spans.iter().map(Piece::of) {
+                for piece in self.pieces_of(spans) {
                     self.put(&piece, 0..piece.len(), &Run::Repeat(*byte));
                 }
             }
             Effect::Copy { to, from } => {
                 let transit = self.gather(from);
                 let mut offset = 0;
-                for piece in to.pieces() {
+                for piece in self.pieces(to) {
                     let window = offset..offset + piece.len();
-                    for (range, run) in transit.0.overlapping(&window) {
+                    for (range, run) in transit.overlapping(&window) {
                         let range = clip(range, &window);
                         let within = range.start - offset..range.end - offset;
                         self.put(&piece, within, &run.moved(offset, 0));
@@ -122,21 +158,22 @@ impl Contents {
         }
     }
 
-    fn gather(&self, from: &Place) -> Self {
+    /// The runs of `from`, by offset.
+    fn gather(&self, from: &Place) -> RangeMap<usize, Run> {
         let (mut transit, mut offset) = (RangeMap::new(), 0);
-        for piece in from.pieces() {
+        for piece in self.pieces(from) {
             let window = offset..offset + piece.len();
             match &piece {
                 Piece::Real(range) => {
                     let start = std::ptr::with_exposed_provenance(range.start);
-                    // SAFETY: a span keeps its host slab mapped, and the caller of `upload` keeps
-                    // ordinary memory valid until now.
+                    // SAFETY: a span keeps its host slab mapped, and the callers of `upload` and
+                    // `keep_in` keep their memory valid until now.
                     let bytes = unsafe { std::slice::from_raw_parts(start, range.len()) };
                     transit.insert(window, Run::Bytes { bytes: bytes.into(), origin: offset });
                 }
                 Piece::Sparse(physical) => {
                     transit.insert(window, Run::Repeat(FRESH));
-                    for (range, run) in self.0.overlapping(physical) {
+                    for (range, run) in self.runs.overlapping(physical) {
                         let range = clip(range, physical);
                         let start = range.start - physical.start + offset;
                         transit
@@ -146,20 +183,20 @@ impl Contents {
             }
             offset += piece.len();
         }
-        Self(transit)
+        transit
     }
 
     /// Writes part of a piece. `within` and `run` are positioned from the piece's start.
     fn put(&mut self, piece: &Piece, within: Range<usize>, run: &Run) {
         match piece {
             Piece::Sparse(Range { start, .. }) => {
-                self.0.insert(start + within.start..start + within.end, run.moved(0, *start));
+                self.runs.insert(start + within.start..start + within.end, run.moved(0, *start));
             }
             Piece::Real(range) => {
                 let to = std::ptr::with_exposed_provenance_mut::<u8>(range.start + within.start);
                 match run {
-                    // SAFETY: a span keeps its host slab mapped, and the caller of `download`
-                    // keeps ordinary memory valid until now.
+                    // SAFETY: a span keeps its host slab mapped, and the callers of `download`
+                    // and `keep_in` keep their memory valid until now.
                     Run::Repeat(byte) => unsafe { to.write_bytes(*byte, within.len()) },
                     Run::Bytes { bytes, origin } => {
                         let bytes = &bytes[within.start.wrapping_sub(*origin)..][..within.len()];

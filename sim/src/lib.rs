@@ -36,6 +36,7 @@ mod memory;
 mod optional;
 mod provider;
 mod queues;
+mod rigs;
 mod schedule;
 mod sharing;
 mod violation;
