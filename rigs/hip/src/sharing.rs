@@ -23,7 +23,7 @@ pub unsafe extern "C" fn import_by_address(
     how: c_uint,
 ) -> hipError_t {
     if from < DESCRIPTORS {
-        return conclude("hipMemImportFromShareableHandle", require(false, "not an address"));
+        return conclude("hipMemImportFromShareableHandle", || require(false, "not an address"));
     }
     hipMemImportFromShareableHandle(page, *with_exposed_provenance::<c_int>(from) as usize, how)
 }

@@ -7,11 +7,11 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use cubecl_hip_sys::*;
 use streampool_pool::MemoryKind;
-use streampool_pool::backend::{Driver, DriverError, MemorySpec, Provider};
+use streampool_pool::backend::Provider;
+pub use streampool_rig_kit::{Failure, Machine, Outcome, ready, require};
 use streampool_sim::{Sim, SimDriver};
 
 pub const DEVICES: usize = 3;
-const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
 
 /// What HIP keeps for each thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,22 +50,12 @@ pub struct Tables {
     pub graphs: HashMap<usize, usize>,
 }
 
-pub struct Rig {
-    pub sim: Sim,
-    providers: HashMap<(usize, MemoryKind), Arc<dyn Provider>>,
-    tables: Mutex<Tables>,
-}
-
-pub static RIG: LazyLock<Rig> = LazyLock::new(|| {
-    let sim = Sim::builder().devices(DEVICES).memory(4 << 30).build();
-    let all = (0..DEVICES).flat_map(|device| KINDS.map(|kind| (device, kind)));
-    let provider = |(device, kind)| sim.driver(device).provider(MemorySpec::new(kind)).unwrap();
-    let providers = all.map(|key| (key, provider(key))).collect();
-    Rig { sim, providers, tables: Mutex::default() }
-});
+pub static RIG: LazyLock<Machine> =
+    LazyLock::new(|| Machine::new(Sim::builder().devices(DEVICES).memory(4 << 30)));
 
 pub fn tables() -> MutexGuard<'static, Tables> {
-    RIG.tables.lock().unwrap()
+    static TABLES: LazyLock<Mutex<Tables>> = LazyLock::new(Mutex::default);
+    TABLES.lock().unwrap()
 }
 
 pub fn current() -> usize {
@@ -78,27 +68,7 @@ pub fn driver() -> Arc<SimDriver> {
 }
 
 pub fn provider(device: usize, kind: MemoryKind) -> &'static dyn Provider {
-    &*RIG.providers[&(device, kind)]
-}
-
-pub enum Failure {
-    /// A status that a correct caller may get.
-    Status(hipError_t),
-    /// The caller broke this rule.
-    Finding(&'static str),
-}
-
-pub type Outcome<T = ()> = Result<T, Failure>;
-
-impl From<DriverError> for Failure {
-    /// The simulator uses CUDA's codes, and HIP took these over.
-    fn from(error: DriverError) -> Self {
-        Self::Status(error.code as _)
-    }
-}
-
-pub fn require(kept: bool, rule: &'static str) -> Outcome {
-    if kept { Ok(()) } else { Err(Failure::Finding(rule)) }
+    RIG.provider(device, kind)
 }
 
 pub fn ordinal(device: c_int) -> Outcome<usize> {
@@ -111,15 +81,11 @@ pub fn require_relaxed() -> Outcome {
     require(mode == hipStreamCaptureMode_hipStreamCaptureModeRelaxed, "needs relaxed capture mode")
 }
 
-pub fn conclude(name: &str, outcome: Outcome) -> hipError_t {
-    let status = match outcome {
-        Ok(()) => return hipError_t_hipSuccess,
-        Err(Failure::Status(status)) => status,
-        Err(Failure::Finding(rule)) => {
-            tables().findings.push(format!("{name}: {rule}"));
-            hipError_t_hipErrorInvalidValue
-        }
-    };
+/// Runs the body of one function, and gives its status.
+pub fn conclude(name: &str, body: impl FnOnce() -> Outcome) -> hipError_t {
+    let Err(failure) = body() else { return hipError_t_hipSuccess };
+    let status = failure.status();
+    tables().findings.extend(failure.rule().map(|rule| format!("{name}: {rule}")));
     if status != hipError_t_hipErrorNotReady {
         THREAD.with_borrow_mut(|thread| thread.last_error = status);
     }
@@ -129,13 +95,10 @@ pub fn conclude(name: &str, outcome: Outcome) -> hipError_t {
 /// Defines C functions whose bodies may use `?`, and `find`, which gives their addresses.
 macro_rules! api {
     ($(also $plain:ident;)* $(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $body:block)*) => {
-        $(unsafe extern "C" fn $name($($arg: $ty),*) -> cubecl_hip_sys::hipError_t {
-            let body = || -> $crate::state::Outcome {
-                $body;
-                Ok(())
-            };
-            $crate::state::conclude(stringify!($name), body())
-        })*
+        streampool_rig_kit::c_functions! {
+            inline(never), $crate::state::conclude;
+            $(fn $name($($arg: $ty),*) $body)*
+        }
 
         pub fn find(name: &str) -> Option<*const std::ffi::c_void> {
             match name {

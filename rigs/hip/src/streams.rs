@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use cubecl_hip_sys::*;
 use streampool_pool::backend::{Captures, Driver, Identity, Natives, RawEvent, RawQueue};
 use streampool_pool::{DevicePtr, Order};
+use streampool_rig_kit::UserObject;
 
 use crate::sim;
 use crate::state::*;
@@ -12,10 +13,6 @@ use crate::state::*;
 /// AMD's runtime follows `hipStreamLegacy` as a pointer in several calls.
 pub fn queue(stream: usize) -> Outcome<RawQueue> {
     require(stream != 1, "hipStreamLegacy is not safe to pass").map(|()| RawQueue(stream))
-}
-
-fn ready(done: bool) -> Outcome {
-    if done { Ok(()) } else { Err(Failure::Status(hipError_t_hipErrorNotReady)) }
 }
 
 unsafe fn is_capturing(stream: usize) -> Outcome<bool> {
@@ -29,15 +26,6 @@ unsafe fn event_for_host(event: usize) -> Outcome<RawEvent> {
     let stream = tables().events.get(&event).map_or(0, |&(_, stream)| stream);
     require(!is_capturing(stream)?, "ends the capture on the event's stream")?;
     Ok(RawEvent(event))
-}
-
-struct UserObject(usize, unsafe extern "C" fn(*mut c_void));
-
-impl UserObject {
-    fn destroy(self) {
-        // SAFETY: the pair came from `hipUserObjectCreate`, and is used once.
-        unsafe { self.1(self.0 as _) }
-    }
 }
 
 api! {
@@ -139,7 +127,7 @@ api! {
     ) {
         let expected = (1, hipUserObjectFlags_hipUserObjectNoDestructorSync);
         require((references, flags) == expected, "bad count or flags")?;
-        *object = Box::into_raw(Box::new(UserObject(data, destroy)));
+        *object = Box::into_raw(Box::new(UserObject::new(data, destroy)));
     }
 
     fn hipUserObjectRelease(object: *mut UserObject, count: c_uint) {

@@ -6,7 +6,7 @@ use std::thread;
 use streampool::{Backing, DevicePtr, Error, GraphMemory, On, Pool, Request};
 
 use super::sys::{Gpu, Graph, Mode, blocking_stream};
-use crate::fixture::{Case, Fixture, KIB, MIB, Outcome, cases};
+use crate::fixture::{Case, Fixture, KIB, MIB, Outcome, cases, needs};
 use crate::hold::A_MOMENT;
 use crate::lane::{Kind, Lane};
 
@@ -86,6 +86,13 @@ fn add(pool: &Pool, lane: &Lane, counters: DevicePtr, size: usize, step: u8) -> 
     temporary
 }
 
+/// The last step of a case that adds. With no kernels, the case says that it could not finish.
+#[track_caller]
+fn expect_sums(t: &Fixture, sums: DevicePtr, total: u8) -> Outcome {
+    let otherwise = "needs a kernel; with a copy in its place, all held but the unchecked sums";
+    needs(Gpu::get(0).runs_kernels(), otherwise).map(|()| t.expect(sums, SIZE, total))
+}
+
 fn expect_all_returned(t: &Fixture, pool: &Pool) {
     t.eventually(|| {
         t.device.synchronize().unwrap();
@@ -117,14 +124,13 @@ fn addresses_last_for_a_thousand_replays(t: &Fixture, (style, mode): (Style, Mod
     (0..1000).for_each(|_| graph.launch(lane.raw));
     lane.synchronize();
 
-    t.expect(sums, SIZE, (1000 % 256) as u8);
     for (canary, size) in canaries {
         t.expect(canary, size, 0xCA);
         lane.free(&pool, canary);
     }
     recorder.release(graph)?;
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums, (1000 % 256) as u8)
 }
 
 fn other_threads_use_the_pool_meanwhile(t: &Fixture, (style, mode): (Style, Mode)) -> Outcome {
@@ -167,10 +173,9 @@ fn other_threads_use_the_pool_meanwhile(t: &Fixture, (style, mode): (Style, Mode
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
         Ok(captured.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).0)
     })?;
-    t.expect(sums, SIZE, 200);
     recorder.release(graph)?;
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums, 200)
 }
 
 fn running_out_of_memory_leaves_the_capture_valid(
@@ -194,9 +199,9 @@ fn running_out_of_memory_leaves_the_capture_valid(
     });
     graph.launch(recorder.lane.raw);
     recorder.lane.synchronize();
-    t.expect(sums, SIZE, 5);
     other.free(&pool, live);
-    recorder.release(graph).map(drop)
+    recorder.release(graph)?;
+    expect_sums(t, sums, 5)
 }
 
 fn blocks_are_reused_within_a_capture(t: &Fixture, style: Style) -> Outcome {
@@ -209,8 +214,8 @@ fn blocks_are_reused_within_a_capture(t: &Fixture, style: Style) -> Outcome {
     });
     graph.launch(recorder.lane.raw);
     recorder.lane.synchronize();
-    t.expect(sums, SIZE, (1..=20).sum());
-    recorder.release(graph).map(drop)
+    recorder.release(graph)?;
+    expect_sums(t, sums, (1..=20).sum())
 }
 
 /// A second stream joins unannounced. The two branches may run at once.
@@ -231,13 +236,12 @@ fn forked_streams_do_not_share_blocks(t: &Fixture, style: Style) -> Outcome {
     branch.synchronize();
     (0..100).for_each(|_| graph.launch(recorder.lane.raw));
     recorder.lane.synchronize();
-    for (ptr, byte) in [(sums[0], 100), (sums[1], 200), (canary, 0xCA)] {
-        t.expect(ptr, SIZE, byte);
-    }
+    t.expect(canary, SIZE, 0xCA);
     branch.free(&pool, canary);
     recorder.release(graph)?;
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums[0], 100)?;
+    expect_sums(t, sums[1], 200)
 }
 
 fn an_outside_block_is_used_and_freed_in_a_capture(t: &Fixture, style: Style) -> Outcome {
@@ -257,11 +261,10 @@ fn an_outside_block_is_used_and_freed_in_a_capture(t: &Fixture, style: Style) ->
     owner.synchronize();
     graph.launch(recorder.lane.raw);
     recorder.lane.synchronize();
-    t.expect(sums, SIZE, 3);
     [during, after].into_iter().for_each(|ptr| owner.free(&pool, ptr));
     recorder.release(graph)?;
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums, 3)
 }
 
 fn memory_returns_only_after_the_last_replay(t: &Fixture, style: Style) -> Outcome {
@@ -278,13 +281,12 @@ fn memory_returns_only_after_the_last_replay(t: &Fixture, style: Style) -> Outco
     other.synchronize();
     hold.release();
     lane.synchronize();
-    t.expect(sums, SIZE, 2);
     for canary in canaries {
         t.expect(canary, SIZE, 0xCA);
         other.free(&pool, canary);
     }
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums, 2)
 }
 
 /// A graph's output is allocated in the capture, and freed long after.
@@ -317,10 +319,9 @@ fn graphs_share_their_memory(t: &Fixture) -> Outcome {
         graph.launch(recorder.lane.raw);
     }
     recorder.lane.synchronize();
-    t.expect(sums, SIZE, 22);
     recorder.release((first, second))?;
     expect_all_returned(t, &pool);
-    Ok(())
+    expect_sums(t, sums, 22)
 }
 
 /// As when a garbage collector runs in the middle of a capture.
@@ -351,6 +352,5 @@ fn the_legacy_stream_is_left_alone_during_a_capture(t: &Fixture) -> Outcome {
     });
     graph.launch(blocking.raw);
     blocking.synchronize();
-    t.expect(sums, SIZE, 4);
-    Ok(())
+    expect_sums(t, sums, 4)
 }

@@ -1,6 +1,6 @@
 //! Kernels and graphs, straight through the driver.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CString, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
@@ -40,8 +40,8 @@ pub fn blocking_stream(t: &Fixture) -> Lane {
 /// One device's primary context, and our kernels in it.
 pub struct Gpu {
     context: usize,
-    spin: usize,
-    accumulate: usize,
+    /// `spin` and `accumulate`. The CUDA rig runs no kernels.
+    kernels: Option<[usize; 2]>,
     flags: &'static [AtomicU32],
     next_flag: AtomicUsize,
 }
@@ -60,29 +60,36 @@ impl Gpu {
 
     fn load(ordinal: usize) -> Self {
         let (mut device, mut context) = (0, null_mut());
-        let (mut module, mut flags) = (null_mut(), null_mut());
-        let ptx = CString::new(include_str!("kernels.ptx")).unwrap();
+        let mut flags = null_mut();
         cu!(cuDeviceGet(&mut device, ordinal as i32));
         cu!(cuDevicePrimaryCtxRetain(&mut context, device));
         let _current = Current::push(context);
-        cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()));
+        let kernels = (!streampool_cuda_rig::is_active()).then(Self::load_kernels);
         cu!(cuMemHostAlloc(&mut flags, FLAGS * 4, sys::CU_MEMHOSTALLOC_DEVICEMAP));
         // The driver can wait for the device when it first needs more streams, so get that over.
         let mut streams = [null_mut(); 64];
         streams.iter_mut().for_each(|stream| cu!(cuStreamCreate(stream, 1)));
         streams.into_iter().for_each(|stream| cu!(cuStreamDestroy_v2(stream)));
-        let function = |name: &CStr| {
-            let mut function = null_mut();
-            cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()));
-            function.expose_provenance()
-        };
         // SAFETY: the memory is this large, is zeroed first, and is never freed.
         let flags = unsafe {
             flags.cast::<u32>().write_bytes(0, FLAGS);
             std::slice::from_raw_parts(flags.cast(), FLAGS)
         };
-        let (spin, accumulate) = (function(c"spin"), function(c"accumulate"));
-        Self { context: context.expose_provenance(), spin, accumulate, flags, next_flag: 0.into() }
+        Self { context: context.expose_provenance(), kernels, flags, next_flag: 0.into() }
+    }
+
+    fn load_kernels() -> [usize; 2] {
+        let (mut module, ptx) = (null_mut(), CString::new(include_str!("kernels.ptx")).unwrap());
+        cu!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()));
+        [c"spin", c"accumulate"].map(|name| {
+            let mut function = null_mut();
+            cu!(cuModuleGetFunction(&mut function, module, name.as_ptr()));
+            function.expose_provenance()
+        })
+    }
+
+    pub fn runs_kernels(&self) -> bool {
+        self.kernels.is_some()
     }
 
     /// Makes the primary context current for a while. Cases otherwise run with none.
@@ -112,15 +119,26 @@ impl Gpu {
     /// The kernel gives up by itself, so that a crash cannot leave the GPU spinning.
     pub fn spin(&self, queue: RawQueue) -> Release {
         let flag = &self.flags[self.next_flag.fetch_add(1, Ordering::Relaxed)];
-        let limit = 2 * PATIENCE.as_nanos() as u64;
-        self.launch(self.spin, queue, (1, 1), [flag.as_ptr().addr() as u64, limit]);
+        let (word, limit) = (flag.as_ptr().addr() as u64, 2 * PATIENCE.as_nanos() as u64);
+        if let Some([spin, _]) = self.kernels {
+            self.launch(spin, queue, (1, 1), [word, limit]);
+        } else {
+            let _current = self.enter();
+            cu!(cuStreamWaitValue32_v2(stream(queue), word, 1, 0));
+        }
         Box::new(|| flag.store(1, Ordering::SeqCst))
     }
 
-    /// Enqueues `dst[i] += src[i]` over `len` bytes, a multiple of 256.
+    /// Enqueues `dst[i] += src[i]` over `len` bytes, a multiple of 256. With no kernels it is a
+    /// copy, which touches the same memory.
     pub fn accumulate(&self, queue: RawQueue, dst: DevicePtr, src: DevicePtr, len: usize) {
-        let arguments = [dst.addr() as u64, src.addr() as u64];
-        self.launch(self.accumulate, queue, (len as u32 / 256, 256), arguments);
+        let [dst, src] = [dst, src].map(|ptr| ptr.addr() as u64);
+        if let Some([_, accumulate]) = self.kernels {
+            self.launch(accumulate, queue, (len as u32 / 256, 256), [dst, src]);
+        } else {
+            let _current = self.enter();
+            cu!(cuMemcpyAsync(dst, src, len, stream(queue)));
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! CUDA: a stream is held by a kernel that spins on a flag in pinned memory.
+//! CUDA: a stream is held by a kernel that spins on a flag in pinned memory. When run by
+//! `streampool-cuda-rig`, the driver is that test driver, and the stream itself waits for the flag.
 
 use streampool::Platform;
 use streampool::backend::RawQueue;
@@ -23,6 +24,10 @@ impl Rig for Cuda {
 
     fn hold(&self, device: usize, queue: RawQueue) -> Release {
         Gpu::get(device).spin(queue)
+    }
+
+    fn verdict(&self) -> Result<(), String> {
+        streampool_cuda_rig::take_findings()
     }
 
     fn own_cases(&self) -> Vec<Case> {
