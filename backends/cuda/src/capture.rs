@@ -10,7 +10,7 @@ use cudarc::driver::sys::{
 use streampool_pool::backend::{Captures, DriverError, DriverErrorKind, DriverResult, RawQueue};
 
 use crate::driver::{CudaDriver, is_legacy};
-use crate::status::{check, cu};
+use crate::status::cu;
 
 /// What a user object owns. It is emptied if the graph would not take the object.
 type Callback = Option<Box<dyn FnOnce() + Send>>;
@@ -33,12 +33,19 @@ impl CudaDriver {
     unsafe fn capture(&self, queue: RawQueue) -> DriverResult<Option<(u64, CUgraph)>> {
         use CUstreamCaptureStatus::*;
         let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        let get = self.library.stream_get_capture_info;
+        let (nodes, count) = (null_mut(), null_mut());
         self.on_stream(queue, |stream| {
             // SAFETY: the stream is live, and the last two outputs are optional.
-            let result =
-                unsafe { get(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut()) };
-            check("cuStreamGetCaptureInfo", result)
+            unsafe {
+                cu!(cuStreamGetCaptureInfo_v2(
+                    stream,
+                    &mut status,
+                    &mut id,
+                    &mut graph,
+                    nodes,
+                    count
+                ))
+            }
         })?;
         match status {
             CU_STREAM_CAPTURE_STATUS_NONE => Ok(None),

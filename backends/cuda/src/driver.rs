@@ -5,8 +5,8 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    self, CUdevice_attribute, CUdeviceptr, CUevent, CUevent_flags, CUresult, CUstream,
-    CUstream_flags, CUstreamCaptureStatus,
+    CUdevice_attribute, CUdeviceptr, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags,
+    CUstreamCaptureStatus,
 };
 use streampool_pool::backend::{
     Captures, DefaultQueue, DeviceInfo, Driver, DriverError, DriverResult, Fencing, GateOpener,
@@ -15,9 +15,10 @@ use streampool_pool::backend::{
 use streampool_pool::{DevicePtr, Order};
 
 use crate::context::{Context, relaxed, within};
+use crate::functions::functions;
 use crate::library::Library;
 use crate::memory::CudaProvider;
-use crate::status::{self, check, cu, finished};
+use crate::status::{self, check, cu};
 
 /// `CU_STREAM_LEGACY`. The null stream means the same.
 const LEGACY: RawQueue = RawQueue(1);
@@ -168,7 +169,7 @@ unsafe impl Driver for CudaDriver {
 
     unsafe fn is_complete(&self, event: RawEvent) -> DriverResult<bool> {
         // SAFETY: the event is live.
-        let query = || finished("cuEventQuery", unsafe { sys::cuEventQuery(cu_event(event)) });
+        let query = || unsafe { cu!(cuEventQuery(cu_event(event)) unless CUDA_ERROR_NOT_READY) };
         self.directly(|| relaxed(query))
     }
 
@@ -216,9 +217,9 @@ unsafe impl Driver for CudaDriver {
         if is_legacy(queue) {
             return Ok(Identity::Legacy);
         }
-        let (mut id, get) = (0, self.library.stream_get_id);
+        let mut id = 0;
         // SAFETY: the stream is live, and is not capturing.
-        self.on_stream(queue, |stream| check("cuStreamGetId", unsafe { get(stream, &mut id) }))?;
+        self.on_stream(queue, |stream| unsafe { cu!(cuStreamGetId(stream, &mut id)) })?;
         Ok(Identity::Unique(id))
     }
 
@@ -231,7 +232,7 @@ unsafe impl Driver for CudaDriver {
 
     unsafe fn is_idle(&self, queue: RawQueue) -> DriverResult<bool> {
         // SAFETY: the stream is live.
-        let query = |stream| finished("cuStreamQuery", unsafe { sys::cuStreamQuery(stream) });
+        let query = |stream| unsafe { cu!(cuStreamQuery(stream) unless CUDA_ERROR_NOT_READY) };
         match self.enter_stream(queue, |stream| relaxed(|| query(stream))) {
             Err(error) if status::is(&error, CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => {
                 Ok(false)
@@ -243,7 +244,7 @@ unsafe impl Driver for CudaDriver {
     /// Like `synchronize`, this ends any capture on the device in error. CUDA offers no way to ask
     /// whether there is one.
     unsafe fn record_device(&self, event: RawEvent) -> DriverResult<bool> {
-        let Some(record) = self.library.ctx_record_event else { return Ok(false) };
+        let Some(record) = functions().cuCtxRecordEvent else { return Ok(false) };
         let context = self.context.primary()?;
         // SAFETY: the event is live, and belongs to this context.
         let call = || check("cuCtxRecordEvent", unsafe { record(context, cu_event(event)) });

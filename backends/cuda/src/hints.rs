@@ -5,8 +5,8 @@ use streampool_pool::backend::{DriverError, DriverResult, Hints, Lack, RawQueue}
 use streampool_pool::{Advice, Destination, DevicePtr};
 
 use crate::driver::{CudaDriver, address};
-use crate::library::Location;
-use crate::status::check;
+use crate::functions::Location;
+use crate::status::cu;
 
 /// CUDA's advice for one flag, and whom it is about. Read-mostly advice is about nobody.
 fn translate(flag: Advice) -> Option<(CUmem_advise, Destination)> {
@@ -59,9 +59,9 @@ unsafe impl Hints for CudaDriver {
     ) -> DriverResult<()> {
         let (advice, about) = translate(flag)
             .ok_or_else(|| DriverError::unsupported("cuMemAdvise", "CUDA has no such advice"))?;
-        let (advise, about) = (self.library.mem_advise, self.location(about));
+        let about = self.location(about);
         // SAFETY: the range is managed memory.
-        let call = || check("cuMemAdvise", unsafe { advise(address(ptr), len, advice, about) });
+        let call = || unsafe { cu!(cuMemAdvise_v2(address(ptr), len, advice, about)) };
         self.context.enter_relaxed(call)
     }
 
@@ -76,10 +76,10 @@ unsafe impl Hints for CudaDriver {
         len: usize,
         to: Destination,
     ) -> DriverResult<()> {
-        let (prefetch, to) = (self.library.mem_prefetch, self.location(to));
+        let to = self.location(to);
         self.enter_stream(queue, |stream| {
             // SAFETY: the stream is live, and the range is managed memory.
-            check("cuMemPrefetchAsync", unsafe { prefetch(address(ptr), len, to, 0, stream) })
+            unsafe { cu!(cuMemPrefetchAsync_v2(address(ptr), len, to, 0, stream)) }
         })
     }
 }

@@ -13,6 +13,7 @@
 mod capture;
 mod context;
 mod driver;
+mod functions;
 mod gate;
 mod hints;
 mod library;

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY;
-use cudarc::driver::sys::{self, CUmemAttach_flags, CUresult};
+use cudarc::driver::sys::{self, CUmemAttach_flags};
 use streampool_pool::backend::{
     DriverError, DriverErrorKind, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
 };
@@ -12,7 +12,7 @@ use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::{CudaDriver, address};
 use crate::pages::CudaPages;
-use crate::status::{check, cu};
+use crate::status::cu;
 
 pub(crate) struct CudaProvider {
     driver: CudaDriver,
@@ -130,10 +130,10 @@ unsafe impl Provider for CudaProvider {
         })?;
         let owner = self.driver.context.primary()?;
         // SAFETY: primary contexts are never released.
-        peer.enter_relaxed(|| match unsafe { sys::cuCtxEnablePeerAccess(owner, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            status => check("cuCtxEnablePeerAccess", status),
-        })
+        let enable = || unsafe {
+            cu!(cuCtxEnablePeerAccess(owner, 0) unless CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+        };
+        peer.enter_relaxed(enable).map(drop)
     }
 
     fn pages(&self) -> Option<&dyn Pages> {

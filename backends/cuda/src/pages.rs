@@ -17,7 +17,7 @@ use streampool_pool::DevicePtr;
 use streampool_pool::backend::{DriverResult, Pages, RawPage};
 
 use crate::driver::{CudaDriver, address};
-use crate::library::Location;
+use crate::functions::Location;
 use crate::sharing::POSIX_FD;
 use crate::status::cu;
 

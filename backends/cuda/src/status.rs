@@ -2,13 +2,23 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
 
-/// Calls a function of cudarc's `sys`, and translates its status.
+use crate::functions::functions;
+
+/// Calls a function of the driver, and translates its status. With `unless`, it gives whether the
+/// call succeeded, and that status is no error.
 macro_rules! cu {
+    ($call:ident($($argument:expr),*) unless $answer:ident) => {
+        $crate::status::unless(
+            stringify!($call),
+            ($crate::functions::functions().$call)($($argument),*),
+            cudarc::driver::sys::CUresult::$answer,
+        )
+    };
     ($call:ident($($argument:expr),* $(,)?)) => {
-        $crate::status::check(stringify!($call), cudarc::driver::sys::$call($($argument),*))
+        $crate::status::check(stringify!($call), ($crate::functions::functions().$call)($($argument),*))
     };
 }
 pub(crate) use cu;
@@ -18,13 +28,10 @@ pub(crate) fn check(call: &'static str, status: CUresult) -> DriverResult<()> {
     if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(call, status)) }
 }
 
-/// Translates the status of a call that asks whether work has finished.
+/// Gives `false` for the one status that is an answer rather than a failure.
 #[inline]
-pub(crate) fn finished(call: &'static str, status: CUresult) -> DriverResult<bool> {
-    if status == CUresult::CUDA_ERROR_NOT_READY {
-        return Ok(false);
-    }
-    check(call, status).map(|()| true)
+pub(crate) fn unless(call: &'static str, status: CUresult, answer: CUresult) -> DriverResult<bool> {
+    if status == answer { Ok(false) } else { check(call, status).map(|()| true) }
 }
 
 pub(crate) fn is(error: &DriverError, status: CUresult) -> bool {
@@ -37,7 +44,7 @@ fn error(call: &'static str, status: CUresult) -> DriverError {
     // SAFETY: the driver writes a pointer to a static C string. This needs no context, and works
     // before `cuInit` and after shutdown.
     let name = unsafe {
-        let known = sys::cuGetErrorName(status, &mut name) == CUresult::CUDA_SUCCESS;
+        let known = (functions().cuGetErrorName)(status, &mut name) == CUresult::CUDA_SUCCESS;
         if known && !name.is_null() { CStr::from_ptr(name) } else { c"an unnamed status" }
     };
     DriverError::new(kind(status), call, status as i64, name.to_string_lossy())

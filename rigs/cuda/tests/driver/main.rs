@@ -6,6 +6,7 @@
 //! STREAMPOOL_REQUIRE=cuda cargo test -p streampool-cuda-rig rules:: -- --test-threads 1
 //! ```
 
+mod back_end;
 mod calls;
 mod machines;
 mod rules;

@@ -1,0 +1,3 @@
+//! What is particular to the CUDA back end. The conformance and sharing suites have the rest.
+
+mod loading;
