@@ -3,8 +3,8 @@
 //!
 //! Each device works in its primary context, the one that the CUDA runtime uses, and retains it at
 //! first use. Calls may come from any thread, and leave its current context as it was. A
-//! [`RawQueue`](streampool_pool::backend::RawQueue) is a `CUstream` of that context; the null
-//! stream is the legacy default stream.
+//! [`RawQueue`](streampool_pool::backend::RawQueue) is a `CUstream` of that context or of one of
+//! its green contexts; the null stream is the primary context's legacy default stream.
 //!
 //! Device memory comes as pages or slabs, and pinned and managed memory as slabs. CUDA ends any
 //! graph capture in error when the whole device is synchronised or fenced, as it is by a free with
@@ -16,10 +16,12 @@ mod driver;
 mod functions;
 mod gate;
 mod hints;
+mod host;
 mod library;
 mod memory;
 mod natives;
 mod pages;
+mod pinned;
 mod sharing;
 mod status;
 

@@ -1,16 +1,16 @@
 //! Slabs of device, pinned host and managed memory.
 
 use std::ffi::c_uint;
-use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY;
-use cudarc::driver::sys::{self, CUmemAttach_flags};
+use cudarc::driver::sys::CUmemAttach_flags;
 use streampool_pool::backend::{
-    DriverError, DriverErrorKind, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
+    DriverError, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
 };
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::{CudaDriver, address};
+use crate::host;
 use crate::pages::CudaPages;
 use crate::status::cu;
 
@@ -44,47 +44,30 @@ impl CudaDriver {
     /// `ptr` starts an allocation of this kind, which no work can still touch.
     pub(crate) unsafe fn free_slab(&self, ptr: DevicePtr, kind: MemoryKind) -> DriverResult<()> {
         // SAFETY: as the caller promises.
-        self.context.enter_relaxed(|| unsafe {
+        unsafe {
             match kind {
-                MemoryKind::Host => cu!(cuMemFreeHost(ptr.as_ptr())),
-                _ => cu!(cuMemFree_v2(address(ptr))),
+                MemoryKind::Host => self.free_pinned(ptr),
+                _ => self.context.enter_relaxed(|| cu!(cuMemFree_v2(address(ptr)))),
             }
-        })
+        }
     }
 }
 
-/// The machine's memory. `MemAvailable` counts the page cache, which gives way to pinned pages.
-fn host_memory() -> DriverResult<MemoryInfo> {
-    let failed = |why: String| DriverError::new(DriverErrorKind::Other, "/proc/meminfo", 0, why);
-    let text = std::fs::read_to_string("/proc/meminfo").map_err(|why| failed(why.to_string()))?;
-    let bytes = |field: &str| {
-        let value = text.split_whitespace().skip_while(|&word| word != field).nth(1);
-        let kib = value.and_then(|kib| kib.parse::<usize>().ok());
-        kib.map(|kib| kib * 1024).ok_or_else(|| failed(format!("it has no {field}")))
-    };
-    Ok(MemoryInfo::new(bytes("MemAvailable:")?, bytes("MemTotal:")?))
-}
-
-// SAFETY: slabs come straight from the driver, aligned to 256 bytes or more.
+// SAFETY: slabs are fresh allocations, aligned to 256 bytes or more.
 unsafe impl Provider for CudaProvider {
     fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
-        let (mut device, mut host) = (0, null_mut());
-        // SAFETY: the driver writes only to the pointer that it is given.
+        if self.kind == MemoryKind::Host {
+            return self.driver.alloc_pinned(size);
+        }
+        let (mut base, everywhere) = (0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as c_uint);
+        // SAFETY: the driver writes only to `base`.
         self.driver.context.enter_relaxed(|| unsafe {
             match self.kind {
-                MemoryKind::Host => {
-                    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-                    cu!(cuMemHostAlloc(&mut host, size, flags))?;
-                    return Ok(DevicePtr::from_ptr(host));
-                }
-                MemoryKind::Shared => {
-                    let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as c_uint;
-                    cu!(cuMemAllocManaged(&mut device, size, flags))?;
-                }
-                _ => cu!(cuMemAlloc_v2(&mut device, size))?,
+                MemoryKind::Shared => cu!(cuMemAllocManaged(&mut base, size, everywhere)),
+                _ => cu!(cuMemAlloc_v2(&mut base, size)),
             }
-            Ok(DevicePtr::new(device as usize))
-        })
+        })?;
+        Ok(DevicePtr::new(base as usize))
     }
 
     unsafe fn free(&self, ptr: DevicePtr, _size: usize) -> DriverResult<()> {
@@ -94,7 +77,7 @@ unsafe impl Provider for CudaProvider {
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         if self.kind == MemoryKind::Host {
-            return host_memory();
+            return host::memory_info();
         }
         let (mut free, mut total) = (0, 0);
         // SAFETY: the driver writes only to the two locals.

@@ -6,6 +6,8 @@ use std::process::Command;
 use streampool_cuda_rig::{Run, is_active, run_test};
 use streampool_pool::{Error, Pool};
 
+use super::{device, exercise};
+
 /// Repeats the test with `file` replaced by a library that has only `cuDriverGetVersion`.
 fn replace(file: &str, version: u32, status: u32) {
     let run = Run::new("").unwrap();
@@ -32,11 +34,7 @@ fn a_toolkits_stub_does_not_hide_the_driver() {
     if !is_active() {
         return replace("libcuda.so", 0, STUB);
     }
-    let device = streampool_cuda::platform().unwrap().device(0).unwrap();
-    let (mut block, mut read) =
-        (Pool::builder(&device).build().unwrap().alloc_sync(1).unwrap(), [0]);
-    block.fill(3).and_then(|()| block.read(0, &mut read)).unwrap();
-    assert_eq!(read, [3]);
+    exercise(&mut Pool::builder(&device(0)).build().unwrap().alloc_sync(1).unwrap());
 }
 
 #[test]

@@ -1,0 +1,130 @@
+//! The machine's own memory: how much there is, and fresh mappings that are quick to pin.
+
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::LazyLock;
+use std::thread;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
+use streampool_pool::DevicePtr;
+use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult, MemoryInfo};
+
+/// The kernel zeroes each page at its first touch, which is most of what a mapping costs. A thread
+/// is worth starting for this much, and eight of them reach the memory's bandwidth.
+const BYTES_PER_THREAD: usize = 32 << 20;
+const MOST_THREADS: usize = 8;
+
+/// `MemAvailable` counts the page cache, which gives way to pinned pages.
+pub(crate) fn memory_info() -> DriverResult<MemoryInfo> {
+    let failed = |why: String| DriverError::new(DriverErrorKind::Other, "/proc/meminfo", 0, why);
+    let text = std::fs::read_to_string("/proc/meminfo").map_err(|why| failed(why.to_string()))?;
+    let bytes = |field: &str| {
+        let value = text.split_whitespace().skip_while(|&word| word != field).nth(1);
+        let kib = value.and_then(|kib| kib.parse::<usize>().ok());
+        kib.map(|kib| kib * 1024).ok_or_else(|| failed(format!("it has no {field}")))
+    };
+    Ok(MemoryInfo::new(bytes("MemAvailable:")?, bytes("MemTotal:")?))
+}
+
+/// Whether pinned pages of a private mapping stay with the parent at a fork. Before Linux 5.12,
+/// its next write could move it to a copy, while the device went on using the original.
+pub(crate) fn pins_survive_forks() -> bool {
+    is_at_least(&rustix::system::uname().release().to_string_lossy(), [5, 12])
+}
+
+fn is_at_least(release: &str, wanted: [u32; 2]) -> bool {
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse().ok());
+    numbers.take(2).cmp(wanted.into_iter()).is_ge()
+}
+
+/// 2 MiB where pages are 4 KiB, and 512 MiB where they are 64 KiB.
+static HUGE_PAGE: LazyLock<usize> = LazyLock::new(|| {
+    let text = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(page_size())
+});
+
+fn failed(call: &'static str) -> impl Fn(Errno) -> DriverError {
+    move |errno| {
+        let exhausted = errno == Errno::NOMEM;
+        let kind = if exhausted { DriverErrorKind::OutOfMemory } else { DriverErrorKind::Other };
+        DriverError::new(kind, call, errno.raw_os_error().into(), errno.to_string())
+    }
+}
+
+/// Whole host pages, all present, and huge where the kernel allows.
+pub(crate) struct Mapping {
+    start: usize,
+    len: usize,
+}
+
+impl Mapping {
+    pub(crate) fn new(size: usize) -> DriverResult<Self> {
+        // Only aligned stretches get huge pages, so map more than is needed and cut off the ends.
+        let len = size.next_multiple_of(page_size());
+        let alignment = if len >= *HUGE_PAGE { *HUGE_PAGE } else { page_size() };
+        let (padded, access) = (len + alignment - page_size(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks addresses that nothing else has.
+        let first = unsafe { mm::mmap_anonymous(null_mut(), padded, access, MapFlags::PRIVATE) };
+        let first = first.map_err(failed("mmap"))?.expose_provenance();
+        let start = first.next_multiple_of(alignment);
+        drop(Self { start: first, len: start - first });
+        drop(Self { start: start + len, len: first + padded - (start + len) });
+
+        let mapping = Self { start, len };
+        // SAFETY: the range is ours, and this advice changes no contents.
+        if let Err(errno) =
+            unsafe { mm::madvise(mapping.ptr().as_ptr(), len, Advice::LinuxHugepage) }
+        {
+            log::debug!("pinned memory has no huge pages: {errno}");
+        }
+        mapping.touch(alignment);
+        Ok(mapping)
+    }
+
+    pub(crate) fn ptr(&self) -> DevicePtr {
+        DevicePtr::new(self.start)
+    }
+
+    /// Writes to every page, in shares of whole `unit`s.
+    fn touch(&self, unit: usize) {
+        let cores = || thread::available_parallelism().map_or(1, usize::from);
+        let wanted = (self.len / BYTES_PER_THREAD).min(MOST_THREADS);
+        let threads = if wanted > 1 { wanted.min(cores()) } else { 1 };
+        let share = self.len.div_ceil(threads).next_multiple_of(unit);
+        let touch = |from: usize| {
+            for offset in (from..self.len.min(from + share)).step_by(page_size()) {
+                // SAFETY: the byte is in the mapping, which nobody else has yet.
+                unsafe { with_exposed_provenance_mut::<u8>(self.start + offset).write_volatile(0) };
+            }
+        };
+        thread::scope(|scope| {
+            for from in (share..self.len).step_by(share) {
+                let helper = thread::Builder::new().name("streampool-pin".into());
+                if helper.spawn_scoped(scope, move || touch(from)).is_err() {
+                    touch(from);
+                }
+            }
+            touch(0);
+        });
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: the range is ours, and its owner is done with it.
+            if let Err(errno) = unsafe { mm::munmap(self.ptr().as_ptr(), self.len) } {
+                log::error!("{}", failed("munmap")(errno));
+            }
+        }
+    }
+}
+
+#[test]
+fn kernel_releases_compare_as_numbers() {
+    let releases =
+        ["4.18.0-553.el8", "5.4.0", "5.12", "5.15.90.1-microsoft", "6.1-rc1", "10.0", ""];
+    let recent = releases.map(|release| is_at_least(release, [5, 12]));
+    assert_eq!(recent, [false, false, true, true, true, true, false]);
+}
