@@ -7,12 +7,15 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode, CUuuid};
 use streampool_pool::backend::{DeviceInfo, DriverResult};
 
+use crate::pages::Probed;
 use crate::status::cu;
 
 pub(crate) struct Context {
     pub(crate) ordinal: usize,
     pub(crate) device: CUdevice,
     pub(crate) info: DeviceInfo,
+    /// For pages that cannot be shared, and those that can.
+    pub(crate) probed: [OnceLock<Probed>; 2],
     /// Retained at first use, since a context costs hundreds of megabytes, and never released.
     primary: OnceLock<usize>,
 }
@@ -31,7 +34,8 @@ impl Context {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let mut info = DeviceInfo::new(name, memory);
         info.uuid = Some(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]));
-        Ok(Self { ordinal: ordinal as usize, device, info, primary: OnceLock::new() })
+        let (probed, primary) = Default::default();
+        Ok(Self { ordinal: ordinal as usize, device, info, probed, primary })
     }
 
     #[inline]

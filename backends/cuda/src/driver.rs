@@ -132,10 +132,15 @@ unsafe impl Driver for CudaDriver {
             let fencing = if is_legacy(queue) { Fencing::Barrier } else { Fencing::PerThread };
             return Ok(QueueInfo::new(self.context.ordinal, Order::InOrder, fencing));
         }
-        let (mut context, mut device) = (null_mut(), 0);
+        let (mut context, mut green, mut device) = (null_mut(), null_mut(), 0);
         // SAFETY: the stream is live, and so its context is.
         unsafe {
-            self.on_stream(queue, |stream| cu!(cuStreamGetCtx(stream, &mut context)))?;
+            // For a green context's stream the newer call gives the primary context, whose memory,
+            // events and device-wide waits that stream shares.
+            self.on_stream(queue, |stream| match functions().cuStreamGetCtx_v2 {
+                Some(get) => check("cuStreamGetCtx", get(stream, &mut context, &mut green)),
+                None => cu!(cuStreamGetCtx(stream, &mut context)),
+            })?;
             within(context, || cu!(cuCtxGetDevice(&mut device)))?;
         }
         match self.library.contexts.iter().find(|ours| ours.device == device) {
@@ -145,7 +150,8 @@ unsafe impl Driver for CudaDriver {
             // Our events could not be recorded on it.
             _ => Err(DriverError::unsupported(
                 "cuStreamGetCtx",
-                "the stream does not belong to its device's primary context",
+                "the stream belongs neither to its device's primary context nor, from CUDA 12.5, \
+                 to a green context",
             )),
         }
     }

@@ -2,7 +2,9 @@
 
 use std::ffi::c_uint;
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY;
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
+};
 use cudarc::driver::sys::CUmemAttach_flags;
 use streampool_pool::backend::{
     DriverError, DriverResult, MemoryInfo, MemorySpec, Pages, Provider, Sharing,
@@ -17,6 +19,10 @@ use crate::status::cu;
 pub(crate) struct CudaProvider {
     driver: CudaDriver,
     kind: MemoryKind,
+    /// Whether the device has no memory but the host's.
+    integrated: bool,
+    /// Whether this is managed memory that the driver evicts to the host when the device is full.
+    evictable: bool,
     shareable: bool,
     pages: Option<CudaPages>,
 }
@@ -34,7 +40,9 @@ impl CudaProvider {
                 return Err(DriverError::unsupported("cuDeviceGetAttribute", why));
             }
         };
-        Ok(Self { driver, kind, shareable, pages })
+        let integrated = driver.has(CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
+        let evictable = kind == MemoryKind::Shared && driver.has_concurrent_managed_access();
+        Ok(Self { driver, kind, integrated, evictable, shareable, pages })
     }
 }
 
@@ -83,7 +91,19 @@ unsafe impl Provider for CudaProvider {
         // SAFETY: the driver writes only to the two locals.
         let query = || unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) };
         self.driver.context.enter_relaxed(query)?;
+        if self.integrated {
+            // The driver's figure leaves out the page cache, which gives way when it allocates.
+            free = free.max(host::memory_info()?.free.min(total));
+        } else if self.evictable {
+            let host = host::memory_info()?;
+            (free, total) = (free + host.free, total + host.total);
+        }
         Ok(MemoryInfo::new(free, total))
+    }
+
+    /// Memory that migrates on demand takes no room until it is touched.
+    fn overcommits(&self) -> bool {
+        self.evictable
     }
 
     /// That of `cuMemAlloc`, on which programs count for textures.

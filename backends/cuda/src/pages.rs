@@ -14,7 +14,7 @@ use cudarc::driver::sys::{
     CUmemAllocationType, CUmemGenericAllocationHandle,
 };
 use streampool_pool::DevicePtr;
-use streampool_pool::backend::{DriverResult, Pages, RawPage};
+use streampool_pool::backend::{DriverErrorKind, DriverResult, Pages, RawPage};
 
 use crate::driver::{CudaDriver, address};
 use crate::functions::Location;
@@ -45,9 +45,19 @@ const _: () = {
     assert!(size_of::<Access>() == size_of::<CUmemAccessDesc>());
 };
 
+/// Whether pages are marked as fit for GPUDirect RDMA.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mark {
+    Rdma,
+    Plain,
+}
+
+/// The best sort of page that works on a device, or how the driver refused the plainest.
+pub(crate) type Probed = DriverResult<Mark>;
+
 pub(crate) struct CudaPages {
     driver: CudaDriver,
-    properties: Properties,
+    shareable: bool,
     granularity: usize,
 }
 
@@ -60,25 +70,83 @@ impl CudaPages {
         {
             return Ok(None);
         }
-        let rdma = driver.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
-        let properties = Properties {
-            kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            handle_types: if shareable { POSIX_FD } else { 0 },
-            location: Location::device(driver.context.ordinal),
-            win32_metadata: 0,
-            compression: 0,
-            rdma_capable: rdma.into(),
-            usage: 0,
-            reserved: [0; 4],
-        };
+        let mut pages = Self { driver, shareable, granularity: 0 };
+        let properties = pages.properties(Mark::Plain);
         let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let mut granularity = 0;
         // SAFETY: the properties have the driver's layout.
         driver.context.enter(|| unsafe {
             let properties = from_ref(&properties).cast();
-            cu!(cuMemGetAllocationGranularity(&mut granularity, properties, minimum))
+            cu!(cuMemGetAllocationGranularity(&mut pages.granularity, properties, minimum))
         })?;
-        Ok(Some(Self { driver, properties, granularity }))
+        match pages.working_mark() {
+            Ok(Err(_)) => Ok(None),
+            // A full device cannot be tried, so that waits for the first page.
+            Err(error) if error.kind != DriverErrorKind::OutOfMemory => Err(error),
+            _ => Ok(Some(pages)),
+        }
+    }
+
+    fn properties(&self, mark: Mark) -> Properties {
+        Properties {
+            kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: if self.shareable { POSIX_FD } else { 0 },
+            location: Location::device(self.driver.context.ordinal),
+            win32_metadata: 0,
+            compression: 0,
+            rdma_capable: (mark == Mark::Rdma).into(),
+            usage: 0,
+            reserved: [0; 4],
+        }
+    }
+
+    fn create_marked(&self, size: usize, mark: Mark) -> DriverResult<RawPage> {
+        let (mut page, properties) = (0, self.properties(mark));
+        // SAFETY: the properties have the driver's layout.
+        self.call(|| unsafe {
+            cu!(cuMemCreate(&mut page, size, from_ref(&properties).cast(), 0))
+        })?;
+        Ok(RawPage(page as usize))
+    }
+
+    /// A device's attributes cannot be trusted: some drivers for WSL2 say that they have RDMA, and
+    /// then refuse access to pages that are marked for it. So one page is tried, once.
+    fn working_mark(&self) -> DriverResult<&'static Probed> {
+        let known = &self.driver.context.probed[usize::from(self.shareable)];
+        if let Some(probed) = known.get() {
+            return Ok(probed);
+        }
+        let rdma = self.driver.has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
+        let mut probed = self.probe(if rdma { Mark::Rdma } else { Mark::Plain })?;
+        if let (true, Err(refusal)) = (rdma, &probed) {
+            log::info!("pages are not marked for RDMA, since {refusal}");
+            probed = self.probe(Mark::Plain)?;
+        }
+        if let Err(refusal) = &probed {
+            log::warn!("this GPU's pools cannot use pages, since {refusal}");
+        }
+        Ok(known.get_or_init(|| probed))
+    }
+
+    /// Makes, maps and opens one page, and undoes that. An error says nothing about such pages.
+    fn probe(&self, mark: Mark) -> DriverResult<Probed> {
+        let size = self.granularity;
+        // SAFETY: the page and its addresses are ours alone, and each step is undone if it was done.
+        let tried = self.create_marked(size, mark).and_then(|page| unsafe {
+            let tried = self.reserve(size).and_then(|at| {
+                let mapped = self.map(at, page, size);
+                mapped
+                    .and_then(|()| self.grant(at, size, &[]).and(self.unmap(at, size)))
+                    .and(self.unreserve(at, size))
+            });
+            tried.and(self.release(page, size))
+        });
+        match tried {
+            Ok(()) => Ok(Ok(mark)),
+            Err(refusal) => match refusal.kind {
+                DriverErrorKind::Other | DriverErrorKind::Unsupported => Ok(Err(refusal)),
+                _ => Err(refusal),
+            },
+        }
     }
 
     fn call(&self, call: impl FnOnce() -> DriverResult<()>) -> DriverResult<()> {
@@ -109,10 +177,7 @@ unsafe impl Pages for CudaPages {
     }
 
     fn create(&self, size: usize) -> DriverResult<RawPage> {
-        let (mut page, properties) = (0, from_ref(&self.properties).cast());
-        // SAFETY: the properties have the driver's layout.
-        self.call(|| unsafe { cu!(cuMemCreate(&mut page, size, properties, 0)) })?;
-        Ok(RawPage(page as usize))
+        self.create_marked(size, self.working_mark()?.clone()?)
     }
 
     unsafe fn release(&self, page: RawPage, _size: usize) -> DriverResult<()> {

@@ -2,6 +2,7 @@
 
 mod loading;
 mod pinned;
+mod platforms;
 
 use streampool_pool::{Buffer, Device};
 
