@@ -139,6 +139,12 @@ pub unsafe trait Pages: Send + Sync {
         true
     }
 
+    /// Whether pages of different sizes can lie in one reservation. If not, the pool makes only
+    /// the smallest, except for a block that has a reservation to itself.
+    fn mixes_sizes(&self) -> bool {
+        true
+    }
+
     /// Reserves addresses, with no memory behind them.
     fn reserve(&self, size: usize) -> DriverResult<DevicePtr>;
 

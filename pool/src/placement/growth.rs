@@ -164,7 +164,7 @@ impl Heap {
                 tuning.note_small_miss(wanted.size);
             }
         }
-        let page_size = match frugal || small {
+        let page_size = match frugal || small || !self.spaces.store.mixes_sizes() {
             true => granularity,
             false => tuning.page_size(wanted.size, capacity, granularity),
         };

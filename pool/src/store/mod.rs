@@ -111,6 +111,14 @@ impl Store {
         self.source.as_ref().and_then(|source| source.pages()).is_some_and(|pages| pages.aliases())
     }
 
+    /// Whether pages of different sizes can lie in one reservation.
+    pub fn mixes_sizes(&self) -> bool {
+        self.source
+            .as_ref()
+            .and_then(|source| source.pages())
+            .is_none_or(|pages| pages.mixes_sizes())
+    }
+
     /// Whether giving memory back waits for the device.
     pub fn release_waits(&self) -> bool {
         self.source.as_ref().is_some_and(|source| source.release_waits())
