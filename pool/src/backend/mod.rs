@@ -7,6 +7,7 @@
 //! panic, call back into the pool, or wait for the device unless its documentation says so.
 
 mod driver;
+mod host_memory;
 mod link;
 mod optional;
 mod provider;
