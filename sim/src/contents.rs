@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Release};
 
 use rangemap::RangeMap;
 
@@ -55,6 +56,7 @@ pub(crate) enum Place {
 pub(crate) enum Effect {
     Fill(Spans, u8),
     Copy { to: Place, from: Place },
+    Store(&'static AtomicU64, u64),
 }
 
 /// Either real addresses or simulated physical ones.
@@ -142,6 +144,7 @@ impl Contents {
                     self.put(&piece, 0..piece.len(), &Run::Repeat(*byte));
                 }
             }
+            Effect::Store(word, value) => word.store(*value, Release),
             Effect::Copy { to, from } => {
                 let transit = self.gather(from);
                 let mut offset = 0;

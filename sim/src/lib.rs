@@ -49,4 +49,5 @@ pub use capture::CaptureMode;
 pub use control::{Graph, Hold, Sim, Stream};
 pub use driver::SimDriver;
 pub use inspect::Usage;
+pub use rigs::Written;
 pub use violation::{Violation, ViolationKind};
