@@ -1,4 +1,4 @@
-//! The machine's own memory: how much there is, and fresh mappings that are quick to pin.
+//! Fresh mappings of the host's memory that are quick to pin.
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::LazyLock;
@@ -8,24 +8,12 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use streampool_pool::DevicePtr;
-use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult, MemoryInfo};
+use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
 
 /// The kernel zeroes each page at its first touch, which is most of what a mapping costs. A thread
 /// is worth starting for this much, and eight of them reach the memory's bandwidth.
 const BYTES_PER_THREAD: usize = 32 << 20;
 const MOST_THREADS: usize = 8;
-
-/// `MemAvailable` counts the page cache, which gives way to pinned pages.
-pub(crate) fn memory_info() -> DriverResult<MemoryInfo> {
-    let failed = |why: String| DriverError::new(DriverErrorKind::Other, "/proc/meminfo", 0, why);
-    let text = std::fs::read_to_string("/proc/meminfo").map_err(|why| failed(why.to_string()))?;
-    let bytes = |field: &str| {
-        let value = text.split_whitespace().skip_while(|&word| word != field).nth(1);
-        let kib = value.and_then(|kib| kib.parse::<usize>().ok());
-        kib.map(|kib| kib * 1024).ok_or_else(|| failed(format!("it has no {field}")))
-    };
-    Ok(MemoryInfo::new(bytes("MemAvailable:")?, bytes("MemTotal:")?))
-}
 
 /// Whether pinned pages of a private mapping stay with the parent at a fork. Before Linux 5.12,
 /// its next write could move it to a copy, while the device went on using the original.

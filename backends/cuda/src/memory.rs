@@ -12,7 +12,6 @@ use streampool_pool::backend::{
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::{CudaDriver, address};
-use crate::host;
 use crate::pages::CudaPages;
 use crate::status::cu;
 
@@ -85,7 +84,7 @@ unsafe impl Provider for CudaProvider {
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         if self.kind == MemoryKind::Host {
-            return host::memory_info();
+            return MemoryInfo::of_host();
         }
         let (mut free, mut total) = (0, 0);
         // SAFETY: the driver writes only to the two locals.
@@ -93,9 +92,9 @@ unsafe impl Provider for CudaProvider {
         self.driver.context.enter_relaxed(query)?;
         if self.integrated {
             // The driver's figure leaves out the page cache, which gives way when it allocates.
-            free = free.max(host::memory_info()?.free.min(total));
+            free = free.max(MemoryInfo::of_host()?.free.min(total));
         } else if self.evictable {
-            let host = host::memory_info()?;
+            let host = MemoryInfo::of_host()?;
             (free, total) = (free + host.free, total + host.total);
         }
         Ok(MemoryInfo::new(free, total))

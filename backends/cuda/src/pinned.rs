@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED,
 };
 use streampool_pool::DevicePtr;
-use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
+use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult, MemoryInfo};
 
 use crate::driver::CudaDriver;
 use crate::host::{self, Mapping};
@@ -49,7 +49,7 @@ impl CudaDriver {
 
     pub(crate) fn alloc_pinned(&self, size: usize) -> DriverResult<DevicePtr> {
         // Touching more than there is would not fail: the kernel would kill a process.
-        let free = host::memory_info()?.free;
+        let free = MemoryInfo::of_host()?.free;
         if size > free {
             let why = format!("{size} bytes cannot be pinned, as the host has {free} available");
             return Err(DriverError::new(DriverErrorKind::OutOfMemory, "/proc/meminfo", 0, why));

@@ -89,15 +89,12 @@ unsafe impl Provider for Memory {
     }
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        let (hip, mut free, mut total) = (self.hip, 0, 0);
         if self.kind == MemoryKind::Host {
-            // SAFETY: `sysconf` takes any name.
-            let bytes = |pages| unsafe { libc::sysconf(pages) * libc::sysconf(libc::_SC_PAGESIZE) };
-            (free, total) = (bytes(libc::_SC_AVPHYS_PAGES) as _, bytes(libc::_SC_PHYS_PAGES) as _);
-        } else {
-            // SAFETY: the outputs are valid.
-            hip.on(self.device, || unsafe { call!(hip, hipMemGetInfo(&mut free, &mut total)) })?;
+            return MemoryInfo::of_host();
         }
+        let (hip, mut free, mut total) = (self.hip, 0, 0);
+        // SAFETY: the outputs are valid.
+        hip.on(self.device, || unsafe { call!(hip, hipMemGetInfo(&mut free, &mut total)) })?;
         Ok(MemoryInfo::new(free, total))
     }
 

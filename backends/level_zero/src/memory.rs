@@ -161,12 +161,10 @@ unsafe impl Provider for Memory {
 
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
         if self.overcommits() {
-            return self.device.hardware().memory_info();
+            self.device.hardware().memory_info()
+        } else {
+            MemoryInfo::of_host()
         }
-        // SAFETY: `sysconf` has no requirements.
-        let figure = |name| unsafe { libc::sysconf(name) }.max(0) as usize;
-        let bytes = |pages| figure(pages) * figure(libc::_SC_PAGESIZE);
-        Ok(MemoryInfo::new(bytes(libc::_SC_AVPHYS_PAGES), bytes(libc::_SC_PHYS_PAGES)))
     }
 
     fn max_alloc(&self) -> usize {
