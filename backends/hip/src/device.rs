@@ -19,6 +19,8 @@ pub(crate) struct HipDevice {
     pub ordinal: c_int,
     /// Without it, managed memory is pinned host memory and the runtime ignores hints.
     pub migrates: bool,
+    /// Whether its streams can wait for a word of memory.
+    pub waits_for_values: bool,
     maps_pages: bool,
     info: DeviceInfo,
     /// Streams given up while busy. `hipStreamDestroy` would wait for them.
@@ -54,7 +56,16 @@ impl HipDevice {
         // Before 6.2 a page remembers only one of its mappings.
         let maps_pages =
             hip.version >= (6, 2) && has(hipDeviceAttributeVirtualMemoryManagementSupported)?;
-        Ok(Self { hip, ordinal, migrates, maps_pages, info, retired: Mutex::default() })
+        let waits_for_values = has(hipDeviceAttributeCanUseStreamWaitValue)?;
+        Ok(Self {
+            hip,
+            ordinal,
+            migrates,
+            waits_for_values,
+            maps_pages,
+            info,
+            retired: Mutex::default(),
+        })
     }
 
     /// Runs `work` with this device current, which also says whose default streams are meant.
@@ -144,7 +155,7 @@ unsafe impl Driver for HipDevice {
     unsafe fn destroy_event(&self, event: RawEvent) -> DriverResult<()> {
         // SAFETY: the event is live, and not used again.
         unsafe {
-            let native = Event::unwrap(event);
+            let native = Event::unwrap(event, self.hip);
             call!(self.hip, hipEventDestroy(native))
         }
     }
@@ -161,9 +172,7 @@ unsafe impl Driver for HipDevice {
 
     unsafe fn wait(&self, queue: RawQueue, event: RawEvent) -> DriverResult<()> {
         // SAFETY: both handles are live.
-        self.current(|| unsafe {
-            call!(self.hip, hipStreamWaitEvent(stream(queue), Event::get(event).native, 0))
-        })
+        self.current(|| unsafe { Event::get(event).hold_back(self, stream(queue)) })
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> DriverResult<()> {

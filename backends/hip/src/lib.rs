@@ -10,6 +10,7 @@ mod hints;
 mod memory;
 mod natives;
 mod pages;
+mod receipt;
 mod runtime;
 mod sharing;
 mod sys;

@@ -38,7 +38,7 @@ unsafe impl Natives for HipDevice {
     unsafe fn drop_imported_event(&self, event: RawEvent, owned: bool) -> DriverResult<()> {
         // SAFETY: the event is live, and not used again.
         unsafe {
-            let native = Event::unwrap(event);
+            let native = Event::unwrap(event, self.hip);
             if owned { call!(self.hip, hipEventDestroy(native)) } else { Ok(()) }
         }
     }

@@ -1,6 +1,8 @@
 //! Device memory as pages.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use streampool_pool::DevicePtr;
 use streampool_pool::backend::{DriverResult, Pages, RawPage};
@@ -8,10 +10,16 @@ use streampool_pool::backend::{DriverResult, Pages, RawPage};
 use crate::runtime::{Runtime, call};
 use crate::sys::*;
 
+/// The runtime may allow 4 KiB, but each page costs several calls, and the GPU's address
+/// translation works best on stretches of this size.
+const SMALLEST_PAGE: usize = 2 << 20;
+
 pub(crate) struct HipPages {
     hip: &'static Runtime,
     prop: MemAllocationProp,
     granularity: usize,
+    /// Where each reservation really starts, by the aligned address that we gave for it.
+    starts: Mutex<HashMap<DevicePtr, usize>>,
 }
 
 fn location(id: c_int) -> MemLocation {
@@ -34,11 +42,16 @@ impl HipPages {
         let (mut size, which) = (0, hipMemAllocationGranularityRecommended);
         // SAFETY: both pointers are valid.
         unsafe { call!(hip, hipMemGetAllocationGranularity(&mut size, &prop, which)) }?;
-        Ok(Self { hip, prop, granularity: size })
+        Ok(Self { hip, prop, granularity: size.max(SMALLEST_PAGE), starts: Mutex::default() })
+    }
+
+    fn starts(&self) -> MutexGuard<'_, HashMap<DevicePtr, usize>> {
+        self.starts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-// SAFETY: these are the runtime's virtual memory calls. Each names its device, or needs none.
+// SAFETY: these are the runtime's virtual memory calls. Each names its device, has it current, or
+// needs none.
 unsafe impl Pages for HipPages {
     fn granularity(&self) -> usize {
         self.granularity
@@ -49,16 +62,32 @@ unsafe impl Pages for HipPages {
         false
     }
 
+    /// Some releases of HIP 7 check a range that is given access against the sizes of the first
+    /// mappings in its reservation, whichever mappings it covers.
+    fn mixes_sizes(&self) -> bool {
+        self.hip.version.0 < 7
+    }
+
+    /// HIP 6 ignores the alignment that it is asked for, so there is a spare page's worth.
     fn reserve(&self, size: usize) -> DriverResult<DevicePtr> {
-        let mut base = 0;
+        let (mut start, padded) = (0, size.saturating_add(self.granularity));
         // SAFETY: the output is valid.
-        unsafe { call!(self.hip, hipMemAddressReserve(&mut base, size, self.granularity, 0, 0)) }?;
-        self.hip.non_null("hipMemAddressReserve", base).map(DevicePtr::new)
+        unsafe {
+            call!(self.hip, hipMemAddressReserve(&mut start, padded, self.granularity, 0, 0))
+        }?;
+        let start = self.hip.non_null("hipMemAddressReserve", start)?;
+        let base = DevicePtr::new(start.next_multiple_of(self.granularity));
+        self.starts().insert(base, start);
+        Ok(base)
     }
 
     unsafe fn unreserve(&self, base: DevicePtr, size: usize) -> DriverResult<()> {
+        let mut starts = self.starts();
+        let start = starts.get(&base).copied().unwrap_or(base.addr());
         // SAFETY: this is a whole reservation, with no mapping.
-        unsafe { call!(self.hip, hipMemAddressFree(base.addr(), size)) }
+        unsafe { call!(self.hip, hipMemAddressFree(start, size + self.granularity)) }?;
+        starts.remove(&base);
+        Ok(())
     }
 
     fn create(&self, size: usize) -> DriverResult<RawPage> {
@@ -89,6 +118,8 @@ unsafe impl Pages for HipPages {
 
     unsafe fn unmap(&self, at: DevicePtr, size: usize) -> DriverResult<()> {
         // SAFETY: this is one idle mapping. HIP mishandles a range of several.
-        unsafe { call!(self.hip, hipMemUnmap(at.addr(), size)) }
+        let unmap = || unsafe { call!(self.hip, hipMemUnmap(at.addr(), size)) };
+        // HIP 7 sends this to the current device, whichever has the page.
+        self.hip.on(self.prop.location.id, unmap)
     }
 }

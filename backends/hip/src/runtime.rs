@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
 
+use crate::receipt::Words;
 use crate::sys::*;
 
 /// Calls a function of the runtime, which needs `unsafe`. Gives `Ok(())`, or with `except`,
@@ -35,6 +36,7 @@ pub(crate) struct Runtime {
     pub functions: Functions,
     /// Major and minor.
     pub version: (c_int, c_int),
+    pub words: Words,
 }
 
 impl Runtime {
@@ -45,7 +47,8 @@ impl Runtime {
         find: &dyn Fn(&str) -> *const c_void,
     ) -> Result<&'static Self, Box<dyn Error>> {
         // SAFETY: the caller's promise.
-        let mut runtime = Self { functions: unsafe { Functions::find(find) }?, version: (0, 0) };
+        let functions = unsafe { Functions::find(find) }?;
+        let mut runtime = Self { functions, version: (0, 0), words: Words::default() };
         let mut version = 0;
         // SAFETY: the output is valid.
         unsafe { call!(runtime, hipRuntimeGetVersion(&mut version)) }?;

@@ -53,6 +53,7 @@ constants! {
         hipErrorNotSupported = 801,
         hipErrorStreamCaptureUnsupported = 900,
         hipErrorStreamCaptureInvalidated = 901,
+        hipErrorStreamCaptureIsolation = 905,
         hipErrorStreamCaptureImplicit = 906,
     }
     {
@@ -60,6 +61,8 @@ constants! {
         hipEventDisableTiming = 2,
         hipHostMallocPortable = 1,
         hipHostMallocMapped = 2,
+        hipHostMallocCoherent = 0x4000_0000,
+        hipStreamWaitValueGte = 0,
         hipMemAttachGlobal = 1,
         hipIpcMemLazyEnablePeerAccess = 1,
     }
@@ -69,6 +72,7 @@ constants! {
         hipMemoryTypeDevice = 2,
     }
     hipDeviceAttribute_t {
+        hipDeviceAttributeCanUseStreamWaitValue = 10013,
         hipDeviceAttributeConcurrentManagedAccess = 9,
         hipDeviceAttributeVirtualMemoryManagementSupported = 89,
     }
@@ -207,7 +211,8 @@ functions! {
     hipEventDestroy(event: usize);
     hipEventRecord(event: usize, stream: usize);
     hipEventQuery(event: usize);
-    hipEventSynchronize(event: usize);
+    hipStreamWriteValue64(stream: usize, word: *mut u64, value: u64, flags: c_uint);
+    hipStreamWaitValue64(stream: usize, word: *mut u64, value: u64, flags: c_uint, mask: u64);
     hipMemsetAsync(dst: usize, value: c_int, len: usize, stream: usize);
     hipMemcpyAsync(dst: usize, src: usize, len: usize, kind: c_uint, stream: usize);
 

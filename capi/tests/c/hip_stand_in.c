@@ -88,4 +88,5 @@ LACKS(hipMemGetAllocationGranularity) LACKS(hipMemAddressReserve) LACKS(hipMemAd
 LACKS(hipMemCreate) LACKS(hipMemRelease) LACKS(hipMemMap) LACKS(hipMemSetAccess) LACKS(hipMemUnmap)
 LACKS(hipUserObjectCreate) LACKS(hipUserObjectRelease) LACKS(hipGraphRetainUserObject)
 LACKS(hipIpcCloseMemHandle) LACKS(hipIpcGetMemHandle) LACKS(hipIpcOpenMemHandle)
+LACKS(hipStreamWriteValue64) LACKS(hipStreamWaitValue64)
 LACKS(hipLaunchHostFunc) LACKS(hipMemExportToShareableHandle) LACKS(hipMemImportFromShareableHandle)

@@ -53,6 +53,7 @@ api! {
 
     fn hipDeviceGetAttribute(value: *mut c_int, attribute: hipDeviceAttribute_t, device: c_int) {
         let known = [
+            hipDeviceAttribute_t_hipDeviceAttributeCanUseStreamWaitValue,
             hipDeviceAttribute_t_hipDeviceAttributeConcurrentManagedAccess,
             hipDeviceAttribute_t_hipDeviceAttributeVirtualMemoryManagementSupported,
         ];

@@ -4,7 +4,7 @@
 //! forbid is a finding, as is whatever would disturb a capture or block in AMD's runtime.
 //!
 //! Like a real runtime there is one for the process. Devices 0 and 1 can do everything; device
-//! [`PLAIN`] has no migration, pages or peers.
+//! [`PLAIN`] has no migration, pages, peers or waits for a value.
 
 #![allow(non_snake_case, non_upper_case_globals, unsafe_op_in_unsafe_fn)]
 
@@ -13,6 +13,7 @@ mod memory;
 mod sharing;
 mod state;
 mod streams;
+mod words;
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null;
@@ -51,8 +52,9 @@ pub fn symbol<const MAJOR: c_int, const MINOR: c_int>(name: &str) -> *const c_vo
         "hipMemImportFromShareableHandle" if (MAJOR, MINOR) < (7, 1) => {
             sharing::import_by_address as _
         }
+        "hipMemSetAccess" if MAJOR == 7 => memory::set_access_by_first_sizes as _,
         _ => {
-            let modules = [devices::find, streams::find, memory::find, sharing::find];
+            let modules = [devices::find, streams::find, memory::find, sharing::find, words::find];
             modules.iter().find_map(|find| find(name)).unwrap_or(null())
         }
     }

@@ -6,11 +6,12 @@ use cubecl_hip_sys::*;
 use streampool_pool::backend::{Hints, Natives, Pages, RawPage, RawQueue};
 use streampool_pool::{Advice, Destination, DevicePtr, MemoryKind};
 
-use crate::PLAIN;
 use crate::state::*;
 use crate::streams::queue;
+use crate::{PLAIN, words};
 
 const CPU_DEVICE: c_int = -1;
+const MISALIGNMENT: usize = 4096;
 
 fn alloc(kind: MemoryKind, size: usize) -> Outcome<DevicePtr> {
     require_relaxed()?;
@@ -81,12 +82,37 @@ fn flag(advice: hipMemoryAdvise, whom: Destination) -> Outcome<Option<Advice>> {
     }))
 }
 
+/// `hipMemSetAccess` as some releases of HIP 7 have it. The size must be that of the oldest few
+/// mappings in the reservation, even if the range covers others.
+pub unsafe extern "C" fn set_access_by_first_sizes(
+    ptr: DevicePtr,
+    size: usize,
+    list: *const hipMemAccessDesc,
+    count: usize,
+) -> hipError_t {
+    let adds_up = {
+        let tables = tables();
+        let home = tables.reservations.range(..=ptr.addr()).next_back();
+        let home = home.map_or(0..0, |(&start, size)| start..start + size);
+        let mut total = 0;
+        tables.mappings.iter().filter(|(at, ..)| home.contains(at)).any(|(_, next, _)| {
+            total += next;
+            total == size
+        })
+    };
+    match adds_up {
+        true => hipMemSetAccess(ptr, size, list, count),
+        false => conclude("hipMemSetAccess", || require(false, "the reservation has mixed sizes")),
+    }
+}
+
 api! {
     fn hipMalloc(ptr: *mut DevicePtr, size: usize) { *ptr = alloc(MemoryKind::Device, size)? }
 
     fn hipHostMalloc(ptr: *mut DevicePtr, size: usize, flags: c_uint) {
-        require(flags == hipHostMallocPortable | hipHostMallocMapped, "not for every device")?;
-        *ptr = alloc(MemoryKind::Host, size)?;
+        let everywhere = hipHostMallocPortable | hipHostMallocMapped;
+        require(flags & !hipHostMallocCoherent == everywhere, "not for every device")?;
+        *ptr = if flags == everywhere { alloc(MemoryKind::Host, size) } else { words::alloc(size) }?;
     }
 
     fn hipMallocManaged(ptr: *mut DevicePtr, size: usize, flags: c_uint) {
@@ -142,10 +168,16 @@ api! {
 
     fn hipMemAddressReserve(ptr: *mut DevicePtr, size: usize, align: usize, at: usize, flags: u64) {
         require(align.is_power_of_two() && at == 0 && flags == 0, "bad alignment, hint or flags")?;
-        *ptr = pages(0)?.reserve(size)?;
+        // Like HIP 6, this ignores the alignment, and it makes sure to miss it.
+        *ptr = pages(0)?.reserve(size + MISALIGNMENT)?.offset(MISALIGNMENT);
+        tables().reservations.insert((*ptr).addr(), size);
     }
 
-    fn hipMemAddressFree(ptr: DevicePtr, size: usize) { pages(0)?.unreserve(ptr, size)? }
+    fn hipMemAddressFree(ptr: usize, size: usize) {
+        let mut tables = tables();
+        pages(0)?.unreserve(DevicePtr::new(ptr - MISALIGNMENT), size + MISALIGNMENT)?;
+        tables.reservations.remove(&ptr);
+    }
 
     fn hipMemCreate(handle: *mut usize, size: usize, prop: *const hipMemAllocationProp, flags: u64) {
         require(flags == 0, "flags must be 0")?;
@@ -166,6 +198,9 @@ api! {
     fn hipMemMap(ptr: DevicePtr, size: usize, offset: usize, handle: usize, flags: u64) {
         require(offset == 0 && flags == 0, "offset and flags must be 0")?;
         page(handle)?.0.map(ptr, RawPage(handle), size)?;
+        let mut tables = tables();
+        let (device, _) = tables.pages[&handle];
+        tables.mappings.push((ptr.addr(), size, device));
     }
 
     fn hipMemSetAccess(ptr: DevicePtr, size: usize, list: *const hipMemAccessDesc, count: usize) {
@@ -179,5 +214,11 @@ api! {
         pages(last)?.grant(ptr, size, &devices)?;
     }
 
-    fn hipMemUnmap(ptr: DevicePtr, size: usize) { pages(0)?.unmap(ptr, size)? }
+    fn hipMemUnmap(ptr: DevicePtr, size: usize) {
+        let mut tables = tables();
+        let at = tables.mappings.iter().position(|&it| it == (ptr.addr(), size, current()));
+        let at = at.ok_or(Failure::Finding("not one mapping of the current device"))?;
+        pages(0)?.unmap(ptr, size)?;
+        tables.mappings.remove(at);
+    }
 }

@@ -1,7 +1,7 @@
 //! What the runtime remembers, and how its functions are declared.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
@@ -9,7 +9,7 @@ use cubecl_hip_sys::*;
 use streampool_pool::MemoryKind;
 use streampool_pool::backend::Provider;
 pub use streampool_rig_kit::{Failure, Machine, Outcome, ready, require};
-use streampool_sim::{Sim, SimDriver};
+use streampool_sim::{Sim, SimDriver, Written};
 
 pub const DEVICES: usize = 3;
 
@@ -38,10 +38,18 @@ pub struct Tables {
     pub findings: Vec<String>,
     /// Each stream's device.
     pub streams: HashMap<usize, usize>,
-    /// Each event's device, and the stream of its last record.
-    pub events: HashMap<usize, (usize, usize)>,
+    /// Each event's device, the stream of its last record, and whether that was capturing.
+    pub events: HashMap<usize, (usize, usize, bool)>,
     /// Each page's device and size.
     pub pages: HashMap<usize, (usize, usize)>,
+    /// The start, size and device of each mapping, oldest first.
+    pub mappings: Vec<(usize, usize, usize)>,
+    /// The size of each reservation, by its start.
+    pub reservations: BTreeMap<usize, usize>,
+    /// The events that a thread is blocked on.
+    pub locked: HashSet<usize>,
+    /// The coherent words of host memory, each with the stream and value of its last write.
+    pub words: HashMap<usize, Option<(usize, u64, Written)>>,
     /// The pages that were made to be exported.
     pub exportable: HashSet<usize>,
     /// Who may reach whom.
@@ -50,8 +58,9 @@ pub struct Tables {
     pub graphs: HashMap<usize, usize>,
 }
 
-pub static RIG: LazyLock<Machine> =
-    LazyLock::new(|| Machine::new(Sim::builder().devices(DEVICES).memory(4 << 30)));
+pub static RIG: LazyLock<Machine> = LazyLock::new(|| {
+    Machine::new(Sim::builder().devices(DEVICES).memory(4 << 30).granularity(4096))
+});
 
 pub fn tables() -> MutexGuard<'static, Tables> {
     static TABLES: LazyLock<Mutex<Tables>> = LazyLock::new(Mutex::default);

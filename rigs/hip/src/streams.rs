@@ -7,25 +7,32 @@ use streampool_pool::backend::{Captures, Driver, Identity, Natives, RawEvent, Ra
 use streampool_pool::{DevicePtr, Order};
 use streampool_rig_kit::UserObject;
 
-use crate::sim;
 use crate::state::*;
+use crate::{sim, words};
 
 /// AMD's runtime follows `hipStreamLegacy` as a pointer in several calls.
 pub fn queue(stream: usize) -> Outcome<RawQueue> {
     require(stream != 1, "hipStreamLegacy is not safe to pass").map(|()| RawQueue(stream))
 }
 
-unsafe fn is_capturing(stream: usize) -> Outcome<bool> {
-    let live = tables().streams.contains_key(&stream);
-    Ok(live && driver().capture_id(RawQueue(stream))?.is_some())
+pub unsafe fn is_capturing(stream: usize) -> Outcome<bool> {
+    let Some(device) = tables().streams.get(&stream).copied() else { return Ok(false) };
+    Ok(sim().driver(device).capture_id(RawQueue(stream))?.is_some())
 }
 
 /// An event that the host may ask about. Its stream's capture counts even if it began later.
 unsafe fn event_for_host(event: usize) -> Outcome<RawEvent> {
     require_relaxed()?;
-    let stream = tables().events.get(&event).map_or(0, |&(_, stream)| stream);
+    let (stream, _) = last_record(event)?;
     require(!is_capturing(stream)?, "ends the capture on the event's stream")?;
     Ok(RawEvent(event))
+}
+
+/// The stream of an event's last record, and whether that was captured. Asking takes its lock.
+fn last_record(event: usize) -> Outcome<(usize, bool)> {
+    let tables = tables();
+    require(!tables.locked.contains(&event), "blocks behind another thread's hipEventSynchronize")?;
+    Ok(tables.events.get(&event).map_or((0, false), |&(_, stream, captured)| (stream, captured)))
 }
 
 api! {
@@ -63,28 +70,40 @@ api! {
 
     fn hipStreamWaitEvent(stream: usize, event: usize, flags: c_uint) {
         require(flags == 0, "flags must be 0")?;
+        let (source, captured) = last_record(event)?;
+        if !captured && is_capturing(source)? {
+            words::may_be_read(source);
+            return Err(Failure::Status(hipError_t_hipErrorStreamCaptureIsolation));
+        }
         driver().wait(queue(stream)?, RawEvent(event))?;
     }
 
     fn hipEventCreateWithFlags(event: *mut usize, flags: c_uint) {
         require(flags == hipEventDisableTiming, "timing is slow, and other flags weaken it")?;
         *event = driver().create_event()?.0;
-        tables().events.insert(*event, (current(), 0));
+        tables().events.insert(*event, (current(), 0, false));
     }
 
     fn hipEventDestroy(event: usize) {
-        let (device, _) = tables().events.remove(&event).ok_or(Failure::Finding("no such event"))?;
+        let (device, ..) = tables().events.remove(&event).ok_or(Failure::Finding("no such event"))?;
         sim().driver(device).destroy_event(RawEvent(event))?;
     }
 
     fn hipEventRecord(event: usize, stream: usize) {
         driver().record(RawEvent(event), queue(stream)?)?;
-        tables().events.insert(event, (current(), stream));
+        let captured = is_capturing(stream)?;
+        tables().events.insert(event, (current(), stream, captured));
     }
 
     fn hipEventQuery(event: usize) { ready(driver().is_complete(event_for_host(event)?)?)? }
 
-    fn hipEventSynchronize(event: usize) { driver().synchronize_event(event_for_host(event)?)? }
+    fn hipEventSynchronize(event: usize) {
+        let raw = event_for_host(event)?;
+        tables().locked.insert(event);
+        let waited = driver().synchronize_event(raw);
+        tables().locked.remove(&event);
+        waited?;
+    }
 
     fn hipMemsetAsync(dst: DevicePtr, value: c_int, len: usize, stream: usize) {
         require((0..=255).contains(&value), "not a byte")?;
@@ -115,6 +134,7 @@ api! {
             *status = hipStreamCaptureStatus_hipStreamCaptureStatusActive;
             (*id, *graph) = (capture, !capture as usize);
             tables().graphs.insert(*graph, stream);
+            words::may_be_read(stream);
         }
     }
 

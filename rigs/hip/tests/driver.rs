@@ -9,7 +9,8 @@ use streampool_pool::backend::{
 };
 use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{
-    Advice, Destination, DevicePtr, GraphMemory, MemoryKind, On, Order, Platform, Pool,
+    Advice, Backing, Destination, DevicePtr, GraphMemory, MemoryKind, On, Order, Platform, Pool,
+    Queue,
 };
 use streampool_sim::{Call, CaptureMode, Fault};
 
@@ -250,18 +251,131 @@ fn a_device_that_cannot_migrate_lacks_every_hint() {
 }
 
 #[test]
-fn an_earlier_event_is_left_alone_while_its_stream_captures() {
+fn an_earlier_event_can_be_asked_and_waited_for_while_its_stream_captures() {
     // SAFETY: the queue is live, and so is all that the test makes itself.
     on(platform::<6, 3>(), 0, |driver, queue| unsafe {
-        let event = driver.create_event()?;
+        let (event, hold) = (driver.create_event()?, sim().hold(queue));
         driver.record(event, queue)?;
         sim().begin_capture(queue, CaptureMode::Global);
         assert!(!driver.is_complete(event)?);
-        assert!(driver.synchronize_event(event).is_err());
+        let other = driver.create_queue(Order::InOrder)?;
+        driver.wait(other, event)?;
+        assert!(!driver.is_idle(other)?);
+        drop(hold);
+        driver.synchronize_event(event)?;
+        assert!(driver.is_complete(event)? && driver.is_idle(other)?);
+
+        // One from within the capture never finishes.
+        driver.record(event, queue)?;
+        assert!(!driver.is_complete(event)? && driver.synchronize_event(event).is_err());
         assert!(sim().end_capture(queue).is_some());
-        assert!(driver.is_complete(event)?);
+        driver.destroy_queue(other).and(driver.destroy_event(event))
+    });
+}
+
+#[test]
+fn a_device_that_cannot_wait_for_a_value_waits_in_a_capture_only_for_what_has_finished() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
+    on(platform::<6, 3>(), PLAIN, |driver, queue| unsafe {
+        let (event, hold) = (driver.create_event()?, sim().hold(queue));
+        driver.record(event, queue)?;
+        sim().begin_capture(queue, CaptureMode::Global);
+        assert!(driver.wait(RawQueue(0), event).is_err());
+        drop(hold);
+        driver.wait(RawQueue(0), event)?;
+        assert!(sim().end_capture(queue).is_some());
         driver.destroy_event(event)
     });
+}
+
+#[test]
+fn an_event_that_is_recorded_again_is_not_finished_by_its_earlier_record() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
+    on(platform::<7, 1>(), 0, |driver, queue| unsafe {
+        let (event, other) = (driver.create_event()?, driver.create_queue(Order::InOrder)?);
+        let holds = (sim().hold(other), sim().hold(queue));
+        // More than one allocation of words holds.
+        for _ in 0..600 {
+            driver.record(event, other).and(driver.record(event, queue))?;
+        }
+        sim().begin_capture(queue, CaptureMode::Global);
+        drop(holds.0);
+        assert!(!driver.is_complete(event)?);
+        drop(holds.1);
+        assert!(driver.is_complete(event)? && sim().end_capture(queue).is_some());
+        driver.destroy_queue(other).and(driver.destroy_event(event))
+    });
+}
+
+#[test]
+fn under_a_limit_a_queue_gets_what_another_freed_before_its_capture() -> streampool_pool::Result<()>
+{
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    for finished in [false, true] {
+        let device = platform::<7, 1>()?.device(0)?;
+        let pool = Pool::builder(&device).limit(SIZE).build()?;
+        let (first, second) = (device.create_queue()?, device.create_queue()?);
+        let hold = Some(sim().hold(&first)).filter(|_| !finished);
+        let use_all = |queue: &Queue| {
+            let block = pool.alloc(queue, SIZE)?;
+            sim().allocated(queue, block.ptr(), SIZE);
+            sim().kernel(queue, block.ptr(), SIZE);
+            sim().freed(block.ptr());
+            block.free()
+        };
+        use_all(&first)?;
+        let memory = GraphMemory::new(&device);
+        let capture = memory.announce(&first)?;
+        // SAFETY: the test has only device memory.
+        unsafe { sim().begin_capture(&first, CaptureMode::Global) };
+        let served = use_all(&second);
+        assert!(sim().end_capture(&first).is_some());
+        drop((capture, hold));
+        served.and(memory.release(&first)).and(device.synchronize())?;
+        verdict().unwrap();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_thread_that_waits_for_an_event_holds_up_no_other() {
+    // SAFETY: the queue is live, and so is all that the test makes itself.
+    on(platform::<7, 1>(), 0, |driver, queue| unsafe {
+        let (event, hold) = (driver.create_event()?, sim().hold(queue));
+        driver.record(event, queue)?;
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| driver.synchronize_event(event));
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            let asked =
+                (driver.is_complete(event), driver.wait(RawQueue(0), event), waiter.is_finished());
+            drop(hold);
+            assert_eq!(asked, (Ok(false), Ok(()), false));
+            waiter.join().unwrap()
+        })?;
+        driver.destroy_event(event)
+    });
+}
+
+#[test]
+fn pages_are_large_and_aligned_and_leave_from_any_thread() -> streampool_pool::Result<()> {
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    for platform in [platform::<6, 3>()?, platform::<7, 1>()?] {
+        // The thread's current device is 0.
+        let device = platform.device(1)?;
+        let pool = Pool::builder(&device).backing(Backing::Pages).build()?;
+        let before = sim().calls(Call::Create);
+        let small = pool.alloc_sync(SIZE / 2)?;
+        assert_eq!(sim().calls(Call::Create), before + 1);
+        assert!(small.ptr().addr().is_multiple_of(SIZE));
+        // A pool that may choose gives these pages of several sizes.
+        let large = [3, 200, 5, 600, 2].map(|pages| pool.alloc_sync(pages * SIZE));
+        let served = large.into_iter().try_for_each(|block| block?.free()).and(small.free());
+        let trimmed = device.synchronize().and(pool.trim(0));
+        verdict().unwrap();
+        served.and(trimmed)?;
+        assert_eq!(sim().usage().pages, 0);
+    }
+    Ok(())
 }
 
 #[test]

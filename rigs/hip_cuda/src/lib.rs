@@ -90,11 +90,11 @@ rename! {
     hipEventDestroy = cuEventDestroy_v2(event: Word);
     hipEventRecord = cuEventRecord(event: Word, stream: Word);
     hipEventQuery = cuEventQuery(event: Word);
+    hipStreamWriteValue64 = cuStreamWriteValue64_v2(stream: Word, ptr: Word, value: u64, flags: c_uint);
     hipEventSynchronize = cuEventSynchronize(event: Word);
     hipMemsetAsync = cuMemsetD8Async(dst: Word, byte: c_int, len: Word, stream: Word);
 
     hipMalloc = cuMemAlloc_v2(ptr: Word, size: Word);
-    hipHostMalloc = cuMemHostAlloc(ptr: Word, size: Word, flags: c_uint);
     hipMallocManaged = cuMemAllocManaged(ptr: Word, size: Word, flags: c_uint);
     hipFree = cuMemFree_v2(ptr: Word);
     hipHostFree = cuMemFreeHost(ptr: Word);
@@ -154,6 +154,7 @@ export! {
         let attribute: c_uint = match attribute {
             hipDeviceAttribute_t_hipDeviceAttributeConcurrentManagedAccess => 89,
             hipDeviceAttribute_t_hipDeviceAttributeVirtualMemoryManagementSupported => 102,
+            hipDeviceAttribute_t_hipDeviceAttributeCanUseStreamWaitValue => 122,
             _ => return Err(hipError_t_hipErrorInvalidValue),
         };
         cu!(cuDeviceGetAttribute(value, attribute, device))?;
@@ -182,6 +183,15 @@ export! {
 
     fn hipStreamWaitValue32(stream: Word, ptr: Word, value: u32, flags: c_uint, _mask: u32) {
         cu!(cuStreamWaitValue32_v2(stream, ptr, value, flags))?;
+    }
+
+    fn hipStreamWaitValue64(stream: Word, ptr: Word, value: u64, flags: c_uint, _mask: u64) {
+        cu!(cuStreamWaitValue64_v2(stream, ptr, value, flags))?;
+    }
+
+    // NVIDIA's pinned memory is always coherent.
+    fn hipHostMalloc(ptr: Word, size: Word, flags: c_uint) {
+        cu!(cuMemHostAlloc(ptr, size, flags & !hipHostMallocCoherent))?;
     }
 
     fn hipMemcpyAsync(dst: Word, src: Word, len: Word, _kind: c_uint, stream: Word) {
