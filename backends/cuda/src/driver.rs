@@ -46,10 +46,14 @@ pub(crate) struct CudaDriver {
 impl CudaDriver {
     /// Whether the device has a capability.
     pub(crate) fn has(&self, capability: CUdevice_attribute) -> DriverResult<bool> {
+        Ok(self.attribute(capability as c_uint)? != 0)
+    }
+
+    pub(crate) fn attribute(&self, attribute: c_uint) -> DriverResult<i32> {
         let mut value = 0;
         // SAFETY: the device is valid, and the driver writes only to `value`.
-        unsafe { cu!(cuDeviceGetAttribute(&mut value, capability, self.context.device)) }?;
-        Ok(value != 0)
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.context.device)) }?;
+        Ok(value)
     }
 
     /// Whether managed memory migrates on demand. If not, the host faults on it while any kernel

@@ -9,11 +9,10 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUgraph, CUhostFn,
-    CUipcMemHandle, CUmem_advise, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationHandleType, CUmemAllocationProp, CUmemGenericAllocationHandle,
-    CUpointer_attribute, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
-    CUuserObject, CUuuid,
+    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUhostFn, CUipcMemHandle,
+    CUmem_advise, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationHandleType,
+    CUmemAllocationProp, CUmemGenericAllocationHandle, CUpointer_attribute, CUresult, CUstream,
+    CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject, CUuuid,
 };
 use libloading::Library;
 
@@ -33,6 +32,11 @@ impl Location {
 
     pub(crate) fn device(ordinal: usize) -> Self {
         Self { kind: 1, id: ordinal as c_int }
+    }
+
+    /// One NUMA node of the host. Before CUDA 13, pages of the host's must name one.
+    pub(crate) fn host_node(id: c_int) -> Self {
+        Self { kind: 3, id }
     }
 }
 
@@ -81,7 +85,6 @@ functions! {
         cuDeviceGetName(*mut c_char, c_int, CUdevice);
         cuDeviceTotalMem_v2(*mut usize, CUdevice);
         cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
-        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         cuCtxGetCurrent(*mut CUcontext);
         cuCtxPushCurrent_v2(CUcontext);
@@ -138,6 +141,7 @@ functions! {
         cuIpcCloseMemHandle(CUdeviceptr);
     }
     unchecked {
+        cuDeviceGetAttribute(*mut c_int, c_uint, CUdevice);
         cuStreamGetId(CUstream, *mut u64);
         cuStreamGetCaptureInfo_v2(
             CUstream, *mut CUstreamCaptureStatus, *mut u64, *mut CUgraph, *mut c_void, *mut usize

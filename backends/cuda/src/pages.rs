@@ -7,7 +7,7 @@ use std::ptr::from_ref;
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
     CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_INTEGRATED, CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
 };
 use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
@@ -99,13 +99,17 @@ impl CudaPages {
         }
     }
 
-    fn create_marked(&self, size: usize, mark: Mark) -> DriverResult<RawPage> {
-        let (mut page, properties) = (0, self.properties(mark));
+    fn create_with(&self, size: usize, properties: Properties) -> DriverResult<RawPage> {
+        let mut page = 0;
         // SAFETY: the properties have the driver's layout.
         self.call(|| unsafe {
             cu!(cuMemCreate(&mut page, size, from_ref(&properties).cast(), 0))
         })?;
         Ok(RawPage(page as usize))
+    }
+
+    fn create_marked(&self, size: usize, mark: Mark) -> DriverResult<RawPage> {
+        self.create_with(size, self.properties(mark))
     }
 
     /// A device's attributes cannot be trusted: some drivers for WSL2 say that they have RDMA, and
@@ -178,6 +182,21 @@ unsafe impl Pages for CudaPages {
 
     fn create(&self, size: usize) -> DriverResult<RawPage> {
         self.create_marked(size, self.working_mark()?.clone()?)
+    }
+
+    /// An integrated GPU's memory is the host's already.
+    fn has_host_pages(&self) -> bool {
+        self.driver.has(CU_DEVICE_ATTRIBUTE_INTEGRATED) == Ok(false)
+    }
+
+    fn create_on_host(&self, size: usize) -> DriverResult<RawPage> {
+        // `CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID`, which is -1 on a machine that has only one node.
+        const NEAREST_NODE: c_uint = 134;
+        let location = Location::host_node(self.driver.attribute(NEAREST_NODE)?.max(0));
+        self.create_with(
+            size,
+            Properties { location, handle_types: 0, ..self.properties(Mark::Plain) },
+        )
     }
 
     unsafe fn release(&self, page: RawPage, _size: usize) -> DriverResult<()> {

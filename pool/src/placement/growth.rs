@@ -150,7 +150,7 @@ impl Heap {
     /// What a plan for `wanted` may spend, when the heap can grow by `room`.
     fn terms(&mut self, wanted: Wanted, effort: Effort, room: usize, load: Load) -> Terms {
         let (granularity, largest) =
-            (self.spaces.store.granularity, self.spaces.store.max_extent());
+            (self.spaces.store.granularity, self.spaces.store.largest_page());
         let (space, in_small_blocks) = (wanted.area.space, self.in_small_blocks());
         let (role, backed) =
             (self.spaces.label(space).role, self.spaces.ranges.space(space).backed);
@@ -164,7 +164,7 @@ impl Heap {
                 tuning.note_small_miss(wanted.size);
             }
         }
-        let page_size = match frugal || small || !self.spaces.store.mixes_sizes() {
+        let page_size = match frugal || small {
             true => granularity,
             false => tuning.page_size(wanted.size, capacity, granularity),
         };
@@ -178,7 +178,7 @@ impl Heap {
                 tuning.target(capacity).saturating_sub(reserved)
             },
             room,
-            page_size: page_size.min(1 << largest.max(granularity).ilog2()),
+            page_size: page_size.min(largest),
             frugal,
             exact: (role != Role::Ordinary || is_small_tag) && !frugal,
             smallest_moved: if takes_any_page || small {

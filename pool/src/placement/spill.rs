@@ -21,7 +21,8 @@ impl Heap {
         let terms = Terms {
             slack: 0,
             room,
-            page_size: Tuning::largest_page(wanted.area.zone, usize::MAX, store.granularity),
+            page_size: Tuning::largest_page(wanted.area.zone, usize::MAX, store.granularity)
+                .min(store.largest_page()),
             frugal: true,
             packing: false,
             exact: true,

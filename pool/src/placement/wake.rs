@@ -24,7 +24,7 @@ impl Heap {
             return Ok(None);
         }
         let (capacity, granularity) = (self.reserved().saturating_add(room), store.granularity);
-        let (largest, mut pages) = (store.max_extent().max(granularity), Remapped::new());
+        let (largest, mut pages) = (store.largest_page(), Remapped::new());
         let mut map_all = || {
             for &tag in tags {
                 for (mut run, zone) in self.spaces.runs_to_map(tag) {

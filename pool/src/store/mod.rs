@@ -111,12 +111,11 @@ impl Store {
         self.source.as_ref().and_then(|source| source.pages()).is_some_and(|pages| pages.aliases())
     }
 
-    /// Whether pages of different sizes can lie in one reservation.
-    pub fn mixes_sizes(&self) -> bool {
-        self.source
-            .as_ref()
-            .and_then(|source| source.pages())
-            .is_none_or(|pages| pages.mixes_sizes())
+    /// The largest page that may lie beside others.
+    pub fn largest_page(&self) -> usize {
+        let pages = self.source.as_ref().and_then(|source| source.pages());
+        let largest = if pages.is_some_and(|it| it.mixes_sizes()) { self.max_extent() } else { 1 };
+        1 << largest.max(self.granularity).ilog2()
     }
 
     /// Whether giving memory back waits for the device.

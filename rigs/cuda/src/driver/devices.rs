@@ -108,7 +108,9 @@ api! {
 
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int) {
         ordinal(device)?;
-        *value = capability(attribute).ok_or(Failure::Finding("the rig lacks that attribute"))?.into();
+        let lack = Failure::Finding("the rig lacks that attribute");
+        // 134 asks for the nearest NUMA node, and this machine has none.
+        *value = if attribute == 134 { -1 } else { capability(attribute).ok_or(lack)?.into() };
     }
 
     fn cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int) {
