@@ -85,6 +85,12 @@ pub unsafe trait Provider: Any + Send + Sync {
         usize::MAX
     }
 
+    /// The largest slab for one block that needs more than [`max_alloc`](Self::max_alloc), where
+    /// the driver allows that at some cost.
+    fn max_oversize_slab(&self) -> usize {
+        self.max_alloc()
+    }
+
     /// Whether the driver grants more than it has. The pool then keeps within
     /// [`memory_info`](Self::memory_info) by itself.
     fn overcommits(&self) -> bool {

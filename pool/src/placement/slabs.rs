@@ -36,7 +36,7 @@ impl Heap {
         // Two units hold a whole one, even if the slab is aligned worse than any before it.
         let two_units = if spaces.unit > DEFAULT_ALIGNMENT { 2 * spaces.unit } else { 0 };
         let least = (wanted.size + spaces.slab_padding(wanted.align)).max(two_units);
-        let largest = spaces.store.max_extent();
+        let largest = spaces.store.max_extent_for(least);
         if least > largest {
             return Err(Error::Unsupported(format!(
                 "{least} bytes is more than the device allows in one allocation ({largest}); \

@@ -70,7 +70,7 @@ impl Spaces {
         size: usize,
         make: impl FnOnce(&mut Self) -> DriverResult<Option<Range<usize>>>,
     ) -> Result<Option<NodeId>> {
-        let largest = self.store.max_extent();
+        let largest = self.store.max_extent_for(size);
         if size > largest {
             let why = format!("a block on its own is one allocation, of at most {largest} bytes");
             return Err(Error::Unsupported(why));

@@ -106,6 +106,13 @@ impl Store {
         self.provider().map_or(0, |provider| provider.max_alloc())
     }
 
+    /// The largest extent that can be made for a block that needs `size` bytes in one.
+    pub fn max_extent_for(&self, size: usize) -> usize {
+        let oversize =
+            self.provider().filter(|_| !self.is_paged()).map(|it| it.max_oversize_slab());
+        self.max_extent().max(size.min(oversize.unwrap_or(0)))
+    }
+
     /// Whether a page can have several addresses at once, and so can move.
     pub fn can_alias(&self) -> bool {
         self.source.as_ref().and_then(|source| source.pages()).is_some_and(|pages| pages.aliases())
