@@ -169,7 +169,7 @@ pub(crate) fn status_of(error: &Error) -> streampool_status_t {
             | ShareError::Length(_)
             | ShareError::Version(_)
             | ShareError::Altered => STREAMPOOL_BAD_HANDLE,
-            ShareError::Foreign { .. } => STREAMPOOL_WRONG_DEVICE,
+            ShareError::Foreign { .. } | ShareError::Unreachable { .. } => STREAMPOOL_WRONG_DEVICE,
             ShareError::Stale => STREAMPOOL_STALE_HANDLE,
             _ => STREAMPOOL_SHARE_ERROR,
         },

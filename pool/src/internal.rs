@@ -2,6 +2,7 @@
 //! release, which is why those crates depend on each other's exact version.
 
 pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
+pub use crate::api::{GUEST_HANDLE_LEN, GuestExport, export_for_guest, open_for_guest};
 pub use crate::base::{
     expect_unannounced_captures, is_known_tag, pop_tag, prefer_sharing, push_tag,
 };

@@ -14,11 +14,11 @@ use crate::world::World;
 use crate::{Call, SimDriver};
 
 pub(crate) struct SimProvider {
-    driver: SimDriver,
+    pub driver: SimDriver,
     kind: MemoryKind,
     shareable: bool,
     /// Who can reach this provider's slabs.
-    granted: Devices,
+    pub granted: Devices,
 }
 
 impl SimProvider {
@@ -89,7 +89,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn sharing(&self) -> Option<&dyn Sharing> {
-        (self.shareable && self.kind == MemoryKind::Device).then_some(&self.driver)
+        (self.shareable && self.kind == MemoryKind::Device).then_some(self)
     }
 }
 

@@ -19,6 +19,7 @@ use streampool_pool::{DevicePtr, MemoryKind};
 use crate::ViolationKind::{BadCall, DeadHandle};
 use crate::clock::Clock;
 use crate::memory::{Region, SLAB_ALIGNMENT};
+use crate::provider::SimProvider;
 use crate::schedule::Action;
 use crate::world::World;
 use crate::{Call, SimDriver};
@@ -57,13 +58,13 @@ impl SimDriver {
             .to_le_bytes()
     }
 
-    /// Adds an owner to a parcel's memory, and gives its physical address and size.
+    /// Adds an owner to a parcel's memory, and gives its physical address, size and device.
     fn claim(
         &self,
         world: &mut World,
         parcel: &Parcel<BorrowedFd>,
         paged: bool,
-    ) -> DriverResult<(usize, usize)> {
+    ) -> DriverResult<(usize, usize, usize)> {
         let exports = &mut world.memory.exports.0;
         let found = match parcel.fd.map(inode) {
             Some(Ok(inode)) => exports.iter_mut().find(|(_, it)| it.inodes.contains(&inode)),
@@ -74,11 +75,11 @@ impl SimDriver {
             _ => None,
         };
         match found {
-            Some((&physical, export)) if (export.device, export.paged) == (self.ordinal, paged) => {
+            Some((&physical, export)) if export.paged == paged => {
                 export.owners += 1;
-                Ok((physical, export.size))
+                Ok((physical, export.size, export.device))
             }
-            Some(_) => world.refuse(BadCall, "the parcel is of another device or backing"),
+            Some(_) => world.refuse(BadCall, "the parcel is of another backing"),
             None => {
                 Err(world.error(DriverErrorKind::Unsupported, "this simulator did not export it"))
             }
@@ -135,18 +136,18 @@ unsafe impl Sharing for SimDriver {
 
     unsafe fn import_page(&self, parcel: Parcel<BorrowedFd>, _: usize) -> DriverResult<RawPage> {
         let mut world = self.enter(Call::Import)?;
-        let (physical, size) = self.claim(&mut world, &parcel, true)?;
-        Ok(world.add_page(self.ordinal, physical, size, true))
+        let (physical, size, device) = self.claim(&mut world, &parcel, true)?;
+        Ok(world.add_page(device, physical, size, true))
     }
 
     unsafe fn import_slab(&self, parcel: Parcel<BorrowedFd>, _: usize) -> DriverResult<DevicePtr> {
         let mut world = self.enter(Call::Import)?;
-        let (physical, size) = self.claim(&mut world, &parcel, false)?;
+        let (physical, size, device) = self.claim(&mut world, &parcel, false)?;
         let base = world.memory.take_addresses(size, SLAB_ALIGNMENT).expect("addresses abound");
         let region = Region {
             size,
             physical,
-            device: self.ordinal,
+            device,
             kind: MemoryKind::Device,
             page: None,
             granted: Arc::new(AtomicU64::new(1 << self.ordinal)),
@@ -164,5 +165,40 @@ unsafe impl Sharing for SimDriver {
             return world.refuse(DeadHandle, format!("nothing was imported at {ptr}"));
         }
         world.free_slab(ptr, size)
+    }
+}
+
+// SAFETY: these are the driver's calls.
+unsafe impl Sharing for SimProvider {
+    unsafe fn export(&self, extent: Extent, size: usize) -> DriverResult<Parcel> {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.driver.export(extent, size) }
+    }
+
+    unsafe fn import_page(&self, parcel: Parcel<BorrowedFd>, size: usize) -> DriverResult<RawPage> {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.driver.import_page(parcel, size) }
+    }
+
+    /// The provider's peers reach an imported slab as they do its own.
+    unsafe fn import_slab(
+        &self,
+        parcel: Parcel<BorrowedFd>,
+        size: usize,
+    ) -> DriverResult<DevicePtr> {
+        // SAFETY: the caller's promises are the same.
+        let ptr = unsafe { self.driver.import_slab(parcel, size) }?;
+        let regions = &mut self.driver.shared.lock().memory.regions;
+        regions.get_mut(&ptr.addr()).expect("it was just imported").granted = self.granted.clone();
+        Ok(ptr)
+    }
+
+    unsafe fn close_slab(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.driver.close_slab(ptr, size) }
+    }
+
+    fn imports_from_peers(&self) -> bool {
+        true
     }
 }

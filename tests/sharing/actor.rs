@@ -4,13 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use streampool::backend::GateOpener;
-use streampool::internal::{DeviceInternals, PoolInternals};
+use streampool::internal::{
+    DeviceInternals, GuestExport, PoolInternals, export_for_guest, open_for_guest,
+};
 use streampool::{
-    Backend, Buffer, Device, Import, On, Platform, Pool, Queue, Request, Result, ShareHandle,
+    Backend, Buffer, Device, DevicePtr, Import, On, Platform, Pool, Queue, Request, Result,
+    ShareHandle,
 };
 
 pub type Handle = Vec<u8>;
@@ -27,10 +31,13 @@ pub enum Command {
     /// Gives the distinct values of the bytes.
     Read(usize),
     Export(usize),
+    /// Gives the handle, or null for a slab.
+    ExportForGuest(usize),
     Withdraw(Handle),
     IsOpen(Handle),
     /// Gives the address.
     Open(usize, Handle),
+    OpenForGuest(usize, Handle),
     /// Opens with no queue, and closes again.
     OpenSync(Handle),
     /// Frees or closes.
@@ -42,15 +49,19 @@ pub enum Command {
     Synchronize,
     /// Waits only for its own queue, since a stand-in device has the other side's too.
     Trim,
+    EmptyCache,
     Stats,
     /// Checks the pool's invariants, and takes the failures that had no caller.
     Reports,
     /// Counts sockets, shared memory files and our threads.
     Resources,
+    /// Names its sockets and our threads.
+    Identities,
     /// Forks a child that lives until standard input ends, and gives the sockets that it has.
     Fork,
     /// Lowers the limit on descriptors.
     LimitFiles(u64),
+    LimitAddresses(u64),
     /// Gives the answers to them all.
     Many(Vec<Command>),
 }
@@ -60,6 +71,8 @@ pub struct Actor {
     hold: Held,
     buffers: HashMap<usize, Buffer>,
     imports: HashMap<usize, Import>,
+    /// The address and size of what is open for a guest.
+    guests: HashMap<usize, (DevicePtr, usize)>,
     pool: Option<Pool>,
     queue: Queue,
     device: Device,
@@ -79,8 +92,9 @@ impl Actor {
         let (device, reports) = (platform.device(0).unwrap(), Arc::<Mutex<Vec<_>>>::default());
         let kept = reports.clone();
         platform.on_error(move |error| kept.lock().unwrap().push(format!("{error:?}")));
-        let (queue, (buffers, imports)) = (device.create_queue().unwrap(), Default::default());
-        Self { hold: Held(None), buffers, imports, pool: None, queue, device, reports }
+        let (queue, (buffers, imports, guests)) =
+            (device.create_queue().unwrap(), Default::default());
+        Self { hold: Held(None), buffers, imports, guests, pool: None, queue, device, reports }
     }
 
     /// An error comes back as both its variant and its text.
@@ -102,6 +116,12 @@ impl Actor {
         if let Some(import) = self.imports.get(&name) {
             bytes = vec![0; import.size()];
             import.read(0, &mut bytes)?;
+        } else if let Some(&(ptr, size)) = self.guests.get(&name) {
+            bytes = vec![0; size];
+            let (driver, queue) = (self.device.dyn_driver(), self.queue.raw());
+            // SAFETY: the block is open, and the bytes outlast the copy.
+            unsafe { driver.download(queue, bytes.as_mut_ptr(), ptr, size) }?;
+            self.queue.synchronize()?;
         } else {
             bytes = vec![0; self.buffers[&name].size()];
             self.buffers[&name].read(0, &mut bytes)?;
@@ -133,6 +153,24 @@ impl Actor {
             Command::Export(name) => {
                 json!(self.buffers.get_mut(&name).unwrap().export()?.as_bytes()[..])
             }
+            Command::ExportForGuest(name) => {
+                // SAFETY: the actor borrows no buffer's bytes.
+                match unsafe { export_for_guest(self.pool(), self.buffers[&name].ptr()) }? {
+                    GuestExport::Handle(bytes) => json!(bytes),
+                    GuestExport::Slab(_) => Value::Null,
+                }
+            }
+            Command::OpenForGuest(name, bytes) => {
+                // SAFETY: the cases order the two sides' uses, and free no block early.
+                let ptr = unsafe { open_for_guest(&self.device, &bytes) }?;
+                self.guests.insert(name, (ptr, parse(bytes[..ShareHandle::LEN].into())?.size()));
+                json!(ptr.addr())
+            }
+            Command::Drop(name) if self.guests.contains_key(&name) => {
+                let (ptr, _) = self.guests.remove(&name).unwrap();
+                // SAFETY: the open is this name's.
+                json!(unsafe { self.device.close_raw(On::no_queue(), ptr) }?)
+            }
             Command::Withdraw(handle) => json!(self.pool().withdraw(&parse(handle)?)?),
             Command::IsOpen(handle) => json!(self.pool().is_open(&parse(handle)?)?),
             Command::Open(name, handle) => {
@@ -158,24 +196,26 @@ impl Actor {
             Command::IsIdle => json!(self.queue.record()?.is_complete()?),
             Command::Synchronize => json!(self.device.synchronize()?),
             Command::Trim => json!(self.queue.synchronize().and_then(|()| self.pool().trim(0))?),
+            Command::EmptyCache => json!(self.pool().empty_cache()?),
             Command::Stats => {
                 let stats = self.pool().stats();
-                json!([stats.used, stats.pending, stats.exported, stats.reserved])
+                json!([stats.used, stats.pending, stats.exported, stats.reserved, stats.moves])
             }
             Command::Reports => {
                 self.pool().validate().unwrap();
                 json!(std::mem::take(&mut *self.reports.lock().unwrap()))
             }
             Command::Resources => json!(resources("self")),
+            Command::Identities => {
+                let [sockets, _, threads] = identities("self");
+                json!([sockets, threads].concat())
+            }
             Command::Many(commands) => {
                 commands.into_iter().map(|command| self.run(command)).collect::<Result<_>>()?
             }
             Command::Fork => json!(self.fork()),
-            Command::LimitFiles(most) => {
-                let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
-                // SAFETY: the call only reads the limit.
-                json!(assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0))
-            }
+            Command::LimitFiles(most) => json!(limit(Resource::Nofile, most)),
+            Command::LimitAddresses(most) => json!(limit(Resource::As, most)),
         })
     }
 
@@ -205,16 +245,30 @@ impl Actor {
     }
 }
 
-/// A process's sockets, its descriptors and mappings of shared memory files, and our threads.
-fn resources(process: &str) -> [usize; 3] {
+fn limit(resource: Resource, most: u64) {
+    setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) }).unwrap();
+}
+
+/// The names of a process's sockets, of its descriptors and mappings of shared memory files, and of
+/// our threads.
+fn identities(process: &str) -> [Vec<String>; 3] {
     let entries = |part| std::fs::read_dir(format!("/proc/{process}/{part}")).unwrap().flatten();
     let links: Vec<_> = entries("fd").flat_map(|fd| std::fs::read_link(fd.path())).collect();
-    let count = |word| links.iter().filter(|link| link.to_string_lossy().contains(word)).count();
     let maps = std::fs::read_to_string(format!("/proc/{process}/maps")).unwrap();
-    let names = entries("task").flat_map(|task| std::fs::read_to_string(task.path().join("comm")));
-    let ours = |name: &String| name.starts_with("streampool-") && !name.contains("host");
-    let files = count("streampool-shared") + maps.matches("streampool-shared").count();
-    [count("socket:"), files, names.filter(ours).count()]
+    let named = |word| {
+        let all = links.iter().map(|link| link.display().to_string());
+        all.chain(maps.lines().map(str::to_owned)).filter(|it| it.contains(word)).collect()
+    };
+    let ours = |task: &std::fs::DirEntry| {
+        let name = std::fs::read_to_string(task.path().join("comm")).unwrap_or_default();
+        name.starts_with("streampool-") && !name.contains("host") && !name.contains("sweep")
+    };
+    let threads = entries("task").filter(ours).map(|task| task.path().display().to_string());
+    [named("socket:"), named("streampool-shared"), threads.collect()]
+}
+
+fn resources(process: &str) -> [usize; 3] {
+    identities(process).map(|names| names.len())
 }
 
 /// Denies every way into another process's memory or descriptors, as a container does.

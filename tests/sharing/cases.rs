@@ -151,7 +151,8 @@ fn blocks_on_one_page_share_its_mapping(stage: &Stage) {
     importer.holds(1, 1);
     importer.tell(Drop(1));
     importer.tell(Synchronize);
-    assert_eq!(mapped(), before);
+    assert_eq!(importer.open(0, &exporter.ask(Export(0))), opened[0]);
+    assert_eq!(mapped(), before.map(|count| count + 1));
 }
 
 fn a_withdrawn_or_freed_handle_is_stale(stage: &Stage) {

@@ -2,9 +2,9 @@
 
 use streampool::internal::PoolInternals;
 use streampool::sim::{Call, Fault, Sim};
-use streampool::{Backing, Platform, Pool, Request};
+use streampool::{Backing, Pool, Request};
 
-use crate::local::open;
+use crate::local::{open, process};
 use crate::side::eventually;
 use crate::{Cases, MIB, named};
 
@@ -49,10 +49,9 @@ fn fail_each_call(backing: Backing) {
 /// One call fails at most, so each step that fails must work when it is tried again.
 fn share(sim: &Sim, backing: Backing) {
     let [exporter, importer] = [(); 2].map(|()| {
-        // SAFETY: it has one device.
-        let platform = unsafe { Platform::new("sim", vec![sim.driver(0)]) };
-        platform.on_error(|_| {});
-        platform.device(0).unwrap()
+        let device = process(sim, &[0]);
+        device.platform().on_error(|_| {});
+        device
     });
     let pool = Pool::builder(&exporter).shareable(true).backing(backing).build().unwrap();
     let (producer, consumer) = (exporter.create_queue().unwrap(), importer.create_queue().unwrap());

@@ -22,6 +22,13 @@ pub fn shareable(device: &Device) -> (Pool, Queue) {
     (Pool::builder(device).shareable(true).build().unwrap(), device.create_queue().unwrap())
 }
 
+/// The first device of a platform that stands for a process, which sees these of the simulator's.
+pub fn process(sim: &Sim, visible: &[usize]) -> Device {
+    let drivers = visible.iter().map(|&ordinal| sim.driver(ordinal) as _).collect();
+    // SAFETY: the drivers are of one simulator.
+    unsafe { streampool::Platform::new("sim", drivers) }.device(0).unwrap()
+}
+
 pub fn host_device() -> Device {
     host::Options::new().memory(1 << 30).platform().unwrap().device(0).unwrap()
 }
@@ -47,7 +54,7 @@ fn damaged_bytes_are_typed_errors() {
         altered[bit / 8] ^= 1 << (bit % 8);
         let expected = match bit {
             0..32 => ShareError::NotAHandle,
-            32..64 => ShareError::Version(1 ^ 1 << (bit - 32)),
+            32..64 => ShareError::Version(2 ^ 1 << (bit - 32)),
             _ => ShareError::Altered,
         };
         assert_eq!(parse(&altered), Err(expected));
@@ -74,16 +81,10 @@ fn a_handle_names_its_device_by_uuid() {
     let handle = buffer.export().unwrap();
     assert_eq!(handle.device_uuid(), pool.device().info().uuid);
 
-    let other = sim.platform().device(0).unwrap();
-    for device in [other, host_device()] {
-        assert!(!handle.is_for(&device));
-        let opened = open(&device.create_queue().unwrap(), &handle);
-        assert!(matches!(opened, Err(Error::Share(ShareError::Foreign { .. }))), "{opened:?}");
-    }
-    // As in a process that sees only that device.
-    // SAFETY: it has one device.
-    let renumbered = unsafe { streampool::Platform::new("sim", vec![sim.driver(1)]) };
-    assert!(handle.is_for(&renumbered.device(0).unwrap()));
+    assert!(!handle.is_for(&sim.platform().device(0).unwrap()) && !handle.is_for(&host_device()));
+    assert!(handle.is_for(&process(&sim, &[1])));
+    let opened = open(&host_device().create_queue().unwrap(), &handle);
+    assert!(matches!(opened, Err(Error::Share(ShareError::Foreign { .. }))), "{opened:?}");
 }
 
 /// The checker follows happens-before, so it sees a missing wait however the work is timed.

@@ -10,9 +10,12 @@
 
 mod actor;
 mod cases;
+mod costs;
 mod faults;
+mod kept;
 mod limits;
 mod local;
+mod peers;
 mod processes;
 mod side;
 mod strangers;
@@ -53,14 +56,22 @@ fn main() -> ExitCode {
                 continue;
             }
         };
-        let apart: &[_] = if matches!(venue, Venue::Processes(_)) { processes::ALL } else { &[] };
+        let mut all = [cases::ALL, kept::ALL].concat();
+        if matches!(venue, Venue::Processes(_)) {
+            all.extend([processes::ALL, kept::APART].concat());
+        }
         for backing in [Backing::Pages, Backing::Slabs] {
-            trials.extend(cases::ALL.iter().chain(apart).map(|&(case, run)| {
+            trials.extend(all.iter().map(|&(case, run)| {
                 plain(format!("{name}::{backing}::{case}"), move || Stage::run(venue, backing, run))
             }));
         }
     }
-    for (group, cases) in [("local", local::ALL), ("faults", faults::ALL)] {
+    for (group, cases) in [
+        ("local", local::ALL),
+        ("faults", faults::ALL),
+        ("costs", costs::ALL),
+        ("peers", peers::ALL),
+    ] {
         trials.extend(cases.iter().map(|&(case, run)| plain(format!("{group}::{case}"), run)));
     }
     trials.extend(strangers::trials().chain(limits::trials()));

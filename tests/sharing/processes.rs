@@ -159,9 +159,16 @@ fn nothing_listens_early_or_is_left_over(stage: &Stage) {
         importer.open(0, &handle);
         assert_ne!(resources(&importer), idle);
         importer.tell(Drop(0));
-        eventually("the importer has nothing", || resources(&importer) == idle);
+        eventually("it is closed", || !exporter.is_open(&handle));
     }
-    eventually("the exporter only listens", || resources(&exporter)[..2] == listening[..2]);
+    let latecomer = stage.side();
+    latecomer.open(0, &handle);
+    drop(latecomer);
+    eventually("one connection is left", || {
+        resources(&exporter)[..2] == [sockets + 2, listening[1]]
+    });
+    drop(exporter);
+    eventually("the importer has nothing", || resources(&importer) == idle);
 }
 
 fn thousands_of_handles_are_open_at_once(stage: &Stage) {
@@ -193,8 +200,8 @@ fn synchronizing_sends_more_closes_than_the_socket_holds(stage: &Stage) {
     importer.tell(each(&|name| Open(name, handles[name].clone())));
     importer.tell(Synchronize);
     exporter.signal(libc::SIGSTOP);
-    importer.tell(each(&Drop));
-    importer.send(&Synchronize);
+    // Closes that fall due together would share a message.
+    importer.send(&each(&|name| Many(vec![Drop(name), Synchronize])));
     // The importer ends as soon as that returns.
     if importer.answer(Duration::from_millis(500)).is_none() {
         exporter.signal(libc::SIGCONT);

@@ -71,6 +71,11 @@ impl Stage {
         matches!(self.venue, Venue::Processes("host"))
     }
 
+    /// Whether its driver is known to let pages move.
+    pub fn moves_pages(&self) -> bool {
+        matches!(self.venue, Venue::Processes("host" | "cuda") | Venue::Sim)
+    }
+
     /// The simulator behind both sides, if there is one.
     pub fn sim(&self) -> Option<&Sim> {
         (!matches!(self.venue, Venue::Processes(_))).then_some(&self.sim)
@@ -144,6 +149,7 @@ pub struct Stats {
     pub pending: usize,
     pub exported: usize,
     pub reserved: usize,
+    pub moves: u64,
 }
 
 impl Side {
@@ -230,6 +236,14 @@ impl Side {
         let child = self.process(|process| process.child.id());
         // SAFETY: the process is our child, and has not been waited for.
         assert_eq!(unsafe { libc::kill(child as _, signal) }, 0);
+    }
+
+    /// `kill -STOP`, which has taken effect on return.
+    pub fn stop(&self) {
+        self.signal(libc::SIGSTOP);
+        let child = self.process(|process| process.child.id()) as libc::pid_t;
+        // SAFETY: the process is our child, and the status is not wanted.
+        assert_eq!(unsafe { libc::waitpid(child, std::ptr::null_mut(), libc::WUNTRACED) }, child);
     }
 
     /// `kill -9`. Its forked children live until the side is dropped.

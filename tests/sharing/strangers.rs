@@ -17,6 +17,7 @@ const ALL: Cases<fn()> = named![
     silent_and_deaf_peers_stall_nobody,
     bad_requests_end_only_their_connection,
     a_hold_reaches_only_its_own_block,
+    an_open_is_one_exchange_and_sends_each_page_once,
     bad_answers_are_errors,
 ];
 
@@ -78,7 +79,7 @@ fn silent_and_deaf_peers_stall_nobody() {
     let (deaf, mut hold) = (connect(&handle), 0);
     let mut ask = || {
         hold += 1;
-        net::send(&deaf, &message(&[1, hold], handle.as_bytes()), SendFlags::DONTWAIT).is_ok()
+        net::send(&deaf, &message(&[1, hold, 0], handle.as_bytes()), SendFlags::DONTWAIT).is_ok()
     };
     eventually("the exporter stops reading from it", || {
         while ask() {}
@@ -94,10 +95,11 @@ fn bad_requests_end_only_their_connection() {
     for request in [
         vec![1],
         vec![0xff; 60_000],
-        message(&[1, 1], &bytes[1..]),
-        message(&[2, 1, start, start + 1], &[]),
+        message(&[1, 1, 0], &bytes[1..]),
+        message(&[2, 1, start], &[]),
         message(&[6, 1, 1], &[]),
         message(&[9, 1], &[]),
+        message(&[13, 1], &[]),
     ] {
         assert_eq!(exchange(&connect(&handle), &request), [0; 0]);
     }
@@ -108,14 +110,31 @@ fn bad_requests_end_only_their_connection() {
 fn a_hold_reaches_only_its_own_block() {
     let (_pool, buffer, handle) = exported();
     let (start, end) = (buffer.ptr().addr(), buffer.ptr().addr() + buffer.size());
-    for (part, allowed) in [([start, end], true), ([start, end + 1], false), ([0, end], false)] {
+    for (from, allowed) in [(start, true), (end - 1, true), (end, false), (start - 1, false)] {
         let socket = connect(&handle);
-        let opened = exchange(&socket, &message(&[1, 5], handle.as_bytes()));
-        assert_eq!((&opened[..2], &opened[4..]), (&[4, 5][..], &[start, end, 1, 1][..]));
-        let extents = exchange(&socket, &message(&[2, 5, part[0], part[1]], &[]));
-        assert_eq!(extents.first(), allowed.then_some(&5));
+        let opened = exchange(&socket, &message(&[1, 5, 0], handle.as_bytes()));
+        assert_eq!((&opened[..2], &opened[4..7]), (&[4, 5][..], &[start, end, 1][..]));
+        assert!(pieces(&opened).all(|piece| piece[2] < end && piece[3] > start));
+        assert_eq!(exchange(&socket, &message(&[2, 5, from], &[])).first(), allowed.then_some(&5));
     }
     still_opens(&handle);
+}
+
+fn pieces(opened: &[usize]) -> impl Iterator<Item = &[usize]> {
+    opened[10..].chunks(13)
+}
+
+fn an_open_is_one_exchange_and_sends_each_page_once() {
+    let (_pool, buffer, handle) = exported();
+    let socket = connect(&handle);
+    let open = |hold| exchange(&socket, &message(&[1, hold, 0], handle.as_bytes()));
+    let first = open(1);
+    assert_eq!(pieces(&first).map(|piece| piece[3] - piece[2]).sum::<usize>(), buffer.size());
+    assert_eq!(pieces(&open(2)).count(), 0);
+    // Unless the importer says that it has unmapped one, however often.
+    let lost = pieces(&first).last().unwrap();
+    net::send(&socket, &message(&[10, lost[0], lost[0], 99], &[]), SendFlags::NOSIGNAL).unwrap();
+    assert_eq!(pieces(&open(3)).map(|piece| &piece[1..4]).collect::<Vec<_>>(), [&lost[1..4]]);
 }
 
 /// Takes the name of an exporter that has gone, and answers in its place.
@@ -125,8 +144,8 @@ fn bad_answers_are_errors() {
     net::bind(&listener, &address).unwrap();
     net::listen(&listener, 1).unwrap();
     let (home, size) = (1 << 30, handle.size());
-    let opened = |size| message(&[4, 1, home, 2 * home, home, home + size, 1, 1], &[]);
-    let extent = |start, end| message(&[5, 1, start, end, 0], &[0; 64]);
+    let opened = |size| message(&[4, 1, home, 2 * home, home, home + size, 1, 0, 1, 1], &[]);
+    let extent = |start, end| message(&[5, 1, 1, 1, start, end, 0], &[0; 64]);
     let queue = host_device().create_queue().unwrap();
     for (answers, expected) in [
         (vec![], ShareError::ExporterGone),
@@ -135,7 +154,8 @@ fn bad_answers_are_errors() {
         (vec![opened(size), opened(size)], ShareError::Protocol),
         (vec![opened(size), extent(home, home + 1)], ShareError::Protocol),
         (vec![opened(size), extent(0, 4 * home)], ShareError::Protocol),
-        (vec![opened(size), extent(home + size, home + 2 * size)], ShareError::Protocol),
+        (vec![opened(size), message(&[5, 1], &[])], ShareError::Protocol),
+        (vec![opened(size), message(&[3, 1], &[])], ShareError::Protocol),
         (vec![opened(size), message(&[8, 1], b"no")], ShareError::Refused("no".into())),
     ] {
         let outcome = std::thread::scope(|scope| {
@@ -169,7 +189,7 @@ fn another_user_is_refused() -> Completion {
         // The bare system call changes this thread alone.
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(NOBODY)).unwrap();
         let socket = connect(&handle);
-        _ = net::send(&socket, &message(&[1, 1], handle.as_bytes()), SendFlags::NOSIGNAL);
+        _ = net::send(&socket, &message(&[1, 1, 0], handle.as_bytes()), SendFlags::NOSIGNAL);
         receive(&socket)
     });
     assert_eq!(as_nobody.join().unwrap(), [0; 0]);

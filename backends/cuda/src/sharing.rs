@@ -58,4 +58,8 @@ unsafe impl Sharing for CudaDriver {
         // SAFETY: the slab came from `import_slab`, and is no longer used.
         self.context.enter_relaxed(|| unsafe { cu!(cuIpcCloseMemHandle(address(ptr))) })
     }
+
+    fn imports_from_peers(&self) -> bool {
+        true
+    }
 }

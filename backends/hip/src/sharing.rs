@@ -69,6 +69,10 @@ unsafe impl Sharing for HipSharing {
         // SAFETY: the slab came from `import_slab`, and is idle.
         self.call(|hip| unsafe { call!(hip, hipIpcCloseMemHandle(ptr.addr())) })
     }
+
+    fn imports_from_peers(&self) -> bool {
+        true
+    }
 }
 
 unsafe extern "C" fn wait_for_opener(opened: *mut c_void) {

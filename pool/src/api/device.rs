@@ -122,7 +122,7 @@ impl Device {
     }
 
     /// Blocks until all work on the device is done. Its pools then return what is above their
-    /// release thresholds, and dropped pools what they have left. Closed imports are unmapped.
+    /// release thresholds, and dropped pools what they have left. Closes of imports are completed.
     pub fn synchronize(&self) -> Result<()> {
         self.link().enter(|| {
             self.timelines().synchronize(self.link())?;

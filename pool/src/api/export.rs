@@ -51,7 +51,8 @@ impl Device {
 }
 
 impl ShareHandle {
-    /// Whether `device` is the block's, whatever its ordinal is in this process.
+    /// Whether `device` is the block's, whatever its ordinal is in this process. Its peers can open
+    /// the handle too.
     pub fn is_for(&self, device: &Device) -> bool {
         self.has_device_of(&naming(device.link()))
     }

@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::device::Device;
 use super::on::On;
+use super::pool::Pool;
 use super::queue::Queue;
-use crate::base::{DevicePtr, Error, Misuse, Result, ShareHandle};
+use crate::base::{DevicePtr, Error, MemoryKind, Misuse, Result, ShareHandle};
 use crate::share::Exchange;
 
 impl Device {
@@ -13,8 +14,9 @@ impl Device {
         &self.platform().0.sharing
     }
 
-    /// Opens an exported block of this device, from another process or this one. Later work on
-    /// `queue` waits for the work that came before the export; the host does not.
+    /// Opens an exported block, from another process or this one. Later work on `queue` waits for
+    /// the work that came before the export; the host does not. The block may be another device's,
+    /// if this one can reach that as a peer.
     ///
     /// Opens are counted. Opening what is already open gives the same address, and neither asks
     /// the exporter nor maps anything.
@@ -43,12 +45,20 @@ impl Device {
         self.link().enter(|| {
             let site = on.into().site(self.timelines(), self.link())?;
             self.link().check_device(site.link())?;
+            self.reach_own_block(handle)?;
             self.sharing().open(&site, handle)
         })
     }
 
+    /// A block of this process keeps its address, so its pool is opened to this device instead.
+    pub(super) fn reach_own_block(&self, handle: &ShareHandle) -> Result<()> {
+        let owner = self.sharing().pool_of(handle).filter(|it| it.link.ordinal != self.ordinal());
+        let Some(core) = owner else { return Ok(()) };
+        Pool::new(self.platform().device(core.link.ordinal)?, core, false).allow_peer(self)
+    }
+
     /// Undoes one open, after the work already on the queue. Does not wait. When every open is
-    /// closed and that work is done, the block is unmapped and the exporter may reuse it.
+    /// closed and that work is done, the exporter may reuse the block.
     ///
     /// # Safety
     ///
@@ -57,6 +67,16 @@ impl Device {
     pub unsafe fn close_raw<'a>(&self, on: impl Into<On<'a>>, ptr: DevicePtr) -> Result<()> {
         let close = || self.sharing().close(&on.into().site(self.timelines(), self.link())?, ptr);
         self.link().enter(close).or_else(Error::unless_after_the_end)
+    }
+}
+
+impl Pool {
+    /// Imports have no pool, so they follow those of their device.
+    pub(super) fn allow_peer_imports(&self, peer: &Device) -> Result<()> {
+        match self.kind() == MemoryKind::Device && peer != self.device() {
+            true => self.device().sharing().allow_peer(&self.core.link, peer.ordinal()),
+            false => Ok(()),
+        }
     }
 }
 

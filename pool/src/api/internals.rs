@@ -106,6 +106,7 @@ impl Pool {
     /// Waits for the device if a page or slab would then be idle, unless a capture forbids that.
     pub(super) fn wait_if_worthwhile(&self) -> Result<()> {
         let worth_a_wait = self.core.enter(|| {
+            self.core.wait_for_closes();
             self.core.flush();
             Ok(self.core.heap().spaces.has_pending_extent())
         })?;

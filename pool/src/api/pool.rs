@@ -261,7 +261,8 @@ impl Pool {
         Pin::new(self.core.clone(), self.device().clone(), ptr)
     }
 
-    /// Lets `peer` reach all of this pool's memory, present and future.
+    /// Lets `peer` reach all of this pool's memory, present and future. For a pool of device
+    /// memory, that includes the blocks that its device [opens](Device::open).
     pub fn allow_peer(&self, peer: &Device) -> Result<()> {
         let core = &self.core;
         core.enter(|| {
@@ -271,12 +272,14 @@ impl Pool {
                 mappings.allow_peer(store, peer.ordinal())?;
                 core.timelines.add_peer(&core.link, peer.link());
             }
+            self.allow_peer_imports(peer)?;
             Ok(())
         })
     }
 
     /// Returns completed frees to the driver until at most `keep` bytes are held, and says how
-    /// many bytes that was. It waits for no pending free, but a driver may wait to free a slab.
+    /// many bytes that was. It waits for no pending free, but a driver may wait to free a slab,
+    /// and other processes are given a moment to unmap what they have closed.
     pub fn trim(&self, keep: usize) -> Result<usize> {
         self.core.enter(|| self.core.trim_and_restart(keep))
     }

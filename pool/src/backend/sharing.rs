@@ -46,7 +46,8 @@ pub type GateOpener = Box<dyn FnOnce() -> DriverResult<()> + Send>;
 /// # Safety
 ///
 /// An imported extent must be the exported one's memory. Callers must pass live extents of this
-/// provider with their sizes, and parcels that the same back end made for this device.
+/// provider with their sizes, and parcels that the same back end made: for this device, unless it
+/// [imports from peers](Self::imports_from_peers).
 #[allow(clippy::missing_safety_doc)]
 pub unsafe trait Sharing: Send + Sync {
     /// Describes an extent for another process. It may be exported any number of times.
@@ -65,6 +66,12 @@ pub unsafe trait Sharing: Send + Sync {
 
     /// Unmaps an imported slab that no work can still touch. May wait for the device.
     unsafe fn close_slab(&self, ptr: DevicePtr, size: usize) -> DriverResult<()>;
+
+    /// Whether it imports other devices' extents too, even those of a device that this process
+    /// cannot see. If this device cannot reach the memory, the import or the grant must fail.
+    fn imports_from_peers(&self) -> bool {
+        false
+    }
 
     /// Makes a page whose parcel leads to no other memory, unless that is true of every page.
     fn create_apart(&self, _size: usize) -> DriverResult<Option<RawPage>> {

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use super::error::Result;
 use super::share_error::ShareError;
-use super::types::MemoryKind;
+use super::types::{MemoryKind, PoolId};
 
 const MAGIC: &[u8; 4] = b"SPSH";
 
 /// Covers the socket's messages too.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 const VERSION_AT: Range<usize> = 4..8;
 const BACKEND: Range<usize> = 8..24;
@@ -18,7 +18,8 @@ const UUID: Range<usize> = 24..40;
 const EXPORTER: Range<usize> = 40..48;
 const SECRET: Range<usize> = 48..64;
 const SIZE: Range<usize> = 64..72;
-const KIND: Range<usize> = 72..76;
+const KIND: usize = 72;
+const POOL: Range<usize> = 73..76;
 const CHECKSUM: Range<usize> = 76..80;
 
 const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
@@ -36,21 +37,23 @@ impl ShareHandle {
     /// A handle for a block of the device that `handle` is [naming](Self::naming).
     pub(crate) fn new(
         mut handle: Self,
-        kind: MemoryKind,
+        (pool, kind): (PoolId, MemoryKind),
         size: usize,
         exporter: u64,
-    ) -> Result<Self> {
+        secret: [u8; 16],
+    ) -> Self {
         let bytes = &mut handle.0;
         let kind = KINDS.iter().position(|&known| known == kind).expect("every kind is listed");
         bytes[..MAGIC.len()].copy_from_slice(MAGIC);
         bytes[VERSION_AT].copy_from_slice(&VERSION.to_le_bytes());
         bytes[EXPORTER].copy_from_slice(&exporter.to_le_bytes());
-        bytes[SECRET].copy_from_slice(&random::<16>()?);
+        bytes[SECRET].copy_from_slice(&secret);
         bytes[SIZE].copy_from_slice(&size.to_le_bytes());
-        bytes[KIND].copy_from_slice(&(kind as u32).to_le_bytes());
+        bytes[KIND] = kind as u8;
+        bytes[POOL].copy_from_slice(&pool.get().to_le_bytes()[..POOL.len()]);
         let checksum = crc32fast::hash(&bytes[..CHECKSUM.start]);
         bytes[CHECKSUM].copy_from_slice(&checksum.to_le_bytes());
-        Ok(handle)
+        handle
     }
 
     /// Bytes with only the back end and the UUID filled in.
@@ -93,7 +96,13 @@ impl ShareHandle {
     }
 
     fn kind_index(&self) -> usize {
-        u32::from_le_bytes(array(&self.0[KIND])) as usize
+        self.0[KIND].into()
+    }
+
+    /// The ids that its pool may have, in rising order. Only their low bits are in the handle.
+    pub(crate) fn pool_ids(&self) -> impl Iterator<Item = u64> + use<> {
+        let low = self.0[POOL].iter().rev().fold(0, |id, &byte| id << 8 | u64::from(byte));
+        (low..).step_by(1 << (8 * POOL.len()))
     }
 
     /// The name of the exporter's platform, cut to 16 bytes.
@@ -113,14 +122,13 @@ impl ShareHandle {
         self.0[both.clone()] == other.0[both]
     }
 
-    pub(crate) fn check_device(&self, other: &Self) -> Result<(), ShareError> {
-        if self.has_device_of(other) {
-            return Ok(());
-        }
-        Err(ShareError::Foreign { exported: self.device(), offered: other.device() })
+    /// Whether `other` names a device of the same back end.
+    pub(crate) fn has_backend_of(&self, other: &Self) -> bool {
+        self.0[BACKEND] == other.0[BACKEND]
     }
 
-    fn device(&self) -> String {
+    /// Its back end and UUID, for messages.
+    pub(crate) fn device(&self) -> String {
         let backend = self.backend().escape_debug();
         match self.device_uuid() {
             Some(uuid) => format!("{backend} device {:032x}", u128::from_be_bytes(uuid)),

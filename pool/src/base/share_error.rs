@@ -22,13 +22,23 @@ pub enum ShareError {
     /// The handle was changed on its way.
     #[error("the handle has been altered")]
     Altered,
-    /// The handle is for another back end or device.
+    /// The handle is for another back end, or for another device of one that opens only its own.
     #[error("the handle is for {exported}, not for {offered}")]
     Foreign {
         /// The back end and UUID of the exporter's device.
         exported: String,
         /// Those of the device that was asked to open it.
         offered: String,
+    },
+    /// The handle is for another device, whose memory the driver would not open to this one.
+    #[error("the block is on {exported}, which {offered} could not reach as a peer: {cause}")]
+    Unreachable {
+        /// The back end and UUID of the exporter's device.
+        exported: String,
+        /// Those of the device that was asked to open it.
+        offered: String,
+        /// The driver's refusal.
+        cause: String,
     },
     /// The exporter does not know the handle.
     #[error("the handle is stale: it was withdrawn, or its block was freed")]

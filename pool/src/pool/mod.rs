@@ -7,6 +7,7 @@ mod closing;
 mod core;
 mod free;
 mod growable;
+mod importers;
 mod isolated;
 mod miss;
 mod pressure;

@@ -87,7 +87,8 @@ impl Core {
     /// Slabs whose release waits for the device stay unless `may_wait`, and during a capture.
     pub fn trim(&self, keep: usize, may_wait: bool) -> Result<usize> {
         let has_excess = self.enter(|| Ok(self.heap().reserved() > keep || keep == 0))?;
-        if has_excess { self.release(keep, may_wait) } else { Ok(0) }
+        let release = || self.release(keep, may_wait);
+        if has_excess { self.with_recalls(may_wait, release) } else { Ok(0) }
     }
 
     /// A trim, after which no empty extent with a quarantined range is left, whatever `keep` is.
@@ -156,6 +157,7 @@ impl Core {
 
     /// Blocks until the pending frees are complete, but for graphs'. Sets `waited` if it blocks.
     pub fn wait_for_frees(&self, may_synchronize: bool, waited: &mut bool) -> Result<()> {
+        self.wait_for_closes();
         self.flush();
         let heap = self.heap();
         let awaited = |space| heap.spaces.awaited(space, Scope::Exhaustive);

@@ -36,7 +36,7 @@ struct Pools {
 }
 
 impl Core {
-    /// Has the registry look at this pool after each synchronisation, and for each share handle.
+    /// Has the registry look at this pool after each synchronisation.
     pub fn ask_for_visits(&self) {
         self.registry.upgrade().inspect(|it| _ = it.pools.lock().listed.insert(self.id.get()));
     }
@@ -74,6 +74,13 @@ impl Registry {
     pub fn to_visit(&self) -> Vec<Arc<Core>> {
         let pools = self.pools.lock();
         pools.listed.iter().filter_map(|id| pools.all.get(id).cloned()).collect()
+    }
+
+    /// The pools that have one of these ids, which are in rising order.
+    pub fn with_ids(&self, ids: impl Iterator<Item = u64>) -> Vec<Arc<Core>> {
+        let all = &self.pools.lock().all;
+        let newest = all.last_key_value().map_or(0, |(&id, _)| id);
+        ids.take_while(|&id| id <= newest).filter_map(|id| all.get(&id).cloned()).collect()
     }
 
     /// The pools whose addresses include `ptr`. The newest is first, as it may divide another's block.

@@ -1,286 +1,290 @@
-//! An importer's link to one exporter, for one device.
+//! An importer's link to one exporter, for one device. It lasts until the exporter has gone.
 
 use std::ops::Range;
-use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Mutex, TryLockError};
 use std::time::Instant;
 
-use hashbrown::HashMap;
+use rustix::process::{Resource, getrlimit};
 
-use super::mirror::Mirror;
-use super::socket::{Packet, Received, Socket};
-use super::wire::{Body, Message, Place};
+use super::line::{Line, Reply};
+use super::mirror::Home;
+use super::mirrors::Mirrors;
+use super::socket::Socket;
+use super::wire::{Answer, BATCH, LIST, Message, Place};
 use super::{Worker, lock};
-use crate::backend::{GateOpener, Link, Parcel, Provider};
+use crate::backend::{Link, Provider};
 use crate::base::{DevicePtr, DriverResult, PATIENCE, Result, ShareError, ShareHandle};
 use crate::sync::Arc;
 
-type Answer = Result<Packet, ShareError>;
+/// After this many failed calls in a row, nobody waits for a close or an unmapping any more.
+pub(super) const ATTEMPTS: u32 = 8;
 
 pub(super) struct Connection {
-    line: Arc<Line>,
+    pub exporter: u64,
+    pub line: Arc<Line>,
+    /// This process has a limit on addresses, so it mirrors little and keeps nothing.
+    narrow: bool,
     /// Held for the whole of an open, so that one request at a time awaits its answer.
     books: Mutex<Books>,
+    /// Holds that are over, until the books are free.
+    ended: Mutex<Vec<Claim>>,
     _reader: Worker,
 }
 
-/// What the reader's thread shares. It opens gates, so it never waits for the driver or the books.
-struct Line {
-    socket: Socket,
-    link: Arc<Link>,
-    exporter: Mutex<Exporter>,
-}
-
-#[derive(Default)]
-struct Exporter {
-    gone: bool,
-    /// The holds whose `Ready` has not come, and the gates that wait for each.
-    unready: HashMap<u64, Vec<GateOpener>>,
-    /// The holds whose work will never finish.
-    unfinished: hashbrown::HashSet<u64>,
-}
-
-pub(super) struct Books {
-    answers: Receiver<Answer>,
+struct Books {
+    replies: Receiver<Result<Reply, ShareError>>,
     last_hold: u64,
-    /// By the exporter's addresses.
-    mirrors: HashMap<Range<usize>, Mirror>,
-    /// The mirrors that may have something to drop.
-    untidy: Vec<Range<usize>>,
-    /// Holds to end, once all that is unused has been unmapped.
-    owed: Vec<u64>,
-    /// Since when the socket has had no room for the next of those.
+    mirrors: Mirrors,
+    /// Holds that the exporter has yet to hear the end of.
+    closed: Vec<u64>,
+    /// The number of the last `Settle` that has been answered.
+    settled: u64,
+    /// Since when the socket has had no room for what is owed.
     full_since: Option<Instant>,
+    /// Nothing is kept any more.
+    is_ending: bool,
+    failures: u32,
 }
 
-impl Books {
-    /// Whether closes wait for room in the socket, and the exporter may yet make some.
-    pub fn is_draining(&self) -> bool {
-        self.full_since.is_some_and(|then| then.elapsed() < PATIENCE)
-    }
+/// What an open asks for.
+pub(super) struct Wanted<'a> {
+    pub handle: &'a ShareHandle,
+    /// The block's place, if the caller knows that it is still there and needs no ordering.
+    pub place: Option<&'a Place>,
+    pub provider: Arc<dyn Provider>,
+    /// The block is another device's.
+    pub is_remote: bool,
 }
 
 /// A hold on another process's block, which is mapped here.
 pub(super) struct RemoteHold {
     pub connection: Arc<Connection>,
     pub ptr: DevicePtr,
-    number: u64,
-    place: Place,
+    pub claim: Claim,
+}
+
+#[derive(Clone)]
+pub(super) struct Claim {
+    pub hold: u64,
+    home: Home,
+    block: Range<usize>,
+}
+
+/// What a [tidy](Connection::tidy) has left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Left {
+    /// No mapping, and no exporter either.
+    NoUse,
+    NoChores,
+    Chores,
+    /// Only messages, for which the exporter may yet make room.
+    Messages,
+}
+
+impl Wanted<'_> {
+    fn home(&self, place: &Place) -> Home {
+        let (range, kind) = (place.home.clone(), self.handle.kind());
+        Home { range, paged: place.paged, kind, is_remote: self.is_remote }
+    }
 }
 
 impl Connection {
-    pub fn new(exporter: u64, link: &Arc<Link>) -> Result<Self, ShareError> {
-        let socket = Socket::connect(exporter)?;
-        let line = Arc::new(Line { socket, link: link.clone(), exporter: Mutex::default() });
-        let ((forward, answers), shared) = (mpsc::channel(), line.clone());
+    pub fn new(exporter: u64, link: &Arc<Link>, bell: SyncSender<()>) -> Result<Self, ShareError> {
+        let line = Arc::new(Line::new(Socket::connect(exporter)?, link, bell));
+        let ((forward, replies), shared) = (mpsc::channel(), line.clone());
         let _reader = Worker::spawn("streampool-open", move || shared.read(forward))?;
-        let (mirrors, untidy, owed, full_since) = Default::default();
-        let books = Mutex::new(Books { answers, last_hold: 0, mirrors, untidy, owed, full_since });
-        Ok(Self { line, books, _reader })
-    }
-
-    pub fn link(&self) -> &Link {
-        &self.line.link
-    }
-
-    pub fn is_gone(&self) -> bool {
-        lock(&self.line.exporter).gone
+        let (last_hold, mirrors, closed, settled, full_since, is_ending, failures) =
+            Default::default();
+        let books =
+            Books { replies, last_hold, mirrors, closed, settled, full_since, is_ending, failures };
+        let narrow = getrlimit(Resource::As).current.is_some();
+        Ok(Self { exporter, line, narrow, books: books.into(), ended: Mutex::default(), _reader })
     }
 
     /// Takes a hold and maps its block. After a failure the connection must be [tidied](Self::tidy).
-    pub fn open(
-        self: &Arc<Self>,
-        handle: &ShareHandle,
-        provider: Arc<dyn Provider>,
-    ) -> Result<RemoteHold> {
+    pub fn open(self: &Arc<Self>, wanted: &Wanted) -> Result<RemoteHold> {
         let books = &mut *lock(&self.books);
         books.last_hold += 1;
-        let number = books.last_hold;
-        match self.map(books, number, handle, &provider) {
-            Ok((place, ptr)) => Ok(RemoteHold { connection: self.clone(), ptr, number, place }),
-            Err(error) => {
-                books.owed.push(number);
-                Err(error)
-            }
-        }
+        let hold = books.last_hold;
+        let opened = self.map(books, hold, wanted).and_then(|(Place { block, .. }, home, keep)| {
+            let keep = keep && !books.is_ending;
+            let ptr = books.mirrors.change(&home, |mirror| {
+                mirror.enter(&block, keep).map(|()| mirror.local(block.start))
+            })?;
+            Ok(RemoteHold { connection: self.clone(), ptr, claim: Claim { hold, home, block } })
+        });
+        opened.inspect_err(|_| books.closed.push(hold))
     }
 
-    fn map(
-        &self,
-        books: &mut Books,
-        hold: u64,
-        handle: &ShareHandle,
-        provider: &Arc<dyn Provider>,
-    ) -> Result<(Place, DevicePtr)> {
-        let ask = |body| self.line.ask(&books.answers, &Message { hold, body });
-        let Body::Opened { place, .. } = ask(Body::Open(*handle))?.message.body else {
-            return Err(ShareError::Protocol.into());
+    /// Gives the block's place and mirror, and whether its mappings are worth keeping.
+    fn map(&self, books: &mut Books, hold: u64, wanted: &Wanted) -> Result<(Place, Home, bool)> {
+        let has = |books: &Books, place| {
+            books.mirrors.get(&wanted.home(place)).is_some_and(|mirror| mirror.has(place))
         };
-        let new = || Mirror::new(provider.clone(), &place);
-        let mirror = books.mirrors.entry(place.home.clone()).or_insert_with(new);
-        books.untidy.push(place.home.clone());
-        if place.block.len() != handle.size() || !mirror.has(&place) {
-            return Err(ShareError::Protocol.into());
+        let request = Message::Open { hold, narrow: self.narrow, handle: *wanted.handle };
+        if let Some(place) = wanted.place.filter(|place| has(books, place)) {
+            self.line.expect_answer(hold);
+            self.send(books, &request)?;
+            return Ok((place.clone(), wanted.home(place), false));
         }
-        let mut rest = place.block.clone();
-        while let Some(part) = mirror.missing(rest.clone()) {
-            let Packet { message, fds } = ask(Body::Fetch(part.clone()))?;
-            if fds.len() < message.descriptors() {
-                return Err(ShareError::system("recvmsg", rustix::io::Errno::MFILE).into());
+        let Reply { mut answer, mut fds, .. } = self.ask(books, hold, &request)?;
+        let (place, keep) = match &answer {
+            Answer::Opened { place, keep, .. } if place.block.len() == wanted.handle.size() => {
+                (place.clone(), *keep)
             }
-            let pieces = match message.body {
-                Body::Extents(pieces) if pieces[0].range.contains(&part.start) => pieces,
-                _ => return Err(ShareError::Protocol.into()),
-            };
-            let mut fds = fds.iter().map(AsFd::as_fd);
-            for piece in pieces {
-                let fd = piece.has_fd.then(|| fds.next()).flatten();
-                mirror.add(piece.range, Parcel { fd, bytes: piece.bytes })?;
-            }
-            // While the descriptors are open, since some of ROCm's releases read them only now.
-            mirror.grant(&part)?;
-            rest.start = part.start;
-        }
-        mirror.enter(&place.block)?;
-        let ptr = mirror.local(place.block.start);
-        Ok((place, ptr))
-    }
-
-    /// The books, unless an open has them. That may be waiting for a stalled exporter.
-    pub fn try_books(&self) -> Option<MutexGuard<'_, Books>> {
-        match self.books.try_lock() {
-            Ok(books) => Some(books),
-            Err(TryLockError::Poisoned(books)) => Some(books.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
-    }
-
-    /// Unmaps what is unused, then ends the holds that are over. Says whether all have been ended.
-    pub fn tidy(&self, books: &mut Books) -> DriverResult<bool> {
-        while let Some(home) = books.untidy.last().cloned() {
-            if books.mirrors.get_mut(&home).map_or(Ok(false), Mirror::tidy)? {
-                books.mirrors.remove(&home);
-            }
-            books.untidy.pop();
-        }
-        while let Some(&hold) = books.owed.last() {
-            match self.line.socket.send(&Message { hold, body: Body::Close }, &[], false) {
-                Ok(true) | Err(ShareError::ExporterGone) => {}
-                Ok(false) => {
-                    books.full_since.get_or_insert_with(Instant::now);
-                    return Ok(false);
+            _ => return Err(books.refuse(&answer).into()),
+        };
+        let (home, mut from, mut passes) = (wanted.home(&place), place.block.start, 0);
+        loop {
+            books.mirrors.add(
+                &home,
+                &wanted.provider,
+                answer.pieces(),
+                &std::mem::take(&mut fds),
+            )?;
+            let more = answer.pieces().get(BATCH - 1).map(|last| last.range.end);
+            from = match more.filter(|&next| from < next && next < place.block.end) {
+                Some(next) => next,
+                None if books.mirrors.get(&home).is_some_and(|mirror| mirror.has(&place)) => {
+                    return Ok((place, home, keep));
                 }
-                Err(error) => self.line.link.reports.keep(error.into()),
+                // The exporter counted on extents that it sent for an open that had timed out.
+                None if passes == 0 => {
+                    passes += 1;
+                    place.block.start
+                }
+                None => return Err(ShareError::Protocol.into()),
+            };
+            Reply { answer, fds, .. } = self.ask(books, hold, &Message::Fetch { hold, from })?;
+            if !matches!(answer, Answer::Extents(_)) {
+                return Err(books.refuse(&answer).into());
             }
-            lock(&self.line.exporter).unfinished.remove(&hold);
-            books.owed.pop();
-            books.full_since = None;
         }
-        Ok(true)
+    }
+
+    /// Sends a request behind all that is owed, so that the exporter knows what is mapped here.
+    fn send(&self, books: &mut Books, request: &Message) -> Result<(), ShareError> {
+        let sent = self.flush(books, true) && self.line.socket.send(request, &[], true)?;
+        if sent { Ok(()) } else { Err(ShareError::Timeout) }
+    }
+
+    fn ask(&self, books: &mut Books, hold: u64, request: &Message) -> Result<Reply, ShareError> {
+        self.send(books, request)?;
+        let start = Instant::now();
+        loop {
+            let reply = match books.replies.recv_timeout(PATIENCE.saturating_sub(start.elapsed())) {
+                Ok(reply) => reply?,
+                Err(RecvTimeoutError::Timeout) => return Err(ShareError::Timeout),
+                Err(RecvTimeoutError::Disconnected) => return Err(ShareError::ExporterGone),
+            };
+            match reply.answer {
+                // The answer to a request that timed out.
+                _ if reply.hold != hold => books.mirrors.decline(reply.answer.pieces()),
+                Answer::Stale => return Err(ShareError::Stale),
+                Answer::Failed(why) => return Err(ShareError::Refused(why)),
+                _ => return Ok(reply),
+            }
+        }
+    }
+
+    /// Ends a hold at the next [tidy](Self::tidy). No work here can still touch its block.
+    pub fn end(&self, claim: Claim) {
+        lock(&self.ended).push(claim);
+    }
+
+    pub fn allow_peer(&self, peer: usize) -> DriverResult<()> {
+        lock(&self.books).mirrors.allow_peer(peer)
+    }
+
+    /// Has each mapping go as soon as it is unused.
+    pub fn keep_nothing(&self) {
+        lock(&self.books).keep_nothing();
+    }
+
+    /// Ends the holds that are over, unmaps what should go, and answers the `Settle` with this
+    /// number. It does not wait for an open, which may itself be waiting for a stalled exporter.
+    pub fn tidy(&self, settle: Option<u64>) -> Left {
+        let books = &mut *match self.books.try_lock() {
+            Ok(books) => books,
+            Err(TryLockError::Poisoned(books)) => books.into_inner(),
+            Err(TryLockError::WouldBlock) => return Left::Chores,
+        };
+        let Books { replies, mirrors, closed, .. } = books;
+        for Claim { hold, home, block } in std::mem::take(&mut *lock(&self.ended)) {
+            mirrors.change(&home, |mirror| mirror.leave(&block));
+            closed.push(hold);
+        }
+        self.line.take_recalls().into_iter().for_each(|mapping| mirrors.recall(mapping));
+        replies.try_iter().flatten().for_each(|late| mirrors.decline(late.answer.pieces()));
+        let is_gone = self.line.is_gone();
+        if is_gone {
+            books.keep_nothing();
+        }
+        let tell = |it: &mut Mirrors| _ = self.tell(&mut it.unmapped, Message::Unmapped, false);
+        let tidied = self.line.link.note(books.mirrors.tidy(&self.line.link, tell));
+        books.failures = if tidied.is_some() { 0 } else { books.failures + 1 };
+        let will_retry = (1..ATTEMPTS).contains(&books.failures);
+        let mut has_room = self.flush(books, false);
+        if let Some(settle) = settle.filter(|&it| has_room && !will_retry && it != books.settled) {
+            has_room = self.notify(&Message::Settled(settle), false);
+            books.settled = if has_room { settle } else { books.settled };
+        }
+        books.full_since = (!has_room).then(|| books.full_since.unwrap_or_else(Instant::now));
+        match books.full_since {
+            Some(then) if then.elapsed() < PATIENCE => Left::Messages,
+            Some(_) => Left::Chores,
+            None if will_retry || tidied == Some(false) => Left::Chores,
+            None if is_gone && books.mirrors.is_empty() => Left::NoUse,
+            None => Left::NoChores,
+        }
+    }
+
+    /// Tells the exporter what has been unmapped and closed. Says whether there was room for it all.
+    fn flush(&self, books: &mut Books, block: bool) -> bool {
+        books.closed.iter().for_each(|&hold| self.line.forget(hold));
+        self.tell(&mut books.mirrors.unmapped, Message::Unmapped, block)
+            && self.tell(&mut books.closed, Message::Close, block)
+    }
+
+    fn tell(&self, numbers: &mut Vec<u64>, message: fn(Vec<u64>) -> Message, block: bool) -> bool {
+        while !numbers.is_empty() {
+            let rest = numbers.len().saturating_sub(LIST);
+            if !self.notify(&message(numbers[rest..].to_vec()), block) {
+                return false;
+            }
+            numbers.truncate(rest);
+        }
+        true
+    }
+
+    /// Sends a message that gets no answer, or returns `false` if there is no room for it.
+    fn notify(&self, message: &Message, block: bool) -> bool {
+        self.line.socket.send(message, &[], block).unwrap_or_else(|error| {
+            if error != ShareError::ExporterGone {
+                self.line.link.reports.keep(error.into());
+            }
+            true
+        })
+    }
+}
+
+impl Books {
+    /// Turns down an answer that the protocol does not allow.
+    fn refuse(&mut self, answer: &Answer) -> ShareError {
+        self.mirrors.decline(answer.pieces());
+        ShareError::Protocol
+    }
+
+    fn keep_nothing(&mut self) {
+        if !std::mem::replace(&mut self.is_ending, true) {
+            self.mirrors.recall_all();
+        }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         self.line.socket.hang_up();
-    }
-}
-
-impl RemoteHold {
-    /// Whether the exporter's work has finished. It is an error if it never will.
-    pub fn is_ready(&self) -> Result<bool, ShareError> {
-        let exporter = lock(&self.connection.line.exporter);
-        if exporter.unfinished.contains(&self.number) {
-            return Err(ShareError::Unfinished);
-        }
-        Ok(!exporter.unready.contains_key(&self.number))
-    }
-
-    /// Calls `opener` when the exporter's work is over, which may be now.
-    pub fn when_ready(&self, opener: GateOpener) -> DriverResult<()> {
-        let mut exporter = lock(&self.connection.line.exporter);
-        let Some(gates) = exporter.unready.get_mut(&self.number) else {
-            drop(exporter);
-            return opener();
-        };
-        gates.push(opener);
-        Ok(())
-    }
-
-    /// Ends the hold at the next [tidy](Connection::tidy). No work here can still touch the block.
-    pub fn end(&self, books: &mut Books) {
-        let home = self.place.home.clone();
-        books.mirrors.get_mut(&home).expect("a hold keeps its mirror").leave(&self.place.block);
-        books.untidy.push(home);
-        books.owed.push(self.number);
-    }
-}
-
-impl Line {
-    fn ask(&self, answers: &Receiver<Answer>, request: &Message) -> Result<Packet, ShareError> {
-        if !self.socket.send(request, &[], true)? {
-            return Err(ShareError::Timeout);
-        }
-        let start = Instant::now();
-        loop {
-            let packet = match answers.recv_timeout(PATIENCE.saturating_sub(start.elapsed())) {
-                Ok(answer) => answer?,
-                Err(RecvTimeoutError::Timeout) => return Err(ShareError::Timeout),
-                Err(RecvTimeoutError::Disconnected) => return Err(ShareError::ExporterGone),
-            };
-            return match packet.message.body {
-                // The answer to a request that timed out.
-                _ if packet.message.hold != request.hold => continue,
-                Body::Stale => Err(ShareError::Stale),
-                Body::Failed(why) => Err(ShareError::Refused(why)),
-                _ => Ok(packet),
-            };
-        }
-    }
-
-    /// The reader's life, which ends with the connection.
-    fn read(&self, answers: Sender<Answer>) {
-        let reports = &self.link.reports;
-        loop {
-            match self.socket.wait_readable().and_then(|()| self.socket.receive()) {
-                Ok(Received::Packet(packet)) => self.take(packet, &answers),
-                Ok(Received::Nothing) => {}
-                Ok(Received::End) => break,
-                Err(error) => break drop(answers.send(Err(error))),
-            }
-            reports.deliver();
-        }
-        self.socket.hang_up();
-        let mut exporter = lock(&self.exporter);
-        exporter.gone = true;
-        let unready: Vec<_> = exporter.unready.keys().copied().collect();
-        drop((exporter, answers));
-        unready.into_iter().for_each(|hold| self.open_gates(hold, false));
-        reports.deliver();
-    }
-
-    fn take(&self, packet: Packet, answers: &Sender<Answer>) {
-        let hold = packet.message.hold;
-        match packet.message.body {
-            Body::Ready { finished } => return self.open_gates(hold, finished),
-            Body::Opened { ready: false, .. } => {
-                lock(&self.exporter).unready.entry(hold).or_default();
-            }
-            _ => {}
-        }
-        // Nobody is waiting if the connection is being dropped.
-        drop(answers.send(Ok(packet)));
-    }
-
-    fn open_gates(&self, hold: u64, finished: bool) {
-        let mut exporter = lock(&self.exporter);
-        let Some(gates) = exporter.unready.remove(&hold) else { return };
-        exporter.unfinished.extend((!finished).then_some(hold));
-        drop(exporter);
-        if !finished && !gates.is_empty() {
-            self.link.reports.keep(ShareError::Unfinished.into());
-        }
-        gates.into_iter().for_each(|opener| _ = self.link.note(opener()));
     }
 }

@@ -2,21 +2,24 @@
 
 use std::ops::Range;
 
+use super::wire::{Place, stamp};
 use super::{Exchange, naming};
-use crate::backend::{Parcel, count_call};
-use crate::base::{Backing, DevicePtr, Error, Misuse, Result, ShareError, ShareHandle};
+use crate::base::{DevicePtr, Error, Misuse, Result, ShareError, ShareHandle};
+use crate::cache::Block;
 use crate::order::{Fence, Fences, Site};
 use crate::pool::{Core, Registry};
-use crate::space::Loan;
+use crate::space::{Loan, Spaces};
 use crate::sync::Arc;
+
+fn check_shareable(core: &Core) -> Result<()> {
+    let why = "the pool is not shareable; build it with `shareable`";
+    if core.shareable { Ok(()) } else { Err(Error::Unsupported(why.to_owned())) }
+}
 
 impl Exchange {
     /// Makes a handle for a block, whose importers come after the work now on `site`.
     pub fn export(&self, core: &Core, site: &Site, ptr: DevicePtr) -> Result<ShareHandle> {
-        if !core.shareable {
-            let why = "the pool is not shareable; build it with `shareable`";
-            return Err(Error::Unsupported(why.to_owned()));
-        }
+        check_shareable(core)?;
         let (mut lane, id, block) = core.locate_start(ptr, Some(site.home()))?;
         let refuse = || Err(Misuse::Capturing("export a block").into());
         if site.is_capturing() {
@@ -31,13 +34,51 @@ impl Exchange {
         {
             return refuse();
         }
-        let (device, exporter) = (naming(&core.link), self.listen()?);
-        let handle = ShareHandle::new(device, core.kind, block.requested(), exporter)?;
+        let handle = self.add_handle(core, &block, ready)?;
         lane.tie(id).uncached = true;
+        Ok(handle)
+    }
+
+    /// Names a block for a guest that orders each hand-over itself. The bytes say where the block
+    /// lies, and are the same each time. Makes no driver call.
+    pub fn export_unordered(&self, core: &Core, ptr: DevicePtr) -> Result<Vec<u8>> {
+        check_shareable(core)?;
+        let (mut lane, id, block) = core.locate_start(ptr, None)?;
+        let known = core.heap().spaces.loans.unordered_handle(block.addr);
+        let no_work = self.timelines.whole(&core.link).fence(0);
+        let handle = known.map_or_else(|| self.add_handle(core, &block, no_work), Ok)?;
+        lane.tie(id).uncached = true;
+        let spaces = &mut core.heap().spaces;
+        spaces.loans.at(block.addr).unordered = Some(handle);
+        Ok(place(spaces, block.addr..block.addr + handle.size(), false).after(&handle))
+    }
+
+    fn add_handle(&self, core: &Core, block: &Block, ready: Fence) -> Result<ShareHandle> {
+        let (exporter, secret) = self.listen()?;
+        let (size, pool) = (block.requested(), (core.id, core.kind));
+        let handle = ShareHandle::new(naming(&core.link), pool, size, exporter, secret);
         core.heap().spaces.loans.add_handle(block.addr..block.addr + block.size, handle, ready);
         core.ask_for_visits();
         Ok(handle)
     }
+
+    /// The pool that has a handle, if that is one of this platform's.
+    pub fn pool_of(&self, handle: &ShareHandle) -> Option<Arc<Core>> {
+        let pools = self.is_exporter_of(handle).then(|| pools_named(&self.registries, handle))?;
+        pools.into_iter().find(|core| core.heap().spaces.loans.find(handle).is_some())
+    }
+}
+
+/// The pools that could have made a handle. There is one at most, until their ids wrap round.
+fn pools_named(registries: &[Arc<Registry>], handle: &ShareHandle) -> Vec<Arc<Core>> {
+    let named = registries.iter().flat_map(|registry| registry.with_ids(handle.pool_ids()));
+    named.filter(|core| core.shareable && core.broken.get().is_none()).collect()
+}
+
+fn place(spaces: &Spaces, block: Range<usize>, narrow: bool) -> Place {
+    let serials = spaces.extents_under(block.clone()).map(|(_, extent)| extent.serial);
+    let ((home, paged), stamp) = (spaces.home_of(&block, narrow), stamp(block.start, serials));
+    Place { home, block, paged, stamp }
 }
 
 /// Whether a handle's block is open anywhere, or work from before a close has yet to finish.
@@ -53,49 +94,31 @@ pub(crate) fn is_open(core: &Core, handle: &ShareHandle) -> Result<bool> {
 
 /// An importer's claim on a block, which keeps its memory in place until it is ended.
 #[derive(Clone)]
-pub(crate) struct Hold {
-    core: Arc<Core>,
+pub(super) struct Hold {
+    pub core: Arc<Core>,
     pub block: Range<usize>,
-    /// The addresses round it that the importer mirrors.
-    pub home: Range<usize>,
     /// The exporter's work, which the importer's comes after.
     pub ready: Fence,
+    /// Its page or slab will hold no other block.
+    pub isolated: bool,
 }
 
 impl Hold {
     /// Takes a hold with a handle, if it is one of these pools'.
     pub fn find(registries: &[Arc<Registry>], handle: &ShareHandle) -> Option<Self> {
-        let mut pools = registries.iter().flat_map(|registry| registry.to_visit());
-        pools.find_map(|core| Self::take(&core, handle))
+        pools_named(registries, handle).iter().find_map(|core| Self::take(core, handle))
     }
 
     fn take(core: &Arc<Core>, handle: &ShareHandle) -> Option<Self> {
-        let mut heap = (core.shareable && core.broken.get().is_none()).then(|| core.heap())?;
+        let mut heap = core.heap();
         let (addr, ready, loan) = heap.spaces.loans.find(handle)?;
         loan.holds += 1;
         let block = addr..addr + handle.size();
-        let home = heap.spaces.home_of(block.clone());
-        Some(Self { core: core.clone(), block, home, ready })
+        Some(Self { core: core.clone(), block, ready, isolated: loan.isolated })
     }
 
-    pub fn is_paged(&self) -> bool {
-        self.core.backing == Backing::Pages
-    }
-
-    /// Exports the first `most` extents under `part` of the block.
-    pub fn export(&self, part: Range<usize>, most: usize) -> Result<Vec<(Range<usize>, Parcel)>> {
-        let heap = self.core.heap();
-        let (extents, provider) =
-            (heap.spaces.extents_under(part, most), heap.spaces.store.provider().cloned());
-        drop(heap);
-        let sharing = provider.as_ref().and_then(|provider| provider.sharing());
-        let sharing = sharing.expect("the builder checked");
-        let export = |(range, extent): (Range<usize>, _)| {
-            count_call();
-            // SAFETY: the hold keeps the block's extents live.
-            Ok((range.clone(), unsafe { sharing.export(extent, range.len()) }?))
-        };
-        self.core.enter(|| extents.into_iter().map(export).collect())
+    pub fn place(&self, narrow: bool) -> Place {
+        place(&self.core.heap().spaces, self.block.clone(), narrow)
     }
 
     /// Ends the hold of an importer whose work is behind `fences`.
@@ -106,9 +129,7 @@ impl Hold {
     /// Ends the holds of an importer that went away.
     pub fn abandon(holds: &[Self]) {
         holds.iter().for_each(|hold| hold.end(|loan| loan.abandoned = true));
-        let mut cores: Vec<_> = holds.iter().map(|hold| &hold.core).collect();
-        cores.sort_by_key(|core| core.id.get());
-        cores.dedup_by_key(|core| core.id);
+        let cores = distinct(holds.iter().map(|hold| hold.core.clone()).collect());
         cores.iter().for_each(|core| core.enter_drop(|| core.release_quarantined(false)));
     }
 
@@ -124,4 +145,10 @@ impl Hold {
             Ok(())
         });
     }
+}
+
+pub(super) fn distinct(mut cores: Vec<Arc<Core>>) -> Vec<Arc<Core>> {
+    cores.sort_by_key(|core| core.id.get());
+    cores.dedup_by_key(|core| core.id);
+    cores
 }

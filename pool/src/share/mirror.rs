@@ -1,36 +1,61 @@
 //! An importer's mappings of one exporter's memory.
 //!
-//! Each window of the exporter's addresses has a twin here, with pages at the same offsets, so its
-//! blocks share their pages' mappings. A held block's pages never move, and they are unmapped here
-//! before its hold ends, so the exporter's address identifies a page for as long as it is mapped.
+//! Each reservation of the exporter's has a twin here, with pages at the same offsets, so its blocks
+//! share their pages' mappings. A mapping outlasts its blocks, until the exporter recalls it or
+//! sends another page for its addresses.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use super::wire::{Place, contains};
+use super::wire::{Piece, Place, contains, stamp};
 use crate::backend::{Pages, Parcel, Provider, RawPage, Sharing};
-use crate::base::{DevicePtr, DriverResult, Result, ShareError};
+use crate::base::{DevicePtr, DriverResult, MemoryKind, Result, ShareError};
 use crate::sync::Arc;
 
-/// The twin of one window or slab.
+/// What a mirror is the twin of.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Home {
+    /// The exporter's addresses of a reservation, part of one, or a slab.
+    pub range: Range<usize>,
+    pub paged: bool,
+    pub kind: MemoryKind,
+    /// Its memory is on another device than the one that opens it.
+    pub is_remote: bool,
+}
+
 pub(super) struct Mirror {
     provider: Arc<dyn Provider>,
-    home: Range<usize>,
-    paged: bool,
-    /// Where `home` starts here, once it has been reserved or imported.
+    home: Home,
+    /// Where the home starts here, once it has been reserved or imported.
     base: Option<DevicePtr>,
     /// By the exporter's address.
     extents: BTreeMap<usize, Imported>,
-    /// Extents whose last user has gone, or that never had one.
+    /// Extents that may have to go.
     unused: Vec<usize>,
+    /// The other devices that its memory is open to.
+    peers: Vec<usize>,
+    /// The numbers of the mappings that have gone, until the exporter is told.
+    pub unmapped: Vec<u64>,
 }
 
 struct Imported {
     end: usize,
+    mapping: u64,
+    serial: u64,
     /// The holds whose blocks lie on it.
     users: usize,
+    fate: Fate,
     state: Stage,
+}
+
+/// What becomes of an extent that has no user.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    /// It goes, unless a block that is worth keeping is opened on it first.
+    Passing,
+    Kept,
+    Recalled,
 }
 
 /// Between opens, only a failed call leaves a page other than `Open`.
@@ -43,10 +68,9 @@ enum Stage {
 }
 
 impl Mirror {
-    pub fn new(provider: Arc<dyn Provider>, place: &Place) -> Self {
-        let (home, paged, (extents, unused)) =
-            (place.home.clone(), place.paged, Default::default());
-        Self { provider, home, paged, base: None, extents, unused }
+    pub fn new(provider: Arc<dyn Provider>, home: Home) -> Self {
+        let (extents, unused, peers, unmapped) = Default::default();
+        Self { provider, home, base: None, extents, unused, peers, unmapped }
     }
 
     fn sharing(&self) -> &dyn Sharing {
@@ -59,63 +83,70 @@ impl Mirror {
 
     /// The address here of one of the exporter's, once anything is mapped.
     pub fn local(&self, remote: usize) -> DevicePtr {
-        self.base.expect("something is mapped").offset(remote - self.home.start)
+        self.base.expect("something is mapped").offset(remote - self.home.range.start)
     }
 
-    pub fn has(&self, place: &Place) -> bool {
-        self.home == place.home && self.paged == place.paged
+    /// The starts of the extents that overlap `part` lie in this.
+    fn reach(&self, part: &Range<usize>) -> Range<usize> {
+        let before = self.extents.range(..=part.start).next_back();
+        before.filter(|(_, it)| it.end > part.start).map_or(part.start, |(&at, _)| at)..part.end
     }
 
-    /// The start of the extent that holds `addr`, or else `addr`.
-    fn floor(&self, addr: usize) -> usize {
-        let before = self.extents.range(..=addr).next_back();
-        before.filter(|(_, extent)| extent.end > addr).map_or(addr, |(&start, _)| start)
+    /// Whether the extents under a block are all here, and are the ones that the exporter has there.
+    pub fn has(&self, Place { block, stamp: expected, .. }: &Place) -> bool {
+        let under = || self.extents.range(self.reach(block));
+        let end = under().try_fold(block.start, |at, (&start, it)| (start <= at).then_some(it.end));
+        end.is_some_and(|end| end >= block.end)
+            && stamp(block.start, under().map(|(_, extent)| extent.serial)) == *expected
     }
 
-    /// The first part of `part` that no extent is under.
-    pub fn missing(&self, part: Range<usize>) -> Option<Range<usize>> {
-        let mut at = part.start;
-        for (&start, extent) in self.extents.range(self.floor(at)..part.end) {
-            if start > at {
-                return Some(at..start);
+    /// Drops the extents that the exporter no longer has at `range`.
+    pub fn clear(&mut self, range: &Range<usize>) -> Result<()> {
+        while let Some((&start, extent)) = self.extents.range(self.reach(range)).next() {
+            if extent.users > 0 {
+                return Err(ShareError::Protocol.into());
             }
-            at = extent.end;
+            self.remove(start)?;
         }
-        (at < part.end).then_some(at..part.end)
+        Ok(())
     }
 
-    /// Imports the extent that the exporter has at `range`.
-    pub fn add(&mut self, range: Range<usize>, parcel: Parcel<BorrowedFd>) -> Result<()> {
-        let vacant = self.missing(range.clone()).as_ref() == Some(&range);
-        let whole = match self.paged {
+    /// Imports an extent, which is not mapped yet. A failure changes nothing.
+    pub fn add(&mut self, piece: &Piece, fd: Option<BorrowedFd>) -> Result<()> {
+        let Piece { mapping, serial, ref range, bytes, .. } = *piece;
+        let home = &self.home.range;
+        let vacant = self.extents.range(self.reach(range)).next().is_none();
+        let whole = match self.home.paged {
             true => {
-                let offsets = self.home.start | self.home.end | range.start | range.end;
-                contains(&self.home, &range) && offsets.is_multiple_of(self.pages()?.granularity())
+                let offsets = home.start | home.end | range.start | range.end;
+                contains(home, range) && offsets.is_multiple_of(self.pages()?.granularity())
             }
-            false => range == self.home,
+            false => range == home,
         };
         if !vacant || !whole {
             return Err(ShareError::Protocol.into());
         }
-        if self.paged && self.base.is_none() {
-            self.base = Some(self.pages()?.reserve(self.home.len())?);
+        if self.home.paged && self.base.is_none() {
+            self.base = Some(self.pages()?.reserve(home.len())?);
         }
-        // SAFETY: the exporter made the parcel for this device, and gave its size.
+        let parcel = Parcel { fd, bytes };
+        // SAFETY: the exporter made the parcel for this device or a peer, and gave its size.
         let state = unsafe {
-            if self.paged {
+            if self.home.paged {
                 Stage::Unmapped(self.sharing().import_page(parcel, range.len())?)
             } else {
                 self.base = Some(self.sharing().import_slab(parcel, range.len())?);
                 Stage::Slab
             }
         };
-        self.extents.insert(range.start, Imported { end: range.end, users: 0, state });
+        let extent =
+            Imported { end: range.end, mapping, serial, users: 0, fate: Fate::Passing, state };
+        self.extents.insert(range.start, extent);
         self.unused.push(range.start);
-        // At once, since a page may keep a descriptor until it is mapped.
-        Ok(self.map(range.start)?)
+        Ok(())
     }
 
-    fn map(&mut self, start: usize) -> DriverResult<()> {
+    pub fn map(&mut self, start: usize) -> DriverResult<()> {
         let at = self.local(start);
         let extent = self.extents.get_mut(&start).expect("the caller found it");
         if let (Stage::Unmapped(page), Some(pages)) = (extent.state, self.provider.pages()) {
@@ -128,10 +159,13 @@ impl Mirror {
 
     /// Makes the extents under `part` ready for use.
     pub fn grant(&mut self, part: &Range<usize>) -> DriverResult<()> {
-        let closed = (self.extents.range(self.floor(part.start)..part.end))
-            .filter(|(_, extent)| matches!(extent.state, Stage::Unmapped(_) | Stage::Mapped(_)));
+        self.grant_those(part, |stage| matches!(stage, Stage::Unmapped(_) | Stage::Mapped(_)))
+    }
+
+    fn grant_those(&mut self, part: &Range<usize>, those: fn(Stage) -> bool) -> DriverResult<()> {
+        let pages = self.extents.range(self.reach(part)).filter(|(_, it)| those(it.state));
         let mut runs: Vec<Range<usize>> = Vec::new();
-        for page in closed.map(|(&start, extent)| start..extent.end).collect::<Vec<_>>() {
+        for page in pages.map(|(&start, extent)| start..extent.end).collect::<Vec<_>>() {
             self.map(page.start)?;
             match runs.last_mut() {
                 Some(run) if run.end == page.start => run.end = page.end,
@@ -139,9 +173,7 @@ impl Mirror {
             }
         }
         for run in runs {
-            let pages = self.provider.pages().expect("a page was imported");
-            // SAFETY: the run is whole mappings.
-            unsafe { pages.grant(self.local(run.start), run.len(), &[]) }?;
+            self.grant_run(&run)?;
             for (_, extent) in self.extents.range_mut(run) {
                 if let Stage::Mapped(page) = extent.state {
                     extent.state = Stage::Open(page);
@@ -151,34 +183,87 @@ impl Mirror {
         Ok(())
     }
 
-    /// Counts one more user of the extents under `block`, which are all here.
-    pub fn enter(&mut self, block: &Range<usize>) -> DriverResult<()> {
+    fn grant_run(&self, run: &Range<usize>) -> DriverResult<()> {
+        let pages = self.provider.pages().expect("a page was imported");
+        // SAFETY: the run is whole mappings.
+        let grant =
+            |peers: &[usize]| unsafe { pages.grant(self.local(run.start), run.len(), peers) };
+        match grant(&self.peers) {
+            // A peer of this device need not be one of the device that has the memory.
+            Err(_) if self.home.is_remote && !self.peers.is_empty() => {
+                let mut granted = grant(&[]).map(|()| Vec::new())?;
+                for &peer in &self.peers {
+                    granted.push(peer);
+                    grant(&granted).unwrap_or_else(|_| _ = granted.pop());
+                }
+                Ok(())
+            }
+            granted => granted,
+        }
+    }
+
+    /// Opens all device memory here, present and future, to the device with ordinal `peer`.
+    pub fn allow_peer(&mut self, peer: usize) -> DriverResult<()> {
+        if self.peers.contains(&peer) || self.home.kind != MemoryKind::Device {
+            return Ok(());
+        }
+        self.provider.allow_peer(peer)?;
+        self.peers.push(peer);
+        let all = self.home.range.clone();
+        let granted = self.grant_those(&all, |stage| matches!(stage, Stage::Open(_)));
+        granted.inspect_err(|_| _ = self.peers.pop())
+    }
+
+    /// Counts one more user of the extents under `block`, which are all here. With `keep`, they
+    /// stay after their last one.
+    pub fn enter(&mut self, block: &Range<usize>, keep: bool) -> DriverResult<()> {
         self.grant(block)?;
-        let under = self.extents.range_mut(self.floor(block.start)..block.end);
-        under.for_each(|(_, extent)| extent.users += 1);
+        for (_, extent) in self.extents.range_mut(self.reach(block)) {
+            extent.users += 1;
+            if keep && extent.fate == Fate::Passing {
+                extent.fate = Fate::Kept;
+            }
+        }
         Ok(())
     }
 
     /// Undoes [`Self::enter`], for a block that no work here can still touch.
     pub fn leave(&mut self, block: &Range<usize>) {
-        for (&start, extent) in self.extents.range_mut(self.floor(block.start)..block.end) {
+        for (&start, extent) in self.extents.range_mut(self.reach(block)) {
             extent.users -= 1;
-            self.unused.extend((extent.users == 0).then_some(start));
+            self.unused.extend((extent.users == 0 && extent.fate != Fate::Kept).then_some(start));
         }
     }
 
-    /// Drops the extents that have no user. Says whether nothing at all is left. After a failure
-    /// it can be called again.
-    pub fn tidy(&mut self) -> DriverResult<bool> {
-        while let Some(&start) = self.unused.last() {
-            if self.extents.get(&start).is_some_and(|extent| extent.users == 0) {
+    /// Has the extent at `start` go once it has no user, if it is still that `mapping`.
+    pub fn recall(&mut self, start: usize, mapping: u64) {
+        if let Some(extent) = self.extents.get_mut(&start).filter(|it| it.mapping == mapping) {
+            extent.fate = Fate::Recalled;
+            self.unused.push(start);
+        }
+    }
+
+    pub fn recall_all(&mut self) {
+        self.extents.values_mut().for_each(|extent| extent.fate = Fate::Recalled);
+        self.unused.extend(self.extents.keys());
+    }
+
+    pub fn is_tidy(&self) -> bool {
+        self.unused.is_empty()
+    }
+
+    /// Drops up to `most` of the extents that have no user and are not kept. Says whether nothing
+    /// at all is left. After a failure it can be called again.
+    pub fn tidy(&mut self, most: usize) -> DriverResult<bool> {
+        while let Some(&start) = self.unused.last().filter(|_| self.unmapped.len() < most) {
+            if self.extents.get(&start).is_some_and(|it| it.users == 0 && it.fate != Fate::Kept) {
                 self.remove(start)?;
             }
             self.unused.pop();
         }
         if let (Some(base), Ok(pages), true) = (self.base, self.pages(), self.extents.is_empty()) {
             // SAFETY: it is our whole reservation, with no mapping.
-            unsafe { pages.unreserve(base, self.home.len()) }?;
+            unsafe { pages.unreserve(base, self.home.range.len()) }?;
             self.base = None;
         }
         Ok(self.extents.is_empty())
@@ -188,7 +273,7 @@ impl Mirror {
         let (at, provider) = (self.local(start), self.provider.clone());
         let pages = || provider.pages().expect("a page was imported");
         let extent = self.extents.get_mut(&start).expect("the caller found it");
-        let size = extent.end - start;
+        let (size, mapping) = (extent.end - start, extent.mapping);
         // SAFETY: the extent is ours and whole, and has no user.
         unsafe {
             if let Stage::Mapped(page) | Stage::Open(page) = extent.state {
@@ -203,6 +288,7 @@ impl Mirror {
             }
         }
         self.extents.remove(&start);
+        self.unmapped.push(mapping);
         Ok(())
     }
 }

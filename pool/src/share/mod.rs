@@ -6,14 +6,21 @@
 //! exporter says when its work is done, which opens a gate on the importer's queue, and the
 //! importer's [`closer`] ends a hold when its own work is. So neither side can be left waiting for
 //! an event of a process that has died.
+//!
+//! Connections and mappings outlast their blocks. The exporter knows which extents it has [`sent`],
+//! and recalls one before it releases it.
 
 mod closer;
 mod connection;
 mod descriptor;
 mod hold;
 mod imports;
+mod line;
+mod mailbox;
 mod mirror;
+mod mirrors;
 mod peer;
+mod sent;
 mod server;
 mod socket;
 mod watch;
@@ -51,17 +58,20 @@ impl Exchange {
         registries: Vec<Arc<Registry>>,
         reports: Arc<Reports>,
     ) -> Self {
-        let ((server, imports), closer) = (Default::default(), Closer::new(timelines.clone()));
+        let ((server, imports), closer) =
+            (Default::default(), Closer::new(timelines.clone(), reports.clone()));
         Self { timelines, registries, reports, server, imports, closer: Arc::new(closer) }
     }
 
-    /// The number that names the platform's socket, which listens from the first call on.
-    fn listen(&self) -> Result<u64> {
-        let mut server = lock(&self.server);
-        match &*server {
-            Some(server) => Ok(server.name),
-            None => Ok(server.insert(Server::start(self)?).name),
-        }
+    /// The number that names the platform's socket, which listens from the first call on, and a
+    /// secret for a new handle.
+    fn listen(&self) -> Result<(u64, [u8; 16])> {
+        let server = &mut *lock(&self.server);
+        let server = match server {
+            Some(server) => server,
+            None => server.insert(Server::start(self)?),
+        };
+        Ok((server.name, server.new_secret()?))
     }
 
     fn is_exporter_of(&self, handle: &ShareHandle) -> bool {

@@ -1,9 +1,10 @@
 //! Watching for work to finish from a background thread, which must never block in the driver.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::base::DriverResult;
-use crate::order::{Fence, Timelines};
+use crate::order::{Fence, Slot, Timelines};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
@@ -43,5 +44,46 @@ impl<'a> Look<'a> {
             && self.timelines.poll(fence, true);
         self.busy.extend((!complete).then_some(fence));
         Ok(complete)
+    }
+}
+
+/// Things that each wait for a fence. A look at them costs nothing for those behind a busy one.
+pub(super) struct Waiting<T> {
+    /// The number keeps those with one fence apart.
+    items: BTreeMap<(Fence, u64), T>,
+    inserted: u64,
+}
+
+impl<T> Default for Waiting<T> {
+    fn default() -> Self {
+        Self { items: BTreeMap::new(), inserted: 0 }
+    }
+}
+
+impl<T> Waiting<T> {
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.items.values()
+    }
+
+    pub fn insert(&mut self, fence: Fence, item: T) {
+        self.inserted += 1;
+        self.items.insert((fence, self.inserted), item);
+    }
+
+    /// Takes out those whose fence is complete, or of which the driver cannot say that.
+    pub fn take_over(&mut self, look: &mut Look) -> Vec<(T, DriverResult<()>)> {
+        let start_of = |slot| (Fence { slot: Slot(slot), epoch: 0 }, 0);
+        let (mut over, mut from) = (Vec::new(), start_of(0));
+        while let Some((&key, _)) = self.items.range(from..).next() {
+            match look.is_complete(key.0) {
+                Ok(false) => from = start_of(key.0.slot.0 + 1),
+                outcome => over.extend(self.items.remove(&key).map(|it| (it, outcome.map(drop)))),
+            }
+        }
+        over
     }
 }

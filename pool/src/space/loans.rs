@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use super::Spaces;
 use super::nodes::NodeId;
@@ -13,12 +13,15 @@ use super::quarantine::Cause;
 use crate::backend::Extent;
 use crate::base::ShareHandle;
 use crate::order::{Fence, Fences};
+use crate::store::Stored;
 
 #[derive(Default)]
 pub(crate) struct Loan {
     size: usize,
     /// The handles that open it. A free withdraws them.
-    handles: Vec<ShareHandle>,
+    handles: HashSet<ShareHandle>,
+    /// The one of them that orders no work.
+    pub unordered: Option<ShareHandle>,
     /// Holds that importers have on it.
     pub holds: usize,
     /// The work of its free, and of importers in this process.
@@ -52,7 +55,7 @@ impl Loans {
     pub fn add_handle(&mut self, range: Range<usize>, handle: ShareHandle, ready: Fence) {
         self.handles.insert(handle, (range.start, ready));
         let loan = self.enter(range);
-        loan.handles.push(handle);
+        loan.handles.insert(handle);
         let newly = !std::mem::replace(&mut loan.exported, true);
         self.exported += if newly { loan.size } else { 0 };
     }
@@ -60,7 +63,8 @@ impl Loans {
     /// Says whether the handle was one of ours.
     pub fn withdraw(&mut self, handle: &ShareHandle) -> bool {
         let Some((_, _, loan)) = self.find(handle) else { return false };
-        loan.handles.retain(|other| other != handle);
+        loan.handles.remove(handle);
+        loan.unordered.take_if(|unordered| unordered == handle);
         self.handles.remove(handle).is_some()
     }
 
@@ -80,6 +84,15 @@ impl Loans {
         self.by_address.contains_key(&addr)
     }
 
+    pub fn unordered_handle(&self, addr: usize) -> Option<ShareHandle> {
+        self.by_address.get(&addr)?.unordered
+    }
+
+    /// Whether some block is freed, but still open.
+    pub fn has_withheld(&self) -> bool {
+        self.withheld > 0
+    }
+
     pub fn is_exported(&self, addr: usize) -> bool {
         self.by_address.get(&addr).is_some_and(|loan| loan.exported)
     }
@@ -92,7 +105,7 @@ impl Spaces {
         let addr = self.ranges[node].addr;
         let Loans { by_address, handles, withheld, .. } = &mut self.loans;
         let Some(loan) = by_address.get_mut(&addr) else { return Some(fences) };
-        loan.handles.drain(..).for_each(|handle| _ = handles.remove(&handle));
+        loan.handles.drain().for_each(|handle| _ = handles.remove(&handle));
         loan.fences.extend(fences.iter());
         loan.freed = Some(node);
         *withheld += loan.size;
@@ -123,27 +136,32 @@ impl Spaces {
         self.loans.withheld + self.quarantine.bytes
     }
 
-    /// The addresses that an importer mirrors for a block: its slab, or whole pages round it.
-    pub fn home_of(&self, block: Range<usize>) -> Range<usize> {
+    /// The addresses that an importer mirrors for a block, and whether they are for pages: its slab
+    /// or its reservation, or for a `narrow` importer, some whole pages round it.
+    pub fn home_of(&self, block: &Range<usize>, narrow: bool) -> (Range<usize>, bool) {
         /// Blocks in one window share their pages' mappings, and an importer reserves no more.
         const WINDOW: usize = 256 << 20;
         let region = self.ranges.region_of(block.start).expect("a block is in a region");
-        if let Some(slab) = region.slab {
-            return self.store[slab].addresses();
+        match region.slab {
+            Some(slab) => return (self.store[slab].addresses(), false),
+            None if !narrow => return (region.start..region.end, true),
+            None => {}
         }
         let page_at = |addr| self.extents(addr..addr + 1).next().expect("a block has pages").0;
         let pages = page_at(block.start).start..page_at(block.end - 1).end;
         let start = pages.start - (pages.start - region.start) % WINDOW;
-        if pages.end <= start + WINDOW { start..region.end.min(start + WINDOW) } else { pages }
+        let window = start..region.end.min(start + WINDOW);
+        (if pages.end <= window.end { window } else { pages }, true)
     }
 
-    /// The first `most` pages, or the slab, under part of a block.
-    pub fn extents_under(&self, part: Range<usize>, most: usize) -> Vec<(Range<usize>, Extent)> {
-        let whole =
-            |range, id| if self.store.is_paged() { range } else { self.store[id].addresses() };
-        self.extents(part)
-            .take(most)
-            .map(|(range, id)| (whole(range, id), self.store[id].raw))
-            .collect()
+    /// The pages or the slab under part of a block, each with all its addresses.
+    pub fn extents_under(
+        &self,
+        part: Range<usize>,
+    ) -> impl Iterator<Item = (Range<usize>, Stored)> {
+        self.extents(part).map(|(range, id)| match self.store[id] {
+            page @ Stored { raw: Extent::Page(_), .. } => (range, page),
+            slab => (slab.addresses(), slab),
+        })
     }
 }

@@ -142,7 +142,8 @@ impl Spaces {
     /// must follow.
     pub fn detach_slab(&mut self, start: usize) -> Option<Detached> {
         let region = self.idle_slab(self.ranges.regions.get(&start)?.first)?;
-        Some(Detached { slab: region.slab?, area: self.remove_region(region), quarantined: None })
+        let slab = region.slab.filter(|&slab| !self.store.recall(slab))?;
+        Some(Detached { slab, area: self.remove_region(region), quarantined: None })
     }
 
     /// Accounts for a detached slab, which is taken back unless it was `released`.

@@ -83,7 +83,8 @@ impl Spaces {
         self.unreserve_empty(Scope::Exhaustive)
     }
 
-    /// Releases a free page or a clean slab, unless work can still reach it. Says whether it did.
+    /// Releases a free page or a clean slab, unless work or another process can still reach it.
+    /// Says whether it did.
     pub fn release_extent(&mut self, extent: Range<usize>) -> DriverResult<bool> {
         if !self.store.is_paged() {
             let Some(detached) = self.detach_slab(extent.start) else { return Ok(false) };
@@ -97,7 +98,8 @@ impl Spaces {
         let mut fences = Fences::default();
         fences.extend(nodes.into_iter().flat_map(|id| self.ranges.fences(id)));
         fences.extend(aliases.flat_map(|alias| alias.fences.iter()));
-        if !fences.iter().all(|fence| self.timelines.poll(fence, false)) {
+        if !fences.iter().all(|fence| self.timelines.poll(fence, false)) || self.store.recall(page)
+        {
             return Ok(false);
         }
         self.vacate(extent);

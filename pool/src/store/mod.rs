@@ -5,6 +5,7 @@
 
 mod backup;
 mod budget;
+mod remote;
 mod source;
 
 use std::collections::BTreeSet;
@@ -14,8 +15,10 @@ use slab::Slab;
 
 pub(crate) use backup::{Backup, Backups};
 pub(crate) use budget::Budget;
+pub(crate) use remote::Importers;
 pub(crate) use source::{ExtentSource, PageSource, SlabSource};
 
+use self::remote::{RemoteMappings, new_serial};
 use crate::backend::{Extent, Pages, Provider, count_call};
 use crate::base::DriverResult;
 use crate::sync::Arc;
@@ -31,6 +34,8 @@ pub(crate) struct Stored {
     /// if it is spilled.
     pub counted: usize,
     pins: usize,
+    /// Names it to other processes.
+    pub serial: u64,
 }
 
 impl Stored {
@@ -65,6 +70,7 @@ pub(crate) struct Store {
     pub pinned: usize,
     /// Creates, maps, unmaps and releases of pages so far.
     pub page_calls: u64,
+    pub remote: RemoteMappings,
     pub spilled: Spilled,
 }
 
@@ -88,8 +94,8 @@ impl Store {
     pub fn new(source: Option<Arc<dyn ExtentSource>>, budget: Budget) -> Self {
         let pages = source.as_ref().and_then(|source| source.pages());
         let granularity = pages.map_or(0, |pages| pages.granularity());
-        let (extents, pinned, page_calls, spilled) = Default::default();
-        Self { source, extents, budget, granularity, pinned, page_calls, spilled }
+        let (extents, pinned, page_calls, spilled, remote) = Default::default();
+        Self { source, extents, budget, granularity, pinned, page_calls, spilled, remote }
     }
 
     #[inline]
@@ -161,7 +167,13 @@ impl Store {
     pub fn create_spilled(&mut self, size: usize) -> DriverResult<ExtentId> {
         self.page_calls += 1;
         let raw = Extent::Page(self.pages().create_on_host(size)?);
-        let id = ExtentId(self.extents.insert(Stored { raw, size, counted: 0, pins: 0 }));
+        let id = ExtentId(self.extents.insert(Stored {
+            raw,
+            size,
+            counted: 0,
+            pins: 0,
+            serial: new_serial(),
+        }));
         self.spilled.pages.insert(id);
         self.spilled.bytes += size;
         Ok(id)
@@ -170,7 +182,8 @@ impl Store {
     /// Enters an extent that was made elsewhere.
     pub fn adopt(&mut self, raw: Extent, size: usize) -> ExtentId {
         self.budget.add(size);
-        ExtentId(self.extents.insert(Stored { raw, size, counted: size, pins: 0 }))
+        let serial = new_serial();
+        ExtentId(self.extents.insert(Stored { raw, size, counted: size, pins: 0, serial }))
     }
 
     /// Counts a new extent as `bytes`, which are no fewer than it has.
@@ -197,8 +210,15 @@ impl Store {
         }
     }
 
+    /// Asks the processes that have an extent mapped to unmap it, and says whether there are any.
+    /// Until they have, it should not be released.
+    pub fn recall(&mut self, id: ExtentId) -> bool {
+        self.remote.recall(self[id].serial)
+    }
+
     /// Stops counting an extent that is gone.
     pub fn forget(&mut self, id: ExtentId) {
+        self.recall(id);
         let stored = self.extents.remove(id.0);
         self.budget.remove(stored.counted);
         if self.spilled.pages.remove(&id) {
