@@ -167,7 +167,12 @@ pub(crate) fn sleep(pools: &[Arc<Core>], tags: Selection, backup: bool) -> Resul
 
 /// Releases the chosen `pages` of each tag, and all that is free. Returns how many bytes that was.
 fn commit(turn: Turn, pages: Vec<Vec<Range<usize>>>, backup: bool) -> usize {
-    let (core, mut heap) = (turn.core, turn.core.heap());
+    let core = turn.core;
+    // A page that an importer still maps would not be free when this returns.
+    let recall =
+        || Ok(pages.iter().flatten().filter(|it| core.heap().spaces.recall(it.start)).count());
+    core.link.reports.note(core.with_recalls(true, recall));
+    let mut heap = core.heap();
     let (extents, before, mut blocks) = (heap.spaces.store.len(), heap.reserved(), Vec::new());
     for (&tag, pages) in turn.tags.iter().zip(pages) {
         blocks.extend(heap.spaces.commit_sleep(tag));
@@ -176,11 +181,13 @@ fn commit(turn: Turn, pages: Vec<Vec<Range<usize>>>, backup: bool) -> usize {
     drop((heap, turn));
     core.watcher.iter().filter(|_| !backup).for_each(|watcher| watcher.discarded(&blocks));
     core.flush();
-    let mut heap = core.heap();
-    heap.poll_all();
-    core.link.note(heap.spaces.trim(0));
-    let released = before.saturating_sub(heap.reserved());
-    drop(heap);
+    let trim = || {
+        let mut heap = core.heap();
+        heap.poll_all();
+        Ok(heap.spaces.trim(0).map(|()| 0)?)
+    };
+    core.link.reports.note(core.with_recalls(true, trim));
+    let released = before.saturating_sub(core.heap().reserved());
     core.restart_tuning(extents);
     released
 }

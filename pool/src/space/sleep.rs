@@ -147,6 +147,11 @@ impl Spaces {
         self.sleepers_where(tag, |it| it.freed.is_none())
     }
 
+    /// Asks importers to unmap the page at `at`, and says whether any has it.
+    pub fn recall(&mut self, at: usize) -> bool {
+        self.store.recall(self.mappings.at(at).page)
+    }
+
     /// Makes the sleep under way final. Returns the blocks that it has added.
     pub fn commit_sleep(&mut self, tag: Tag) -> Vec<usize> {
         let blocks = self.sleepers_where(tag, |it| it.is_new && it.freed.is_none());
