@@ -24,8 +24,12 @@ pub(crate) struct Hardware {
     pub handle: ze_device_handle_t,
     pub info: DeviceInfo,
     pub max_alloc: usize,
+    /// Whether a slab may be larger, by the extension for relaxed limits, as on Intel's driver.
+    pub relaxes_limits: bool,
     /// The ordinal of the queue group that runs kernels.
     pub compute_group: u32,
+    /// How many engines that group has.
+    pub engines: u32,
     pub host_memory: bool,
     pub shared_memory: bool,
     /// Whether the host may touch a shared allocation while the device works on another part of it.
@@ -73,7 +77,9 @@ impl Hardware {
             handle,
             info,
             max_alloc: properties.maxMemAllocSize as usize,
+            relaxes_limits: properties.vendorId == INTEL,
             compute_group: compute_group as u32,
+            engines: groups[compute_group].numQueues,
             host_memory: usable(access.hostAllocCapabilities),
             shared_memory: usable(shared),
             concurrent_shared_access: shared & ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT != 0,

@@ -6,6 +6,7 @@
 //! commands on those through [`with_list`].
 
 mod context;
+mod descriptors;
 mod discover;
 mod driver;
 mod hardware;

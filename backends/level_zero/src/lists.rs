@@ -34,6 +34,7 @@ pub(crate) struct Lists {
 struct Own {
     id: u64,
     device: usize,
+    engine: u32,
     order: Order,
 }
 
@@ -77,8 +78,15 @@ impl Context {
     pub fn create_list(&self, device: usize, order: Order) -> DriverResult<List> {
         self.bury_lists()?;
         let hardware = &self.devices[device];
+        // An engine runs its lists' commands in one line, so a wait on one list stalls the others.
+        let mut own = self.lists.own.write();
+        let load = |&engine: &u32| {
+            own.values().filter(|it| (it.device, it.engine) == (device, engine)).count()
+        };
+        let engine = (0..hardware.engines).min_by_key(load).unwrap_or(0);
         let desc = ze_command_queue_desc_t {
             ordinal: hardware.compute_group,
+            index: engine,
             flags: if order == Order::InOrder { ZE_COMMAND_QUEUE_FLAG_IN_ORDER } else { 0 },
             mode: ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
             ..Default::default()
@@ -88,7 +96,7 @@ impl Context {
             self.api.zeCommandListCreateImmediate(self.handle, hardware.handle, &desc, out)
         })?;
         let id = self.lists.next_id.fetch_add(1, Relaxed);
-        self.lists.own.write().insert(list, Own { id, device, order });
+        own.insert(list, Own { id, device, engine, order });
         Ok(list)
     }
 

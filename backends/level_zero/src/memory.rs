@@ -106,17 +106,27 @@ impl Memory {
             on_device.flags = ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_CACHED;
             on_host.flags = ZE_HOST_MEM_ALLOC_FLAG_BIAS_CACHED;
         }
-        // SAFETY: the device is one of the context's.
-        let ptr = output(|out| unsafe {
+        let ptr = exportable(self.spec.shareable, |export| {
+            let mut relaxed = ze_relaxed_allocation_limits_exp_desc_t {
+                pNext: export,
+                flags: ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE,
+                ..Default::default()
+            };
+            let next = if size > self.max_alloc() { (&raw mut relaxed).cast() } else { export };
             match self.spec.kind {
-                MemoryKind::Host => api.zeMemAllocHost(context, &on_host, size, ALIGNMENT, out),
-                MemoryKind::Shared => api
-                    .zeMemAllocShared(context, &on_device, &on_host, size, ALIGNMENT, device, out),
-                _ => exportable(self.spec.shareable, |next| {
-                    on_device.pNext = next;
-                    api.zeMemAllocDevice(context, &on_device, size, ALIGNMENT, device, out)
-                }),
+                MemoryKind::Host => on_host.pNext = next,
+                _ => on_device.pNext = next,
             }
+            // SAFETY: the device is one of the context's, and the extensions outlive the call.
+            output(|out| unsafe {
+                match self.spec.kind {
+                    MemoryKind::Host => api.zeMemAllocHost(context, &on_host, size, ALIGNMENT, out),
+                    MemoryKind::Shared => api.zeMemAllocShared(
+                        context, &on_device, &on_host, size, ALIGNMENT, device, out,
+                    ),
+                    _ => api.zeMemAllocDevice(context, &on_device, size, ALIGNMENT, device, out),
+                }
+            })
         })?;
         let slab = DevicePtr::from_ptr(ptr);
 
@@ -140,7 +150,9 @@ impl Memory {
 unsafe impl Provider for Memory {
     fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
         let hardware = self.device.hardware();
-        hardware.check_size(self.call(), size)?;
+        if !hardware.relaxes_limits {
+            hardware.check_size(self.call(), size)?;
+        }
         if self.overcommits() {
             hardware.within_budget(self.call(), size, || self.allocate(size))
         } else {
@@ -169,6 +181,10 @@ unsafe impl Provider for Memory {
 
     fn max_alloc(&self) -> usize {
         self.device.hardware().max_alloc
+    }
+
+    fn max_oversize_slab(&self) -> usize {
+        if self.device.hardware().relaxes_limits { usize::MAX } else { self.max_alloc() }
     }
 
     /// Shared memory counts too: a device that cannot fault pages in needs all of it at once.

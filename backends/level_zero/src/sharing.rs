@@ -1,15 +1,15 @@
 //! Device memory for other processes, as dma-buf descriptors. Level Zero's own IPC handles are not
 //! used, since opening one copies a descriptor out of the exporter, which needs the right to trace.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{from_mut, null_mut};
 
 use streampool_pool::DevicePtr;
 use streampool_pool::backend::{
-    DriverError, DriverErrorKind, DriverResult, Extent, GateOpener, Parcel, RawPage, RawQueue,
-    Sharing,
+    DriverError, DriverResult, Extent, GateOpener, Pages, Parcel, RawPage, RawQueue, Sharing,
 };
 
+use crate::descriptors;
 use crate::driver::{LevelZero, list};
 use crate::memory::Memory;
 use crate::status::{invalid, log_failure, output, present};
@@ -23,12 +23,8 @@ pub(crate) fn exportable<T>(shareable: bool, make: impl FnOnce(*mut void) -> T) 
     make(if shareable { from_mut(&mut desc).cast() } else { null_mut() })
 }
 
-fn import_of(
-    parcel: &Parcel<BorrowedFd>,
-    call: &'static str,
-) -> DriverResult<ze_external_memory_import_fd_t> {
-    let fd = parcel.fd_for(call)?.as_raw_fd();
-    Ok(ze_external_memory_import_fd_t { flags: DMA_BUF, fd, ..Default::default() })
+fn import_of(fd: RawFd) -> ze_external_memory_import_fd_t {
+    ze_external_memory_import_fd_t { flags: DMA_BUF, fd, ..Default::default() }
 }
 
 impl LevelZero {
@@ -95,17 +91,33 @@ unsafe impl Sharing for Memory {
         }
         // SAFETY: Intel's driver keeps one descriptor for the life of the memory, and gives it each
         // time, so it is copied and left open.
-        let fd = unsafe { BorrowedFd::borrow_raw(export.fd) }.try_clone_to_owned();
-        fd.map(Parcel::of_fd)
-            .map_err(|why| DriverError::new(DriverErrorKind::Other, "dup", 0, why.to_string()))
+        descriptors::copy(unsafe { BorrowedFd::borrow_raw(export.fd) }).map(Parcel::of_fd)
     }
 
     unsafe fn import_page(&self, parcel: Parcel<BorrowedFd>, size: usize) -> DriverResult<RawPage> {
         const CALL: &str = "zePhysicalMemCreate";
         let pages =
             self.pages.as_ref().ok_or(DriverError::unsupported(CALL, "there are no pages"))?;
-        // It counts against the budget, as it takes up the device, and its release refunds it.
-        pages.create_with(size, from_mut(&mut import_of(&parcel, CALL)?).cast())
+        descriptors::give(parcel.fd_for(CALL)?, |fd| {
+            // It counts against the budget, as it takes up the device, and its release refunds it.
+            let page = pages.create_with(size, from_mut(&mut import_of(fd)).cast())?;
+            let (context, handle) = (&self.device.context, ze_physical_mem_handle_t(page.0));
+            // Before release 26.18, Intel's driver ignores the descriptor and makes a fresh page.
+            // It then also lacks this call.
+            // SAFETY: the page is live, and nobody else has it.
+            unsafe {
+                let asked = context.api.zePhysicalMemGetProperties(
+                    context.handle,
+                    handle,
+                    &mut Default::default(),
+                );
+                if present(asked) == Ok(false) {
+                    pages.release(page, size)?;
+                    return Err(DriverError::unsupported(CALL, "this driver cannot import pages"));
+                }
+            }
+            Ok(page)
+        })
     }
 
     unsafe fn import_slab(
@@ -113,16 +125,19 @@ unsafe impl Sharing for Memory {
         parcel: Parcel<BorrowedFd>,
         size: usize,
     ) -> DriverResult<DevicePtr> {
-        let (device, mut import) = (&self.device, import_of(&parcel, "zeMemAllocDevice")?);
+        let (device, fd) = (&self.device, parcel.fd_for("zeMemAllocDevice")?);
         let (api, context) = (device.context.api, device.context.handle);
-        let desc = ze_device_mem_alloc_desc_t {
-            pNext: from_mut(&mut import).cast(),
-            ..Default::default()
-        };
         // SAFETY: the device is one of the context's, and nothing uses the slab before it is returned.
         unsafe {
-            let ptr = output(|out| {
-                api.zeMemAllocDevice(context, &desc, size, 0, device.hardware().handle, out)
+            let ptr = descriptors::offer(fd, |fd| {
+                let mut import = import_of(fd);
+                let desc = ze_device_mem_alloc_desc_t {
+                    pNext: from_mut(&mut import).cast(),
+                    ..Default::default()
+                };
+                output(|out| {
+                    api.zeMemAllocDevice(context, &desc, size, 0, device.hardware().handle, out)
+                })
             })?;
             let slab = DevicePtr::from_ptr(ptr);
             (device.make_resident(device.ordinal, slab, size).map(|()| slab))

@@ -3,6 +3,9 @@
 //! Such an event fires once, and may be reset or destroyed only when no command refers to it. So
 //! each record takes a fresh one, a [`Signal`], which goes back when it has fired and nobody holds
 //! it. A wait fires a signal of its own, which holds the one waited for until the wait is over.
+//!
+//! On some cards Intel's driver turns an event that an in-order list fires into a counter of that
+//! list's, which the host can then never fire. So the host has events of its own.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -26,8 +29,15 @@ pub(crate) struct Signal {
     dropped: Arc<SegQueue<Retired>>,
 }
 
+/// Who fires one of our events, for all of its life.
+#[derive(Clone, Copy)]
+enum Firer {
+    List,
+    Host,
+}
+
 enum Origin {
-    Pooled,
+    Pooled(Firer),
     Imported { owned: AtomicBool },
 }
 
@@ -35,7 +45,8 @@ enum Origin {
 struct Retired {
     event: ze_event_handle_t,
     awaited: Option<Arc<Signal>>,
-    pooled: bool,
+    /// None for an imported one.
+    firer: Option<Firer>,
 }
 
 impl Signal {
@@ -60,12 +71,12 @@ impl Signal {
 
 impl Drop for Signal {
     fn drop(&mut self) {
-        let pooled = match &self.origin {
-            Origin::Pooled => true,
-            Origin::Imported { owned } if owned.load(Relaxed) => false,
+        let firer = match &self.origin {
+            Origin::Pooled(firer) => Some(*firer),
+            Origin::Imported { owned } if owned.load(Relaxed) => None,
             Origin::Imported { .. } => return,
         };
-        self.dropped.push(Retired { event: self.event, awaited: self.awaited.take(), pooled });
+        self.dropped.push(Retired { event: self.event, awaited: self.awaited.take(), firer });
     }
 }
 
@@ -92,8 +103,8 @@ struct Stock {
     pools: Vec<ze_event_pool_handle_t>,
     /// Places not yet used in the last pool.
     room: u32,
-    /// Events that are reset and unused.
-    idle: Vec<ze_event_handle_t>,
+    /// Events that are reset and unused, by their [`Firer`].
+    idle: [Vec<ze_event_handle_t>; 2],
     /// Retired events that had not fired at the last sweep.
     unfired: Vec<Retired>,
 }
@@ -120,14 +131,14 @@ impl Signals {
         list: ze_command_list_handle_t,
         awaited: Option<Arc<Signal>>,
     ) -> DriverResult<Arc<Signal>> {
-        let event = self.take()?;
+        let event = self.take(Firer::List)?;
         let mut wait = awaited.as_ref().map(|signal| signal.event);
         let (count, waits) = wait.as_mut().map_or((0, std::ptr::null_mut()), |e| (1, &raw mut *e));
         // SAFETY: the list is the caller's, `event` is reset, and the signal keeps `awaited` alive.
         match unsafe { self.api.zeCommandListAppendBarrier(list, event, count, waits) } {
-            Ok(()) => Ok(self.signal(event, Origin::Pooled, awaited)),
+            Ok(()) => Ok(self.signal(event, Origin::Pooled(Firer::List), awaited)),
             Err(error) => {
-                self.stock.lock().idle.push(event);
+                self.stock.lock().idle[Firer::List as usize].push(event);
                 Err(error)
             }
         }
@@ -135,7 +146,7 @@ impl Signals {
 
     /// A signal that the caller fires from the host.
     pub fn for_host(&self) -> DriverResult<Arc<Signal>> {
-        Ok(self.signal(self.take()?, Origin::Pooled, None))
+        Ok(self.signal(self.take(Firer::Host)?, Origin::Pooled(Firer::Host), None))
     }
 
     /// # Safety
@@ -154,12 +165,12 @@ impl Signals {
         Arc::new(Signal { api: self.api, event, origin, awaited, dropped: self.dropped.clone() })
     }
 
-    fn take(&self) -> DriverResult<ze_event_handle_t> {
+    fn take(&self, firer: Firer) -> DriverResult<ze_event_handle_t> {
         let mut stock = self.stock.lock();
-        if stock.idle.is_empty() && self.is_due(&stock) {
+        if stock.idle[firer as usize].is_empty() && self.is_due(&stock) {
             self.sweep_stock(&mut stock)?;
         }
-        stock.idle.pop().map_or_else(|| self.create(&mut stock), Ok)
+        stock.idle[firer as usize].pop().map_or_else(|| self.create(&mut stock), Ok)
     }
 
     /// Sweeping only once the retired have doubled keeps the queries per record constant, and the
@@ -211,16 +222,16 @@ impl Signals {
         loop {
             // Taking back a wait's event can retire the one it waited for.
             stock.unfired.extend(std::iter::from_fn(|| self.dropped.pop()));
-            let Some(&Retired { event, pooled, .. }) = stock.unfired.get(at) else { return Ok(()) };
+            let Some(&Retired { event, firer, .. }) = stock.unfired.get(at) else { return Ok(()) };
             // SAFETY: a retired event is live. Once it has fired no command refers to it, as a wait
             // would still hold its signal.
             unsafe {
                 if !has_fired(self.api, event)? {
                     at += 1;
                     continue;
-                } else if pooled {
+                } else if let Some(firer) = firer {
                     self.api.zeEventHostReset(event)?;
-                    stock.idle.push(event);
+                    stock.idle[firer as usize].push(event);
                 } else {
                     self.api.zeEventDestroy(event)?;
                 }
@@ -234,13 +245,15 @@ impl Signals {
         let mut stock = self.stock.lock();
         loop {
             self.sweep_stock(&mut stock)?;
-            let Some(retired) = stock.unfired.iter().find(|retired| retired.pooled) else { break };
+            let Some(retired) = stock.unfired.iter().find(|retired| retired.firer.is_some()) else {
+                break;
+            };
             // SAFETY: a retired event is live.
             unsafe { self.api.zeEventHostSynchronize(retired.event, u64::MAX)? };
         }
         let Stock { pools, idle, unfired, .. } = std::mem::take(&mut *stock);
         // What is left is imported, and might never fire.
-        for event in unfired.iter().map(|retired| retired.event).chain(idle) {
+        for event in unfired.iter().map(|retired| retired.event).chain(idle.concat()) {
             // SAFETY: all our commands have finished.
             log_failure(unsafe { self.api.zeEventDestroy(event) });
         }

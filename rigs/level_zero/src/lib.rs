@@ -4,7 +4,9 @@
 //! `.ci/rigs/level-zero` installs what it needs.
 
 mod driver;
+mod intel;
 mod process;
 
 pub use driver::{Config, Log, Rig};
+pub use intel::run_on_intel;
 pub use process::{Report, headers, run, run_in_child, under_rig};

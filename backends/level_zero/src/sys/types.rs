@@ -63,6 +63,8 @@ constants! {
     ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC = 0x18,
     ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD = 0x19,
     ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD = 0x1a,
+    ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC = 0x0002_0001,
+    ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE = 1,
     ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF = 1 << 1,
     ZE_INIT_DRIVER_TYPE_FLAG_GPU = 1,
     ZE_DEVICE_TYPE_GPU = 1,
@@ -155,6 +157,9 @@ structures! {
         ordinal: u32,
     }
     ze_host_mem_alloc_desc_t = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC { flags: u32 }
+    ze_relaxed_allocation_limits_exp_desc_t = ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC {
+        flags: u32,
+    }
     ze_memory_allocation_properties_t = ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES {
         r#type: u32,
         id: u64,

@@ -8,6 +8,7 @@ use super::{Failure, Outcome, Rig, plain};
 const DRIVER: ze_driver_handle_t = ze_driver_handle_t(0xd000);
 /// The copy engines come first, to catch a caller that assumes group 0.
 pub(super) const COMPUTE_GROUP: u32 = 1;
+pub(super) const ENGINES: u32 = 4;
 
 pub(super) fn handle(ordinal: usize) -> ze_device_handle_t {
     ze_device_handle_t(0xde00 + 16 * ordinal)
@@ -128,7 +129,7 @@ entry_points! {
             if group as u32 == COMPUTE_GROUP {
                 out.flags |= ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE;
             }
-            (out.maxMemoryFillPatternSize, out.numQueues) = (1, 1);
+            (out.maxMemoryFillPatternSize, out.numQueues) = (1, ENGINES);
             plain(out.stype, out.pNext, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES)
         })
     }

@@ -23,6 +23,9 @@ pub(super) struct Event {
     /// The lists that wait for the host to signal it.
     pub holds: Vec<Hold>,
     pub signalled_by_host: bool,
+    /// Whether an in-order list has ever fired it. On Max and Battlemage cards, Intel's driver then
+    /// makes it a counter of the list's, which a reset does not undo.
+    pub counter: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -135,6 +138,7 @@ entry_points! {
         let mut state = rig.state.lock();
         let event = state.event(event)?;
         require!(event.source.is_none(), "a command signals the event");
+        require!(!event.counter, "the host cannot signal an event that has become a counter");
         event.signalled_by_host = true;
         event.holds.clear();
         Ok(())

@@ -6,13 +6,14 @@ use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Driver, RawQueue};
 use streampool_pool::{Destination, DevicePtr, MemoryKind, Order};
 
-use super::devices::{COMPUTE_GROUP, handle};
+use super::devices::{COMPUTE_GROUP, ENGINES, handle};
 use super::events::Source;
 use super::{Failure, Outcome, Rig, State, plain};
 
 pub(super) struct List {
     pub context: ze_context_handle_t,
     pub device: usize,
+    engine: u32,
     flags: u32,
     /// The commands that the host cannot know to have finished.
     pub unseen: BTreeSet<usize>,
@@ -62,8 +63,19 @@ impl Rig {
         let state = &mut *self.state.lock();
         let (number, list) = (state.new_handle(), state.list(handle)?);
         list.appending = false;
-        let (context, device) = (list.context, list.device);
+        let (context, device, engine) = (list.context, list.device, list.engine);
         let (driver, queue) = (&*self.device(device), RawQueue(handle.0));
+        let last = state.engines.insert((device, engine), handle);
+        if let Some(last) =
+            last.filter(|last| self.config.engines_stall && state.lists.contains_key(last))
+        {
+            let end = driver.create_event()?;
+            // SAFETY: the simulator checks handles.
+            unsafe {
+                driver.record(end, RawQueue(last.0)).and(driver.wait(queue, end))?;
+                driver.destroy_event(end)?;
+            }
+        }
         append(&mut Command { state, driver, queue, context, device, number })?;
         state.list(handle)?.unseen.insert(number);
         Ok(())
@@ -84,13 +96,14 @@ entry_points! {
     ) {
         let (mut state, device, desc) = (rig.enter(context)?, rig.ordinal(device)?, *desc);
         plain(desc.stype, desc.pNext, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC)?;
-        require!(desc.ordinal == COMPUTE_GROUP && desc.index == 0, "not the compute engine");
+        require!(desc.ordinal == COMPUTE_GROUP && desc.index < ENGINES, "not a compute engine");
         require!(desc.mode == ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS, "appends might block");
         let in_order = desc.flags & ZE_COMMAND_QUEUE_FLAG_IN_ORDER != 0;
         let order = if in_order { Order::InOrder } else { Order::OutOfOrder };
         *out = ze_command_list_handle_t(rig.device(device).create_queue(order)?.0);
         let unseen = BTreeSet::new();
-        state.lists.insert(*out, List { context, device, flags: desc.flags, unseen, appending: false });
+        let (engine, flags) = (desc.index, desc.flags);
+        state.lists.insert(*out, List { context, device, engine, flags, unseen, appending: false });
         Ok(())
     }
 
@@ -135,6 +148,7 @@ entry_points! {
                 match event.source {
                     Some(source) => driver.wait(*queue, source.event)?,
                     None if event.signalled_by_host => {}
+                    None if event.counter => return Err("no list counts for the event".into()),
                     None => event.holds.push(rig.sim.hold(*queue)),
                 }
                 event.commands.push((list, *number));
@@ -150,6 +164,7 @@ entry_points! {
                 driver.destroy_event(event)?;
                 return Err(error.into());
             }
+            signal.counter |= in_order;
             let follows_all = in_order || count == 0;
             signal.source = Some(Source { device: *device, event, list, command: *number, follows_all });
             signal.commands.push((list, *number));

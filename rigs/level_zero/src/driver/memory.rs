@@ -97,23 +97,41 @@ impl Rig {
 
     unsafe fn allocate(
         &self,
-        region: Region,
+        mut region: Region,
+        relaxed: bool,
         flags: &[u32],
         align: usize,
         out: *mut *mut void,
     ) -> Outcome {
         let mut state = self.enter(region.context)?;
-        require!(region.size <= self.config.max_alloc, "past the largest single allocation");
+        require!(!relaxed || self.config.intel, "the driver has no relaxed limits");
+        let unlimited = relaxed || region.external.parcel().is_some();
+        require!(
+            unlimited || region.size <= self.config.max_alloc,
+            "past the largest single allocation"
+        );
         let ptr = match region.external.parcel() {
             Some(parcel) => self.sim.driver(region.device).import_slab(parcel, region.size)?,
             None => region.provider.alloc(region.size)?,
         };
+        if self.config.closes_imports {
+            drop(region.external.take_descriptor());
+        }
         require!(ptr.addr().is_multiple_of(align.max(1)), "the test driver cannot align so far");
         state.log.allocation_flags.extend(flags);
         state.regions.insert(ptr.addr(), region);
         *out = ptr.as_ptr();
         Ok(())
     }
+}
+
+/// Takes the extension for relaxed limits off the front of a chain, and says whether it was there.
+unsafe fn take_relaxed(next: &mut *mut void) -> bool {
+    let first = next.cast::<ze_relaxed_allocation_limits_exp_desc_t>().as_ref().filter(|it| {
+        it.stype == ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC
+            && it.flags == ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE
+    });
+    first.inspect(|it| *next = it.pNext).is_some()
 }
 
 fn device_flags(desc: ze_device_mem_alloc_desc_t) -> Outcome<u32> {
@@ -134,17 +152,18 @@ entry_points! {
         align: usize, device: ze_device_handle_t, out: *mut *mut void,
     ) {
         let mut region = rig.region(context, rig.ordinal(device)?, MemoryKind::Device, size)?;
-        region.external = External::requested((*desc).pNext)?;
-        let desc = ze_device_mem_alloc_desc_t { pNext: std::ptr::null_mut(), ..*desc };
-        rig.allocate(region, &[device_flags(desc)?], align, out)
+        let mut desc = *desc;
+        let relaxed = take_relaxed(&mut desc.pNext);
+        region.external = External::requested(std::mem::take(&mut desc.pNext))?;
+        rig.allocate(region, relaxed, &[device_flags(desc)?], align, out)
     }
 
     fn zeMemAllocHost(
         context: ze_context_handle_t, desc: *const ze_host_mem_alloc_desc_t, size: usize,
         align: usize, out: *mut *mut void,
     ) {
-        let region = rig.region(context, 0, MemoryKind::Host, size)?;
-        rig.allocate(region, &[host_flags(*desc)?], align, out)
+        let (region, mut desc) = (rig.region(context, 0, MemoryKind::Host, size)?, *desc);
+        rig.allocate(region, take_relaxed(&mut desc.pNext), &[host_flags(desc)?], align, out)
     }
 
     fn zeMemAllocShared(
@@ -154,7 +173,9 @@ entry_points! {
     ) {
         require!(rig.config.shared, "the device has no shared memory");
         let region = rig.region(context, rig.ordinal(device)?, MemoryKind::Shared, size)?;
-        rig.allocate(region, &[device_flags(*on_device)?, host_flags(*on_host)?], align, out)
+        let mut on_device = *on_device;
+        let relaxed = take_relaxed(&mut on_device.pNext);
+        rig.allocate(region, relaxed, &[device_flags(on_device)?, host_flags(*on_host)?], align, out)
     }
 
     fn zeMemFree(context: ze_context_handle_t, ptr: *mut void) {

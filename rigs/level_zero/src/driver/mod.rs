@@ -75,8 +75,13 @@ pub struct Config {
     pub shared: bool,
     /// Whether the host and a device may touch one shared allocation at once.
     pub concurrent: bool,
-    /// Whether it is Intel's, which maps a page at one address at a time.
+    /// Whether it is Intel's, which maps a page at one address at a time, and has relaxed limits.
     pub intel: bool,
+    /// Whether it closes the descriptors that it imports, as Intel's does from release 26.18. If
+    /// not, it also makes a fresh page when asked to import one.
+    pub closes_imports: bool,
+    /// Whether lists that share an engine run in one line. That would hide races from the checker.
+    pub engines_stall: bool,
 }
 
 impl Default for Config {
@@ -90,6 +95,8 @@ impl Default for Config {
             shared: true,
             concurrent: true,
             intel: true,
+            closes_imports: true,
+            engines_stall: false,
         }
     }
 }
@@ -122,6 +129,8 @@ struct State {
     /// Allocations and mappings, by address.
     regions: BTreeMap<usize, memory::Region>,
     pages: HashMap<ze_physical_mem_handle_t, pages::Page>,
+    /// The list that last had a command on each engine of each device.
+    engines: HashMap<(usize, u32), ze_command_list_handle_t>,
     log: Log,
 }
 
@@ -205,7 +214,6 @@ impl Rig {
         let sim = Sim::builder()
             .devices(config.devices.max(1))
             .memory(config.memory)
-            .max_alloc(config.max_alloc)
             .overcommits(true)
             .free_waits(false)
             .build();

@@ -57,13 +57,19 @@ entry_points! {
         desc: *mut ze_physical_mem_desc_t, out: *mut ze_physical_mem_handle_t,
     ) {
         let (mut state, device, size) = (rig.enter(context)?, rig.ordinal(device)?, (*desc).size);
-        let external = External::requested((*desc).pNext)?;
+        let mut external = match rig.config.closes_imports {
+            true => External::requested((*desc).pNext)?,
+            false => External::Private,
+        };
         plain((*desc).stype, std::ptr::null_mut(), ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC)?;
         require!(size <= rig.config.max_alloc, "past the largest single allocation");
         *out = ze_physical_mem_handle_t(match external.parcel() {
             Some(parcel) => rig.sim.driver(device).import_page(parcel, size)?.0,
             None => rig.pages(device, |pages| pages.create(size))?.0,
         });
+        if let Some(_fd) = external.take_descriptor() {
+            external = External::Keeping { _fd };
+        }
         state.pages.insert(*out, Page { context, device, external, size, mappings: 0 });
         Ok(())
     }

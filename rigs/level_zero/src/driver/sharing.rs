@@ -1,6 +1,6 @@
 //! External memory: the extensions of descriptors, and the calls that only they need.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use streampool_level_zero::internal::sys::*;
 use streampool_pool::backend::{Extent, Parcel, RawPage, Sharing};
@@ -17,6 +17,10 @@ pub(super) enum External {
     /// As on Intel's driver, it has one descriptor from its first export on.
     Exportable(Option<OwnedFd>),
     Imported(i32),
+    /// An imported page, with the descriptor that is closed when the page is destroyed.
+    Keeping {
+        _fd: OwnedFd,
+    },
 }
 
 impl External {
@@ -36,6 +40,13 @@ impl External {
     pub unsafe fn parcel(&self) -> Option<Parcel<BorrowedFd<'_>>> {
         let Self::Imported(fd) = *self else { return None };
         Some(Parcel { fd: Some(BorrowedFd::borrow_raw(fd)), bytes: [0; 64] })
+    }
+
+    /// Takes over the descriptor of an import that has succeeded.
+    pub unsafe fn take_descriptor(&mut self) -> Option<OwnedFd> {
+        let Self::Imported(fd) = *self else { return None };
+        *self = Self::Private;
+        Some(OwnedFd::from_raw_fd(fd))
     }
 
     /// Answers the `pNext` of a query about this memory.
@@ -75,6 +86,9 @@ entry_points! {
         context: ze_context_handle_t, handle: ze_physical_mem_handle_t,
         out: *mut ze_physical_mem_properties_t,
     ) {
+        if !rig.config.closes_imports {
+            return Err(Failure::Status(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE));
+        }
         require!((*out).stype == ZE_STRUCTURE_TYPE_PHYSICAL_MEM_PROPERTIES, "the wrong stype");
         let mut state = rig.enter(context)?;
         let page = state.pages.get_mut(&handle).ok_or("no such page")?;

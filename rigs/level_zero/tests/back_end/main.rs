@@ -18,10 +18,12 @@ mod checks;
 mod events;
 mod header;
 mod hints;
+mod intel;
 mod memory;
 mod natives;
 mod pools;
 mod queues;
+mod quirks;
 mod user;
 
 use std::sync::Arc;

@@ -68,7 +68,7 @@ rig_tests! {
         }
     }
 
-    fn past_the_largest_allocation_slabs_say_why_and_pages_succeed(_) {
+    fn past_the_largest_allocation_slabs_say_why_and_pages_succeed(_, intel: false) {
         let device = device();
         let [slabs, pages] = BACKINGS.map(|it| Pool::builder(&device).backing(it).build().unwrap());
         let queue = device.create_queue().unwrap();
