@@ -109,12 +109,32 @@ fn a_trim_serves_the_drivers_own_allocator(t: &Fixture) -> Outcome {
     Ok(())
 }
 
+/// Whether a page that is marked for RDMA can be given access, which fails on some WSL2 drivers.
+fn marked_pages_open() -> bool {
+    // The words of `CUmemAllocationProp` and `CUmemAccessDesc`, whose fields vary with the toolkit.
+    #[repr(align(8))]
+    struct Words<const N: usize>([u32; N]);
+    let (marked, read_write) = (Words([1, 0, 1, 0, 0, 0, 1 << 8, 0]), Words([1, 0, 3]));
+    let (mut page, mut at, size) = (0, 0, 2 * MIB);
+    cu!(cuMemCreate(&mut page, size, marked.0.as_ptr().cast(), 0));
+    cu!(cuMemAddressReserve(&mut at, size, 0, 0, 0));
+    cu!(cuMemMap(at, size, 0, page, 0));
+    // SAFETY: the range is mapped, and the list has the driver's layout.
+    let status =
+        unsafe { cudarc::driver::sys::cuMemSetAccess(at, size, read_write.0.as_ptr().cast(), 1) };
+    cu!(cuMemUnmap(at, size));
+    cu!(cuMemAddressFree(at, size));
+    cu!(cuMemRelease(page));
+    status.result().is_ok()
+}
+
 fn pages_are_fit_for_rdma(t: &Fixture) -> Outcome {
     use cudarc::driver::sys::CUdevice_attribute::*;
     let (_current, mut supported, mut capable) = (Gpu::get(0).enter(), 0, 0u32);
     let attribute = CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     cu!(cuDeviceGetAttribute(&mut supported, attribute, 0));
     needs(supported != 0, "the device has no RDMA")?;
+    needs(t.backing == Backing::Slabs || marked_pages_open(), "the driver refuses pages for RDMA")?;
     let block = t.pool()?.alloc_sync(4 * MIB)?;
     let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
     cu!(cuPointerGetAttribute((&raw mut capable).cast(), attribute, block.ptr().addr() as u64));
