@@ -4,6 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use streampool_rig_kit::repeat_test;
 use tempfile::TempDir;
 
 use crate::findings;
@@ -71,14 +72,9 @@ impl Run {
     /// Runs the calling test again on this machine, and panics if it fails or leaves a finding.
     pub fn repeat_test(&self, variables: &[(&str, &str)]) {
         let mut test = Command::new(env::current_exe().expect("the test program"));
-        test.arg(std::thread::current().name().expect("a test's thread has its name"));
-        self.prepare(test.args(["--exact", "--include-ignored", "--nocapture"]));
-        let output = test.envs(variables.iter().copied()).output().expect("the test starts");
-        let printed =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        let verdict = self.verdict().err().unwrap_or_default();
-        assert!(output.status.success() && verdict.is_empty(), "{printed}{verdict}");
-        assert!(printed.contains("1 passed"), "the test did not run: {printed}");
+        let ran = repeat_test(self.prepare(&mut test).envs(variables.iter().copied()));
+        let complaints = [ran, self.verdict()].map(|outcome| outcome.err().unwrap_or_default());
+        assert!(complaints.concat().is_empty(), "{}", complaints.concat());
     }
 }
 

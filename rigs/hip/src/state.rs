@@ -59,7 +59,7 @@ pub struct Tables {
 }
 
 pub static RIG: LazyLock<Machine> = LazyLock::new(|| {
-    Machine::new(Sim::builder().devices(DEVICES).memory(4 << 30).granularity(4096))
+    Machine::new(Sim::builder().devices(DEVICES).memory(32 << 30).granularity(4096))
 });
 
 pub fn tables() -> MutexGuard<'static, Tables> {

@@ -64,7 +64,7 @@ fn other_versions_are_refused() {
 fn devices_are_described() {
     let devices = platform::<7, 1>().unwrap().devices();
     let info = devices[1].info();
-    assert_eq!((&*info.name, info.total_memory, info.uuid), ("HIP rig 1", 4 << 30, Some([2; 16])));
+    assert_eq!((&*info.name, info.total_memory, info.uuid), ("HIP rig 1", 32 << 30, Some([2; 16])));
     assert_eq!(devices[PLAIN].info().uuid, None);
 }
 
@@ -125,7 +125,7 @@ fn exhaustion_is_an_error_that_leaves_no_trace() {
     on(platform::<7, 1>(), 0, |driver, _| {
         for kind in KINDS {
             let provider = driver.provider(MemorySpec::new(kind))?;
-            let error = provider.alloc(5 << 30).unwrap_err();
+            let error = provider.alloc(33 << 30).unwrap_err();
             assert_eq!(
                 (error.kind, &*error.message),
                 (DriverErrorKind::OutOfMemory, "hipErrorOutOfMemory")

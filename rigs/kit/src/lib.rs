@@ -1,8 +1,9 @@
-//! What the test drivers for CUDA and HIP have in common. HIP took its status codes from CUDA, and
-//! the simulator uses them too.
+//! What the test drivers have in common. The status codes are CUDA's, which HIP and the simulator
+//! use too.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::process::{Command, Output};
 use std::sync::Arc;
 
 use streampool_pool::MemoryKind;
@@ -102,6 +103,18 @@ impl UserObject {
         // SAFETY: as the caller of `new` promised.
         unsafe { self.1(self.0 as _) }
     }
+}
+
+/// Runs the calling test again in a process of its own, where `command` starts the test program.
+/// Gives all that was printed if it did not pass.
+pub fn repeat_test(command: &mut Command) -> Result<(), String> {
+    command.arg(std::thread::current().name().expect("a test's thread has its name"));
+    let output = command.args(["--exact", "--include-ignored", "--nocapture"]).output();
+    let Output { status, stdout, stderr } = output.map_err(|error| error.to_string())?;
+    let printed = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+    // A name that matches no test is a success too.
+    let passed = status.success() && printed.contains("ok. 1 passed");
+    if passed { Ok(()) } else { Err(format!("{status}\n{printed}")) }
 }
 
 /// Defines C functions whose bodies may use `?`. Each has the `$attribute`, and returns what `$run`

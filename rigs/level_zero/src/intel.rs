@@ -17,22 +17,18 @@ pub fn run_on_intel(body: impl FnOnce()) {
     let (front, libraries) = (rig.join("front"), rig.join("usr/lib/x86_64-linux-gnu"));
     assert!(front.exists(), "Intel's driver is missing: run .ci/rigs/level-zero-intel");
     // The driver needs a newer C library than the system's, and so that library's own linker.
-    let child = Command::new(libraries.join("ld-linux-x86-64.so.2"))
+    let mut linker = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+    linker
         .arg("--library-path")
         .arg(std::env::join_paths([&front, &libraries]).expect("the paths have no colon"))
         .arg("--preload")
         .arg(front.join("kernel.so"))
         .arg(std::env::current_exe().expect("the test program"))
-        .arg(std::thread::current().name().expect("a test's thread has its name"))
-        .args(["--exact", "--include-ignored", "--nocapture"])
         .env(CHILD, "1")
         .env("ZE_ENABLE_ALT_DRIVERS", libraries.join("libze_intel_gpu.so.1"))
         .envs([("NEOReadDebugKeys", "1"), ("NEO_CACHE_PERSISTENT", "0")])
         .envs([("EnableNullHardware", "1"), ("EnableDirectSubmission", "0")])
         // Events behave as on Max and Battlemage cards.
-        .env("EnableImplicitConvertionToCounterBasedEvents", "1")
-        .output()
-        .expect("the linker starts");
-    let printed = String::from_utf8_lossy(&[child.stdout, child.stderr].concat()).into_owned();
-    assert!(child.status.success() && printed.contains("1 passed"), "{}\n{printed}", child.status);
+        .env("EnableImplicitConvertionToCounterBasedEvents", "1");
+    streampool_rig_kit::repeat_test(&mut linker).unwrap_or_else(|printed| panic!("{printed}"));
 }

@@ -1,7 +1,7 @@
 //! Calling whichever driver is on the library path. Nothing here comes from the back end.
 
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 pub use cudarc::driver::sys::CUresult::{self, *};
@@ -13,6 +13,7 @@ pub const NON_BLOCKING: u32 = 1;
 pub const GLOBAL: u32 = 0;
 pub const THREAD_LOCAL: u32 = 1;
 pub const RELAXED: u32 = 2;
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Calls a function of up to six arguments, each of which is passed in a register.
 pub fn call(name: &str, arguments: &[usize]) -> CUresult {
@@ -95,12 +96,22 @@ pub struct Hold(&'static AtomicU32);
 
 impl Hold {
     pub fn new(stream: usize) -> Self {
-        let word = get!(cuMemHostAlloc(4, 3));
-        // SAFETY: the memory is never freed.
-        let hold = Self(unsafe { AtomicU32::from_ptr(word as _) });
-        hold.0.store(0, SeqCst);
-        cu!(cuStreamWaitValue32_v2(stream, word, 1, 0));
-        hold
+        // All at once, since pinning more might wait for a stream that is held.
+        static WORDS: LazyLock<usize> = LazyLock::new(|| get!(cuMemHostAlloc(4096, 3)));
+        static USED: AtomicUsize = AtomicUsize::new(0);
+        // SAFETY: no test has a thousand holds, and the memory is never freed.
+        let word = unsafe { AtomicU32::from_ptr((*WORDS + 4 * USED.fetch_add(1, SeqCst)) as _) };
+        word.store(0, SeqCst);
+        cu!(cuStreamWaitValue32_v2(stream, word.as_ptr(), 1, 0));
+        // A call that waits when it should not must fail the test, and not hang it.
+        std::thread::spawn(|| {
+            std::thread::sleep(PATIENCE);
+            if word.swap(1, SeqCst) == 0 {
+                eprintln!("the host waited for a held stream");
+                std::process::abort();
+            }
+        });
+        Self(word)
     }
 
     /// Checks that `call` returns only after the stream has been let go.
@@ -125,7 +136,7 @@ impl Drop for Hold {
 pub fn eventually(holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(10), "it never happened");
+        assert!(start.elapsed() < PATIENCE, "it never happened");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

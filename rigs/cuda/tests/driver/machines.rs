@@ -114,7 +114,7 @@ fn a_finding_fails_a_test_that_passes() {
     });
     if !is_active() {
         let message = failure.unwrap_err().downcast::<String>().unwrap();
-        assert!(message.contains("1 passed") && message.contains("cuInit: flags"), "{message}");
+        assert!(message.starts_with("the CUDA rig found:\ncuInit: flags"), "{message}");
     }
 }
 
