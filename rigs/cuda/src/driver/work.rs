@@ -125,12 +125,14 @@ impl Stream {
     }
 }
 
-/// NVIDIA's driver was seen to refuse a fill over two host pages.
+/// NVIDIA's driver was seen to refuse a fill over two host pages. No document says so, and so a
+/// correct caller may try one.
 fn require_one_host_page(addr: usize, len: usize) -> Outcome {
     let tables = tables();
     let Some((base, first)) = tables.mapping_at(addr) else { return Ok(()) };
     let on_host = tables.pages[&first.page].place == Place::Host;
-    require(!on_host || addr + len <= base + first.size, "the fill passes the end of a host page")
+    let refused = on_host && addr + len > base + first.size;
+    if refused { Err(status(CUDA_ERROR_INVALID_VALUE)) } else { Ok(()) }
 }
 
 api! {

@@ -1,10 +1,10 @@
-//! Slabs of pinned host memory.
+//! Pinned host memory.
 
 use std::fs;
 use std::sync::Arc;
 
 use streampool_cuda_rig::run_test;
-use streampool_pool::backend::{DriverErrorKind, MemorySpec, Provider};
+use streampool_pool::backend::{DriverErrorKind, MemorySpec, Provider, RawQueue};
 use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{DevicePtr, MemoryKind, Pool};
 
@@ -123,5 +123,27 @@ fn a_forked_child_reads_the_block_and_its_drop_leaves_the_parent_alone() {
         }
         assert!(libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 9, "{status:#x}");
         exercise(&mut block);
+    });
+}
+
+#[test]
+fn a_fill_may_span_pages_of_the_hosts_memory() {
+    run_test("", || {
+        enter(0);
+        let base = map_and_grant(&[(); 3].map(|()| Properties::HOST.create(PAGE)), 0);
+        let fill = |offset, byte, len| {
+            // SAFETY: the range is ours, and the null stream is live.
+            unsafe {
+                device(0).dyn_driver().fill(RawQueue(0), DevicePtr::new(base + offset), byte, len)
+            }
+        };
+        fill(0, 1, 3 * PAGE).and(fill(MIB, 2, 2 * PAGE)).unwrap();
+        let ends = [MIB - 1, MIB, 2 * PAGE + MIB - 1, 2 * PAGE + MIB];
+        assert_eq!(ends.map(|at| byte_at(base + at)), [1, 2, 2, 1]);
+
+        // One that leaves the mappings fills nothing.
+        assert_eq!(fill(0, 3, 4 * PAGE).unwrap_err().call, "cuMemsetD8Async");
+        was_found("not mapped");
+        assert_eq!(byte_at(base), 1);
     });
 }

@@ -85,7 +85,7 @@ fn a_fill_stays_within_one_host_page() {
     rule(|| {
         let base = map_and_grant(&[(); 2].map(|()| Properties::HOST.create(PAGE)), 0);
         cu!(cuMemsetD8Async(base, 1, 2 * PAGE, 0) => CUDA_ERROR_INVALID_VALUE);
-        was_found("end of a host page");
+        assert_eq!(address_range(base + PAGE + 1), (base + PAGE, PAGE));
         fill(base + PAGE, 2, PAGE);
         assert_eq!(byte_at(base + PAGE), 2);
     });
