@@ -23,7 +23,7 @@ pub(crate) fn pins_survive_forks() -> bool {
 
 fn is_at_least(release: &str, wanted: [u32; 2]) -> bool {
     let numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse().ok());
-    numbers.take(2).cmp(wanted.into_iter()).is_ge()
+    numbers.take(2).cmp(wanted).is_ge()
 }
 
 /// 2 MiB where pages are 4 KiB, and 512 MiB where they are 64 KiB.
@@ -61,9 +61,8 @@ impl Mapping {
 
         let mapping = Self { start, len };
         // SAFETY: the range is ours, and this advice changes no contents.
-        if let Err(errno) =
-            unsafe { mm::madvise(mapping.ptr().as_ptr(), len, Advice::LinuxHugepage) }
-        {
+        let advised = unsafe { mm::madvise(mapping.ptr().as_ptr(), len, Advice::LinuxHugepage) };
+        if let Err(errno) = advised {
             log::debug!("pinned memory has no huge pages: {errno}");
         }
         mapping.touch(alignment);

@@ -41,8 +41,8 @@ impl CudaDriver {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         let ptr = mapping.ptr();
         // SAFETY: the range stays mapped until it is unregistered.
-        self.context
-            .enter_relaxed(|| unsafe { cu!(cuMemHostRegister_v2(ptr.as_ptr(), size, flags)) })?;
+        let register = || unsafe { cu!(cuMemHostRegister_v2(ptr.as_ptr(), size, flags)) };
+        self.context.enter_relaxed(register)?;
         registered().insert(ptr, mapping);
         Ok(ptr)
     }
