@@ -134,7 +134,7 @@ impl CudaPages {
     /// Makes, maps and opens one page, and undoes that. An error says nothing about such pages.
     fn probe(&self, mark: Mark) -> DriverResult<Probed> {
         let size = self.granularity;
-        // SAFETY: the page and its addresses are ours alone, and each step is undone if it was done.
+        // SAFETY: the page and its addresses are ours alone, and each step taken is undone.
         let tried = self.create_marked(size, mark).and_then(|page| unsafe {
             let tried = self.reserve(size).and_then(|at| {
                 let mapped = self.map(at, page, size);

@@ -18,7 +18,10 @@ macro_rules! cu {
         )
     };
     ($call:ident($($argument:expr),* $(,)?)) => {
-        $crate::status::check(stringify!($call), ($crate::functions::functions().$call)($($argument),*))
+        $crate::status::check(
+            stringify!($call),
+            ($crate::functions::functions().$call)($($argument),*),
+        )
     };
 }
 pub(crate) use cu;

@@ -112,7 +112,8 @@ api! {
     fn hipHostMalloc(ptr: *mut DevicePtr, size: usize, flags: c_uint) {
         let everywhere = hipHostMallocPortable | hipHostMallocMapped;
         require(flags & !hipHostMallocCoherent == everywhere, "not for every device")?;
-        *ptr = if flags == everywhere { alloc(MemoryKind::Host, size) } else { words::alloc(size) }?;
+        let coherent = flags != everywhere;
+        *ptr = if coherent { words::alloc(size) } else { alloc(MemoryKind::Host, size) }?;
     }
 
     fn hipMallocManaged(ptr: *mut DevicePtr, size: usize, flags: c_uint) {

@@ -29,7 +29,8 @@ pub fn may_be_read(stream: usize) {
 api! {
     fn hipStreamWriteValue64(stream: usize, word: *mut u64, value: u64, flags: c_uint) {
         let mut tables = tables();
-        let last = tables.words.get_mut(&word.addr()).ok_or(Failure::Finding("not a coherent word"))?;
+        let last =
+            tables.words.get_mut(&word.addr()).ok_or(Failure::Finding("not a coherent word"))?;
         let word = AtomicU64::from_ptr(word);
         let settled = last.as_ref().is_none_or(|&(_, value, _)| word.load(SeqCst) == value);
         require(flags == 0 && settled, "bad flags, or an earlier write may land after this one")?;

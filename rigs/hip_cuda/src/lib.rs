@@ -90,7 +90,8 @@ rename! {
     hipEventDestroy = cuEventDestroy_v2(event: Word);
     hipEventRecord = cuEventRecord(event: Word, stream: Word);
     hipEventQuery = cuEventQuery(event: Word);
-    hipStreamWriteValue64 = cuStreamWriteValue64_v2(stream: Word, ptr: Word, value: u64, flags: c_uint);
+    hipStreamWriteValue64 =
+        cuStreamWriteValue64_v2(stream: Word, ptr: Word, value: u64, flags: c_uint);
     hipEventSynchronize = cuEventSynchronize(event: Word);
     hipMemsetAsync = cuMemsetD8Async(dst: Word, byte: c_int, len: Word, stream: Word);
 

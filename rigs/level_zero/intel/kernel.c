@@ -39,7 +39,8 @@ static int sparse_file(const char *name, uint64_t size) {
 }
 
 static int open_path(const char *path, int flags, mode_t mode) {
-    if (strcmp(path, "/dev/dri/renderD128")) return syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+    if (strcmp(path, "/dev/dri/renderD128"))
+        return syscall(SYS_openat, AT_FDCWD, path, flags, mode);
     return device = sparse_file("i915", HANDLES * MEMORY);
 }
 
@@ -58,7 +59,8 @@ int __open64_2(const char *, int) __attribute__((alias("__open_2")));
 // The driver finds its device's PCI address this way.
 ssize_t readlink(const char *path, char *out, size_t size) {
     const char *links = "/sys/dev/char/";
-    if (strncmp(path, links, strlen(links))) return syscall(SYS_readlinkat, AT_FDCWD, path, out, size);
+    if (strncmp(path, links, strlen(links)))
+        return syscall(SYS_readlinkat, AT_FDCWD, path, out, size);
     return snprintf(out, size, "../../devices/pci0000:00/0000:00:02.0/drm/renderD128");
 }
 
@@ -70,7 +72,8 @@ static int parameter(int which) {
     case I915_PARAM_EU_TOTAL: return SUBSLICES * UNITS_PER_SUBSLICE;
     case I915_PARAM_HAS_EXEC_SOFTPIN: return 1;
     case I915_PARAM_HAS_SCHEDULER:
-        return I915_SCHEDULER_CAP_ENABLED | I915_SCHEDULER_CAP_PRIORITY | I915_SCHEDULER_CAP_PREEMPTION;
+        return I915_SCHEDULER_CAP_ENABLED | I915_SCHEDULER_CAP_PRIORITY |
+               I915_SCHEDULER_CAP_PREEMPTION;
     case I915_PARAM_CS_TIMESTAMP_FREQUENCY: return 19200000;
     default: return 0;
     }
@@ -143,10 +146,12 @@ static int serve(unsigned number, void *argument) {
         AS(drm_i915_gem_create)->handle = new_handle(AS(drm_i915_gem_create)->size);
         break;
     case _IOC_NR(DRM_IOCTL_I915_GEM_MMAP_OFFSET):
-        AS(drm_i915_gem_mmap_offset)->offset = AS(drm_i915_gem_mmap_offset)->handle % HANDLES * MEMORY;
+        AS(drm_i915_gem_mmap_offset)->offset =
+            AS(drm_i915_gem_mmap_offset)->handle % HANDLES * MEMORY;
         break;
     case _IOC_NR(DRM_IOCTL_PRIME_HANDLE_TO_FD):
-        AS(drm_prime_handle)->fd = sparse_file("dma-buf", sizes[AS(drm_prime_handle)->handle % HANDLES]);
+        AS(drm_prime_handle)->fd =
+            sparse_file("dma-buf", sizes[AS(drm_prime_handle)->handle % HANDLES]);
         break;
     case _IOC_NR(DRM_IOCTL_PRIME_FD_TO_HANDLE):
         if (fcntl(AS(drm_prime_handle)->fd, F_GETFD) < 0) return -1;
@@ -161,5 +166,6 @@ int ioctl(int fd, unsigned long request, ...) {
     va_start(rest, request);
     void *argument = va_arg(rest, void *);
     va_end(rest);
-    return fd == device ? serve(_IOC_NR(request), argument) : syscall(SYS_ioctl, fd, request, argument);
+    if (fd == device) return serve(_IOC_NR(request), argument);
+    return syscall(SYS_ioctl, fd, request, argument);
 }

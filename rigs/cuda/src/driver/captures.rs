@@ -119,13 +119,16 @@ api! {
         let id = driver.capture_id(stream.raw)?.expect("it has just begun");
         driver.on_graph_gone(stream.raw, Box::new(move || graphs::gone(id)))?;
         let (thread, streams) = (thread::current().id(), vec![stream]);
-        tables.captures.insert(id, Capture { mode, thread, valid: true, streams, nodes: Vec::new() });
+        tables
+            .captures
+            .insert(id, Capture { mode, thread, valid: true, streams, nodes: Vec::new() });
     }
 
     fn cuStreamEndCapture(handle: usize, graph: *mut usize) {
         *graph = 0;
         let stream = stream(handle)?;
-        let (id, _) = stream.capture()?.ok_or(refusal(CUDA_ERROR_ILLEGAL_STATE, "not capturing"))?;
+        let (id, _) =
+            stream.capture()?.ok_or(refusal(CUDA_ERROR_ILLEGAL_STATE, "not capturing"))?;
         let mut tables = tables();
         let Capture { mode, thread, streams, .. } = &tables.captures[&id];
         let began = streams[0].raw == stream.raw;

@@ -90,7 +90,9 @@ api! {
         stack(|stack| stack.push(*context));
     }
 
-    fn cuCtxDestroy_v2(handle: usize) { destroy(context(handle)?)? }
+    fn cuCtxDestroy_v2(handle: usize) {
+        destroy(context(handle)?)?
+    }
 
     fn cuCtxGetCurrent(context: *mut usize) {
         *context = stack(|stack| stack.last().copied()).unwrap_or(0);
@@ -110,13 +112,16 @@ api! {
     }
 
     fn cuCtxPopCurrent_v2(context: *mut usize) {
-        let popped = stack(Vec::pop).ok_or(refusal(CUDA_ERROR_INVALID_CONTEXT, "none is current"))?;
+        let popped =
+            stack(Vec::pop).ok_or(refusal(CUDA_ERROR_INVALID_CONTEXT, "none is current"))?;
         if !context.is_null() {
             *context = popped;
         }
     }
 
-    fn cuCtxGetDevice(device: *mut c_int) { *device = current()?.device as _ }
+    fn cuCtxGetDevice(device: *mut c_int) {
+        *device = current()?.device as _
+    }
 
     // This and the next cover the whole device, which is too much for all but a primary context.
     fn cuCtxSynchronize() {
@@ -165,7 +170,11 @@ api! {
         *green = create(device, Some(primary(device))) ^ GREEN_BIT;
     }
 
-    fn cuCtxFromGreenCtx(context: *mut usize, green: usize) { *context = green_context(green)?.handle }
+    fn cuCtxFromGreenCtx(context: *mut usize, green: usize) {
+        *context = green_context(green)?.handle
+    }
 
-    fn cuGreenCtxDestroy(green: usize) { destroy(green_context(green)?)? }
+    fn cuGreenCtxDestroy(green: usize) {
+        destroy(green_context(green)?)?
+    }
 }

@@ -53,7 +53,9 @@ api! {
         tables().events.insert(handle, Event { context, capture });
     }
 
-    fn cuEventQuery(handle: usize) { ready(driver(for_host(handle)?).is_complete(RawEvent(handle))?)? }
+    fn cuEventQuery(handle: usize) {
+        ready(driver(for_host(handle)?).is_complete(RawEvent(handle))?)?
+    }
 
     fn cuEventSynchronize(handle: usize) {
         driver(for_host(handle)?).synchronize_event(RawEvent(handle))?;

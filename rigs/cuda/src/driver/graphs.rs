@@ -78,7 +78,9 @@ api! {
         *count = graph.nodes.len().min(if nodes.is_null() { usize::MAX } else { *count });
     }
 
-    fn cuGraphNodeGetType(node: *const CUgraphNodeType, kind: *mut CUgraphNodeType) { *kind = *node }
+    fn cuGraphNodeGetType(node: *const CUgraphNodeType, kind: *mut CUgraphNodeType) {
+        *kind = *node
+    }
 
     fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, flags: u64) {
         require(flags == 0, "the rig knows no flags")?;
@@ -88,9 +90,13 @@ api! {
         tables.graphs.executables.insert(*executable, graph);
     }
 
-    fn cuGraphDestroy(graph: usize) { found(tables().graphs.graphs.remove(&graph))?; }
+    fn cuGraphDestroy(graph: usize) {
+        found(tables().graphs.graphs.remove(&graph))?;
+    }
 
-    fn cuGraphExecDestroy(executable: usize) { found(tables().graphs.executables.remove(&executable))?; }
+    fn cuGraphExecDestroy(executable: usize) {
+        found(tables().graphs.executables.remove(&executable))?;
+    }
 
     fn cuGraphLaunch(executable: usize, on: usize) {
         let graph = found(tables().graphs.executables.get(&executable).cloned())?;
@@ -113,7 +119,9 @@ api! {
         tables.graphs.objects.insert(*object, (UserObject::new(data, destroy), references));
     }
 
-    fn cuUserObjectRelease(object: usize, count: c_uint) { tables().graphs.release(object, count)? }
+    fn cuUserObjectRelease(object: usize, count: c_uint) {
+        tables().graphs.release(object, count)?
+    }
 
     fn cuGraphRetainUserObject(graph: usize, object: usize, count: c_uint, flags: c_uint) {
         require(count > 0 && flags <= MOVE, "bad count or flags")?;

@@ -65,7 +65,11 @@ api! {
             5 | 6 => {
                 let who = processor(about)?;
                 change(pages, |page| {
-                    _ = if set { page.accessed_by.insert(who) } else { page.accessed_by.remove(&who) };
+                    _ = if set {
+                        page.accessed_by.insert(who)
+                    } else {
+                        page.accessed_by.remove(&who)
+                    };
                 });
             }
             _ => return Err(Failure::Finding("unknown advice")),
@@ -75,7 +79,11 @@ api! {
     fn cuMemPrefetchAsync_v2(ptr: usize, len: usize, to: Location, flags: c_uint, on: usize) {
         let (pages, stream, to) = (managed_pages(ptr, len)?, stream(on)?, processor(to)?);
         require(flags == 0, "flags must be 0")?;
-        require_or(!SWITCHES.no_migration, CUDA_ERROR_INVALID_DEVICE, "the device does not migrate")?;
+        require_or(
+            !SWITCHES.no_migration,
+            CUDA_ERROR_INVALID_DEVICE,
+            "the device does not migrate",
+        )?;
         stream.admit_work()?;
         let destination = if to == HOST { Destination::Host } else { Destination::Device };
         driver(stream.device()).prefetch(stream.raw, DevicePtr::new(ptr), len, destination)?;
@@ -83,9 +91,16 @@ api! {
     }
 
     // Each answer is what all the pages agree on.
-    fn cuMemRangeGetAttribute(data: *mut c_int, size: usize, attribute: c_uint, ptr: usize, len: usize) {
+    fn cuMemRangeGetAttribute(
+        data: *mut c_int,
+        size: usize,
+        attribute: c_uint,
+        ptr: usize,
+        len: usize,
+    ) {
         let (pages, tables) = (managed_pages(ptr, len)?, tables());
-        let all: Vec<_> = pages.map(|page| tables.hints.get(&page).cloned().unwrap_or_default()).collect();
+        let all: Vec<_> =
+            pages.map(|page| tables.hints.get(&page).cloned().unwrap_or_default()).collect();
         let common = |of: fn(&PageHints) -> Option<c_int>| {
             of(&all[0]).filter(|&first| all.iter().all(|page| of(page) == Some(first)))
         };
@@ -93,7 +108,9 @@ api! {
         let answers = match (attribute, size) {
             (1, 4) => vec![all.iter().all(|page| page.read_mostly).into()],
             (2, 4) => Vec::from_iter(common(|page| page.preferred)),
-            (3, 4..) if size.is_multiple_of(4) => all[0].accessed_by.iter().copied().filter(everywhere).collect(),
+            (3, 4..) if size.is_multiple_of(4) => {
+                all[0].accessed_by.iter().copied().filter(everywhere).collect()
+            }
             (4, 4) => Vec::from_iter(common(|page| page.prefetched_to)),
             _ => return Err(Failure::Finding("an attribute that the rig lacks, or a bad size")),
         };

@@ -210,7 +210,8 @@ api! {
             require([0, READ, READ_WRITE].contains(&flags), "unknown flags")?;
             let lack = refusal(CUDA_ERROR_NOT_SUPPORTED, "the rig cannot open pages to the host");
             let device = who.device()?.ok_or(lack)?;
-            if mapped().any(|page| matches!(page.place, Place::Gpu(gpu) if !can_reach(device, gpu))) {
+            if mapped().any(|page| matches!(page.place, Place::Gpu(gpu) if !can_reach(device, gpu)))
+            {
                 return Err(status(CUDA_ERROR_INVALID_DEVICE));
             }
             changes.push((device, flags));

@@ -77,7 +77,12 @@ api! {
         attributes(ptr).ok_or(status(CUDA_ERROR_INVALID_VALUE))?.write(attribute, value)?;
     }
 
-    fn cuPointerGetAttributes(count: c_uint, names: *const c_uint, values: *const *mut c_void, ptr: usize) {
+    fn cuPointerGetAttributes(
+        count: c_uint,
+        names: *const c_uint,
+        values: *const *mut c_void,
+        ptr: usize,
+    ) {
         let attributes = attributes(ptr).unwrap_or_default();
         (0..count as usize).try_for_each(|at| attributes.write(*names.add(at), *values.add(at)))?;
     }
@@ -88,7 +93,8 @@ api! {
         let tables = tables();
         let slab = tables.slab_at(ptr).map(|(start, slab)| [start, slab.size]);
         let range = slab.or(tables.mapping_at(ptr).map(|(start, mapping)| [start, mapping.size]));
-        for (to, value) in [base, size].into_iter().zip(range.ok_or(status(CUDA_ERROR_NOT_FOUND))?) {
+        for (to, value) in [base, size].into_iter().zip(range.ok_or(status(CUDA_ERROR_NOT_FOUND))?)
+        {
             if !to.is_null() {
                 *to = value;
             }

@@ -114,12 +114,14 @@ api! {
     // The descriptor stays the caller's.
     fn cuMemImportFromShareableHandle(handle: *mut usize, fd: usize, how: c_uint) {
         require(how == POSIX_FD && c_int::try_from(fd).is_ok(), "not a descriptor")?;
-        let file = File::from(BorrowedFd::borrow_raw(fd as _).try_clone_to_owned().map_err(system)?);
+        let file =
+            File::from(BorrowedFd::borrow_raw(fd as _).try_clone_to_owned().map_err(system)?);
         let ((size, place), mut tables) = (describe(&file)?, tables());
         let mut page = Page::new(size, place);
         page.imported = true;
         *handle = tables.add_page(page)?;
-        tables.page(*handle)?.shared = Some(Shared::keep(Extent::Page(RawPage(*handle)), &file, None)?);
+        tables.page(*handle)?.shared =
+            Some(Shared::keep(Extent::Page(RawPage(*handle)), &file, None)?);
     }
 
     // Programs try this on memory of any sort, so a refusal is no finding.
@@ -140,7 +142,9 @@ api! {
         require_or(foreign, CUDA_ERROR_INVALID_CONTEXT, "the exporter cannot open its own handle")?;
         forbid_by_mode()?;
         let mut tables = tables();
-        for (&base, slab) in tables.slabs.iter_mut().filter(|it| it.1.context.family == context.family) {
+        for (&base, slab) in
+            tables.slabs.iter_mut().filter(|it| it.1.context.family == context.family)
+        {
             if let Some(shared) = slab.shared.as_mut().filter(|shared| shared.name == Some(name)) {
                 (*ptr, shared.opens) = (base, shared.opens + 1);
                 return Ok(());
@@ -158,11 +162,13 @@ api! {
     }
 
     fn cuIpcCloseMemHandle(ptr: usize) {
-        let shared = |slab: &mut super::slabs::Slab| slab.shared.as_mut().is_some_and(|shared| {
-            let others = shared.opens > 1;
-            shared.opens -= usize::from(others);
-            others
-        });
+        let shared = |slab: &mut super::slabs::Slab| {
+            slab.shared.as_mut().is_some_and(|shared| {
+                let others = shared.opens > 1;
+                shared.opens -= usize::from(others);
+                others
+            })
+        };
         let still_open = tables().slabs.get_mut(&ptr).is_some_and(shared);
         if !still_open {
             free(ptr, &[Kind::Opened], CUDA_ERROR_INVALID_VALUE)?;

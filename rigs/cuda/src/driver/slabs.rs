@@ -140,7 +140,9 @@ api! {
         *total = SWITCHES.memory;
     }
 
-    fn cuMemAlloc_v2(ptr: *mut usize, size: usize) { *ptr = alloc(Kind::Device, size)? }
+    fn cuMemAlloc_v2(ptr: *mut usize, size: usize) {
+        *ptr = alloc(Kind::Device, size)?
+    }
 
     fn cuMemAllocManaged(ptr: *mut usize, size: usize, flags: c_uint) {
         require(flags == ATTACH_GLOBAL, "the rig attaches memory only to all streams")?;
@@ -159,7 +161,9 @@ api! {
         *ptr = alloc(Kind::Pinned, size)?;
     }
 
-    fn cuMemFreeHost(ptr: usize) { free(ptr, &[Kind::Pinned], CUDA_ERROR_INVALID_VALUE)? }
+    fn cuMemFreeHost(ptr: usize) {
+        free(ptr, &[Kind::Pinned], CUDA_ERROR_INVALID_VALUE)?
+    }
 
     fn cuMemHostRegister_v2(ptr: *mut u8, size: usize, flags: c_uint) {
         let (context, base) = (current()?, ptr.addr());

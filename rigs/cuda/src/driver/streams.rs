@@ -78,7 +78,9 @@ fn create(context: Context, flags: c_uint) -> Outcome<usize> {
 }
 
 api! {
-    fn cuStreamCreate(stream: *mut usize, flags: c_uint) { *stream = create(current()?, flags)? }
+    fn cuStreamCreate(stream: *mut usize, flags: c_uint) {
+        *stream = create(current()?, flags)?
+    }
 
     fn cuGreenCtxStreamCreate(stream: *mut usize, green: usize, flags: c_uint, _priority: c_int) {
         require(flags == NON_BLOCKING, "a green context's streams are non-blocking")?;
@@ -92,7 +94,9 @@ api! {
         driver(stream.device()).destroy_queue(stream.raw)?;
     }
 
-    fn cuStreamGetCtx(handle: usize, context: *mut usize) { *context = stream(handle)?.context.handle }
+    fn cuStreamGetCtx(handle: usize, context: *mut usize) {
+        *context = stream(handle)?.context.handle
+    }
 
     fn cuStreamGetCtx_v2(handle: usize, context: *mut usize, green: *mut usize) {
         let own = stream(handle)?.context;
@@ -108,7 +112,11 @@ api! {
         };
     }
 
-    fn cuStreamQuery(handle: usize) { ready(for_host(handle)?.finish(false)?)? }
+    fn cuStreamQuery(handle: usize) {
+        ready(for_host(handle)?.finish(false)?)?
+    }
 
-    fn cuStreamSynchronize(handle: usize) { for_host(handle)?.finish(true)?; }
+    fn cuStreamSynchronize(handle: usize) {
+        for_host(handle)?.finish(true)?;
+    }
 }

@@ -165,12 +165,16 @@ api! {
 
     fn cuStreamWaitValue32_v2(on: usize, addr: usize, value: u32, flags: c_uint) {
         let stream = stream(on)?;
-        require(flags == 0 && addr.is_multiple_of(4), "the rig waits only for a word to reach a value")?;
+        require(
+            flags == 0 && addr.is_multiple_of(4),
+            "the rig waits only for a word to reach a value",
+        )?;
         let word = stream.reach(addr, 4, Route::Direct, READ)?;
         require(word.is_some_and(|word| word.on_host), "the rig waits only on pinned memory")?;
         stream.admit_work()?;
         let open = driver(stream.device()).gate(stream.raw)?;
-        let reached = move || AtomicU32::from_ptr(addr as _).load(SeqCst).wrapping_sub(value) as i32 >= 0;
+        let reached =
+            move || AtomicU32::from_ptr(addr as _).load(SeqCst).wrapping_sub(value) as i32 >= 0;
         worker::when(reached, || {
             open().expect("the simulator's gates open");
             // This finds the graphs whose last launch was behind the gate.

@@ -69,7 +69,8 @@ fn all_that_is_pinned_counts_against_the_host() {
         let (page, mut out) = (Properties::HOST.create(PAGE), 0usize);
         get!(cuMemHostAlloc(PAGE, 0));
         cu!(cuMemHostRegister_v2(memory.as_ptr(), PAGE, 0));
-        cu!(cuMemCreate(&raw mut out, PAGE, Properties::HOST.0.as_ptr(), 0) => CUDA_ERROR_OUT_OF_MEMORY);
+        let host = Properties::HOST;
+        cu!(cuMemCreate(&raw mut out, PAGE, host.0.as_ptr(), 0) => CUDA_ERROR_OUT_OF_MEMORY);
         assert_eq!(free_memory(), 8 * MIB);
         cu!(cuMemRelease(page));
         cu!(cuMemHostUnregister(memory.as_ptr()));

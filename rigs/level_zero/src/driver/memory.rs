@@ -175,7 +175,8 @@ entry_points! {
         let region = rig.region(context, rig.ordinal(device)?, MemoryKind::Shared, size)?;
         let mut on_device = *on_device;
         let relaxed = take_relaxed(&mut on_device.pNext);
-        rig.allocate(region, relaxed, &[device_flags(on_device)?, host_flags(*on_host)?], align, out)
+        let flags = [device_flags(on_device)?, host_flags(*on_host)?];
+        rig.allocate(region, relaxed, &flags, align, out)
     }
 
     fn zeMemFree(context: ze_context_handle_t, ptr: *mut void) {

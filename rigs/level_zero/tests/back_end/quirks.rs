@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use streampool_pool::backend::DriverErrorKind::Unsupported;
 use streampool_pool::backend::{Driver, Extent, MemorySpec, Parcel, Provider};
+use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{Backing, MemoryKind, Platform, Pool};
 
 use crate::{GIB, List, MIB, devices, provider};
@@ -134,7 +135,7 @@ rig_tests! {
         for mib in [200, 220, 240, 250] {
             let blocks = [(); 4].map(|()| pool.alloc_sync(mib * MIB).unwrap());
             for block in &blocks {
-                let natives = streampool_pool::internal::DeviceInternals::dyn_driver(&device).natives();
+                let natives = device.dyn_driver().natives();
                 assert!(natives.unwrap().query(block.ptr()).unwrap().unwrap().size <= GIB / 4);
             }
             drop(blocks);

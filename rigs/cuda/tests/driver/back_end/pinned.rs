@@ -111,7 +111,7 @@ fn a_forked_child_reads_the_block_and_its_drop_leaves_the_parent_alone() {
         let mut block = pool().alloc_sync(3 * MIB).unwrap();
         block.bytes_mut().unwrap().fill(9);
         let (last, mut status) = (block.ptr().offset(3 * MIB - 1).as_ptr::<u8>(), 0);
-        // SAFETY: the child reads mapped memory, uses the library, which allows for forks, and exits.
+        // SAFETY: the child only reads mapped memory and uses the library, which allows for forks.
         unsafe {
             let child = libc::fork();
             if child == 0 {

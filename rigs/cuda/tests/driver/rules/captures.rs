@@ -68,13 +68,14 @@ fn some_calls_end_a_capture_in_any_mode() {
     rule(|| {
         let (context, outside) = (get!(cuCtxGetCurrent()), mark(new_stream()));
         let unsupported = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+        let isolation = CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
         let calls: [&dyn Fn(usize); _] = [
             &|stream| cu!(cuStreamGetId(stream, std::ptr::from_mut(&mut 0u64)) => unsupported),
             &|stream| cu!(cuStreamQuery(stream) => unsupported),
             &|_| cu!(cuCtxSynchronize() => unsupported),
             &|_| cu!(cuCtxRecordEvent(context, outside) => unsupported),
             &|stream| cu!(cuEventQuery(mark(stream)) => CUDA_ERROR_CAPTURED_EVENT),
-            &|stream| cu!(cuStreamWaitEvent(stream, outside, 0) => CUDA_ERROR_STREAM_CAPTURE_ISOLATION),
+            &|stream| cu!(cuStreamWaitEvent(stream, outside, 0) => isolation),
         ];
         for (index, call) in calls.into_iter().enumerate() {
             let during = |stream| {

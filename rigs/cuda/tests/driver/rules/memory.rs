@@ -124,7 +124,8 @@ fn pointers_to_pages_are_described_unlike_those_to_slabs() {
 fn a_page_exports_as_a_descriptor_if_it_was_made_for_that() {
     rule(|| {
         let (plain, mut fd) = (Properties::device(0), -1);
-        cu!(cuMemExportToShareableHandle(&raw mut fd, plain.create(PAGE), 1, 0) => CUDA_ERROR_INVALID_VALUE);
+        let page = plain.create(PAGE);
+        cu!(cuMemExportToShareableHandle(&raw mut fd, page, 1, 0) => CUDA_ERROR_INVALID_VALUE);
         was_found("not made for that");
 
         let page = plain.exportable().create(PAGE);
