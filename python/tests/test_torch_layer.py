@@ -1,5 +1,5 @@
 """The PyTorch layer compiles, links and installs on each release that `.ci/full` has fetched,
-and its private pools work on the simulator."""
+and its private pools and sharing work on the simulator."""
 
 import subprocess
 import sys
@@ -34,13 +34,29 @@ def test_the_layer_fits(rig, tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-c", LOAD, *libraries, layer], check=True)
 
 
-def test_private_pools_on_the_simulator(tmp_path, monkeypatch):
+def on_the_simulator(tests, tmp_path, monkeypatch):
+    """Builds the layer with these tests, and gives a function that runs them."""
     torch, sources = RIGS / "torch-headers/torch", Path(__file__).with_name("layer")
     libraries = libraries_for(torch, monkeypatch)
     runtime, layer = tmp_path / "runtime.so", tmp_path / "layer.so"
-    for source, output in [("runtime.cpp", runtime), ("on_sim.cpp", layer)]:
+    for source, output in [("runtime.cpp", runtime), (tests, layer)]:
         command = _build.command(torch, output)
         command[command.index("-o") - 1] = sources / source
         subprocess.run([*command, "-fvisibility=default"], check=True)
-    program = [sys.executable, "-c", LOAD + "layer.run_tests()", *libraries, layer]
-    subprocess.run(program, check=True, env={"LD_PRELOAD": str(runtime)})
+
+    def run(argument="", settings=""):
+        program = [sys.executable, "-c", LOAD + f"layer.run_tests({argument})", *libraries, layer]
+        environment = {"LD_PRELOAD": str(runtime), "STREAMPOOL": settings}
+        subprocess.run(program, check=True, env=environment)
+
+    return run
+
+
+def test_private_pools_on_the_simulator(tmp_path, monkeypatch):
+    on_the_simulator("on_sim.cpp", tmp_path, monkeypatch)()
+
+
+def test_pytorchs_allocator_opens_tensors_from_slabs_alone(tmp_path, monkeypatch):
+    run = on_the_simulator("sharing.cpp", tmp_path, monkeypatch)
+    run("False", "shareable=true")
+    run("True", "backing=slabs")

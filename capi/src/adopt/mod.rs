@@ -16,6 +16,8 @@ use crate::status::{Outcome, boundary, streampool_status_t};
 mod framework;
 /// cbindgen:ignore
 mod private;
+/// cbindgen:ignore
+mod sharing;
 pub mod torch;
 
 /// Runs `call` on `stream` as one of `device`, or else of the device that it turns out to be on.

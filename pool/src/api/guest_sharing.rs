@@ -16,7 +16,7 @@ pub enum GuestExport {
     Slab(Range<usize>),
 }
 
-/// The most bytes in a [`GuestExport::Handle`].
+/// The bytes in a [`GuestExport::Handle`].
 pub const GUEST_HANDLE_LEN: usize = ShareHandle::LEN + 48;
 
 /// Exports the block at `ptr` with no driver call, and with no order between the processes.

@@ -3,12 +3,7 @@
 #define STREAMPOOL_LAYER_BACKEND "sim"
 #include "../../streampool/_torch/layer/allocator.cpp"
 
-#define EXPECT(holds) TORCH_CHECK(holds, "line ", __LINE__, ": ", #holds)
-
-// The rest of PyTorch would call this.
-namespace c10::cuda::_internal {
-void setHasPrimaryContext(bool (*has)(DeviceIndex));
-}
+#include "harness.hpp"
 
 namespace {
 
@@ -188,8 +183,7 @@ void a_tag_covers_a_pool_and_sleeps() {
 }  // namespace
 
 extern "C" void run_tests() {
-    c10::cuda::_internal::setHasPrimaryContext([](DeviceIndex) { return true; });
-    get()->init(1);
+    start();
     for (const auto test : {a_pool_keeps_its_blocks_apart_and_shows_its_segments,
                             a_pool_grows_in_place_under_a_fraction_and_lends,
                             a_users_allocator_counts_against_the_fraction_and_gets_its_slabs_back,

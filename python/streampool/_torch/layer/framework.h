@@ -37,6 +37,20 @@ streampool_status_t streampool_framework_empty_cache(const streampool_pool_t *po
 /* Releases what has finished above the pool's release threshold or limit. */
 streampool_status_t streampool_framework_release_excess(const streampool_pool_t *pool);
 
+/* For a block on a slab, that slab. Otherwise null, and the block's handle. */
+struct streampool_tensor_export_t {
+    void *slab;
+    char handle[128];
+};
+
+/* Names a block for another process. It orders no work, and makes no driver call. */
+streampool_status_t streampool_framework_export(const streampool_device_t *device, void *ptr,
+                                                streampool_tensor_export_t *out);
+
+/* Opens such a handle, whose block the sender keeps until `streampool_share_close`. */
+streampool_status_t streampool_framework_open(const streampool_device_t *device, const char *handle,
+                                              size_t size, void **ptr);
+
 /* The private pools beside one pool. `pool/src/api/private.rs` describes each call. */
 struct streampool_private_t;
 

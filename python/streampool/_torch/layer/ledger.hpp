@@ -45,7 +45,6 @@ class Ledger {
         if (found == blocks_.end()) return std::nullopt;
         std::optional<Block> block = std::move(found->second);
         blocks_.erase(found);
-        if (C10_UNLIKELY(!handles_.empty())) handles_.erase(address(ptr));
         counters_.count<&Stat::decrease>(block->size, block->requested);
         if (C10_UNLIKELY(history_.is_heard())) {
             for (const auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
@@ -93,7 +92,6 @@ class Ledger {
         const Segment &slab = slabs_.at(base);
         note(TraceEntry::SEGMENT_FREE, base, slab, context ? context : slab.context);
         slabs_.erase(base);
-        handles_.erase(base);
         counters_.note_slabs_changed();
     }
 
@@ -105,15 +103,6 @@ class Ledger {
         if (!covers(slabs_, span)) return {span, false};
         const auto slab = first_past(slabs_, span.base);
         return {{slab->first, slab->second.size}, true};
-    }
-
-    // The share handle of the memory at `base`, from `make` unless it has one. PyTorch's importers
-    // know a storage by its handle, and order each hand-over themselves.
-    std::string handle_of(size_t base, auto make) {
-        std::lock_guard lock(mutex_);
-        const auto found = handles_.find(base);
-        return found != handles_.end() ? found->second
-                                       : handles_.emplace(base, make()).first->second;
     }
 
     DeviceStats stats() {
@@ -212,7 +201,6 @@ class Ledger {
     Counters counters_;
     Segments slabs_;
     int32_t slabs_made_ = 0;
-    std::map<size_t, std::string> handles_;
     // The pool's segments as the history last told of them.
     Segments drawn_;
 };

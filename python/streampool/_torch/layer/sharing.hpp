@@ -7,44 +7,32 @@
 
 namespace streampool_torch {
 
-template <class Handle>
-std::string to_bytes(const Handle &handle) {
-    return {reinterpret_cast<const char *>(&handle), sizeof handle};
-}
-
-template <class Handle>
-std::optional<Handle> from_bytes(const std::string &bytes) {
-    if (bytes.size() != sizeof(Handle)) return std::nullopt;
-    Handle handle;
-    std::memcpy(&handle, bytes.data(), sizeof handle);
-    return handle;
-}
-
 inline ShareableHandle export_block(Devices &devices, void *ptr) {
     Device &device = devices.with_block(ptr, [](Block &) {});
     const auto [home, foreign] = device.ledger.home_of(ptr);
-    const auto make = [&, base = pointer(home.base), foreign = foreign] {
-        if (foreign) {
-            cudaIpcMemHandle_t legacy;
-            C10_CUDA_CHECK(cudaIpcGetMemHandle(&legacy, base));
-            return to_bytes(legacy);
-        }
-        streampool_share_handle_t handle;
-        const auto status = device.source.with_user(
-            c10::cuda::getCurrentCUDAStream(device.source.index),
-            [&](const auto *queue) { return streampool_share_export(queue, base, &handle); });
+    streampool_tensor_export_t exported{};
+    if (foreign) {
+        exported.slab = pointer(home.base);
+    } else {
+        const auto status = streampool_framework_export(device.source.device, ptr, &exported);
         TORCH_CHECK(status != STREAMPOOL_UNSUPPORTED,
                     "streampool: the pool is not shareable; call streampool.install() before "
                     "its first use, and leave `shareable` unset");
         check(status);
-        return to_bytes(handle);
-    };
-    const auto offset = static_cast<ptrdiff_t>(address(ptr) - home.base);
-    return {offset, device.ledger.handle_of(home.base, make)};
+    }
+    if (!exported.slab) return {0, {exported.handle, sizeof exported.handle}};
+
+    // Every release of PyTorch opens the driver's bare handle, with streampool or without.
+    cudaIpcMemHandle_t legacy;
+    C10_CUDA_CHECK(cudaIpcGetMemHandle(&legacy, exported.slab));
+    const auto offset = static_cast<ptrdiff_t>(address(ptr) - address(exported.slab));
+    return {offset, {legacy.reserved, sizeof legacy.reserved}};
 }
 
-// Memory from `cudaMalloc`: a `MemPool`'s own, or that of a process on PyTorch's default allocator.
-inline std::shared_ptr<void> import_legacy(cudaIpcMemHandle_t handle) {
+// A slab: a pool's, a `MemPool`'s own, or that of a process on PyTorch's default allocator.
+inline std::shared_ptr<void> import_legacy(const char *bytes) {
+    cudaIpcMemHandle_t handle;
+    std::memcpy(&handle, bytes, sizeof handle);
     void *ptr = nullptr;
     C10_CUDA_CHECK(cudaIpcOpenMemHandle(&ptr, handle, cudaIpcMemLazyEnablePeerAccess));
     return {ptr, [index = c10::cuda::current_device()](void *ptr) {
@@ -55,19 +43,17 @@ inline std::shared_ptr<void> import_legacy(cudaIpcMemHandle_t handle) {
 }
 
 inline std::shared_ptr<void> import_block(Devices &devices, const std::string &bytes) {
+    constexpr size_t legacy = sizeof(cudaIpcMemHandle_t);
+    if (bytes.size() == legacy) return import_legacy(bytes.data());
     // PyTorch's allocator puts a version and a letter for the kind before the driver's handle.
-    const bool native = bytes.size() == 2 + sizeof(cudaIpcMemHandle_t) && bytes[1] == 'c';
-    if (const auto legacy = from_bytes<cudaIpcMemHandle_t>(bytes.substr(native ? 2 : 0))) {
-        return import_legacy(*legacy);
-    }
-    const auto handle = from_bytes<streampool_share_handle_t>(bytes);
-    TORCH_CHECK(handle, "streampool cannot open this tensor; install it in the sender too");
+    if (bytes.size() == 2 + legacy && bytes[1] == 'c') return import_legacy(bytes.data() + 2);
+    TORCH_CHECK(bytes.size() < 2 || bytes[1] != 'e',
+                "streampool cannot open a tensor from PyTorch's expandable segments; turn them off "
+                "in the sender, or install streampool there too");
 
     Source &source = devices[c10::cuda::current_device()].source;
     void *ptr = nullptr;
-    check(source.with_user(c10::cuda::getCurrentCUDAStream(source.index), [&](const auto *queue) {
-        return streampool_share_open(queue, &*handle, &ptr);
-    }));
+    check(streampool_framework_open(source.device, bytes.data(), bytes.size(), &ptr));
     // An exporter takes a process that exits with closes under way for killed.
     static Devices &all = devices;
     [[maybe_unused]] static const int registered = std::atexit([] {
