@@ -4,8 +4,8 @@
  *
  * - A call returns a status. After a failure, streampool_last_error() says why.
  * - Any thread may make any call. A handle must not be in use while it is destroyed.
- * - A null handle, string, struct or output is an error. Pointers to blocks and native streams
- *   may be null where their description says so.
+ * - Null `options` are the defaults. Any other null handle, string, struct or output is an error,
+ *   but pools, blocks and native streams may be null where their description says so.
  * - A struct that starts with `struct_size` can grow. Zero it and set that field to its size, as
  *   in `streampool_stats_t stats = {.struct_size = sizeof stats};`. A zero is the default.
  * - Later versions may add values to an enum, so give a `switch` a default.
@@ -383,6 +383,11 @@ typedef int32_t streampool_advice_t;
  * What a `cudaStream_t` points to.
  */
 typedef struct CUstream_st CUstream_st;
+
+/**
+ * A pool's block or another allocation of the driver's, which it frees if it owns it.
+ */
+typedef struct streampool_buffer_t streampool_buffer_t;
 
 /**
  * An announced capture.
@@ -865,6 +870,32 @@ typedef struct streampool_share_info_t {
 } streampool_share_info_t;
 
 /**
+ * What a buffer was found to be.
+ */
+typedef struct streampool_buffer_info_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * Its address, which stays the buffer's.
+     */
+    void *ptr;
+    /**
+     * The bytes from there to the end of the block or allocation.
+     */
+    size_t size;
+    /**
+     * The memory's device.
+     */
+    struct streampool_device_t *device;
+    /**
+     * Where it lives.
+     */
+    streampool_kind_t kind;
+} streampool_buffer_info_t;
+
+/**
  * What a back end says about one of its queues. It starts as an in-order queue of the device that
  * is asked, which takes events at any time.
  */
@@ -1212,7 +1243,8 @@ streampool_status_t streampool_pool_catch_up(const struct streampool_pool_t *poo
 streampool_status_t streampool_pool_set_limit(const struct streampool_pool_t *pool, size_t limit);
 
 /**
- * Lets `peer` reach all of the pool's memory, present and future.
+ * Lets `peer` reach all of the pool's memory, present and future. For a pool of device memory,
+ * that includes the blocks that its device opens from other processes.
  */
 streampool_status_t streampool_pool_allow_peer(const struct streampool_pool_t *pool,
                                                const struct streampool_device_t *peer);
@@ -1220,7 +1252,8 @@ streampool_status_t streampool_pool_allow_peer(const struct streampool_pool_t *p
 /**
  * Allocates `size` bytes, for work put on `queue` from now on and for queues that are ordered
  * after that. Does not wait for the device, but for a last attempt before running out of memory.
- * Size 0 gives a null pointer, and so does a failure.
+ * Size 0 gives a null pointer, and so does a failure. A null `pool` is the default pool of device
+ * memory on the queue's device.
  */
 streampool_status_t streampool_alloc(const struct streampool_pool_t *pool,
                                      const struct streampool_queue_t *queue,
@@ -1574,13 +1607,14 @@ streampool_status_t streampool_share_export(const struct streampool_queue_t *que
                                             struct streampool_share_handle_t *handle);
 
 /**
- * Makes a handle of this pool stale. Those who have it open keep it.
+ * Makes a handle of this pool stale. Those who have it open keep it. A null `pool` is the default
+ * one of the handle's device and kind.
  */
 streampool_status_t streampool_share_withdraw(const struct streampool_pool_t *pool,
                                               const struct streampool_share_handle_t *handle);
 
 /**
- * Says whether anyone has a handle of this pool open.
+ * Says whether anyone has a handle of this pool open. `pool` may be null, as for a withdrawal.
  */
 streampool_status_t streampool_share_is_open(const struct streampool_pool_t *pool,
                                              const struct streampool_share_handle_t *handle,
@@ -1593,9 +1627,10 @@ streampool_status_t streampool_share_info(const struct streampool_share_handle_t
                                           struct streampool_share_info_t *info);
 
 /**
- * Opens an exported block of the queue's device. Later work on `queue` waits for the work before
- * the export; with no queue, the host waits. Opens are counted, and give the same address. Only
- * the export and the close are ordered between the processes.
+ * Opens an exported block on the queue's device, which is the block's or can reach it as a peer.
+ * Later work on `queue` waits for the work before the export; with no queue, the host waits. Opens
+ * are counted, and give the same address. Only the export and the close are ordered between the
+ * processes.
  */
 streampool_status_t streampool_share_open(const struct streampool_queue_t *queue,
                                           const struct streampool_share_handle_t *handle,
@@ -1629,6 +1664,39 @@ streampool_status_t streampool_device_wrap(const char *backend,
  */
 streampool_status_t streampool_current_device(const char *backend,
                                               struct streampool_device_t **device);
+
+/**
+ * Wraps the memory from `native` to its end. That may be a live block of any pool, or any
+ * allocation that the driver knows, on any device of the queue's back end. To own it, pass its
+ * first byte; after a failure it is still the caller's.
+ *
+ * Earlier work on the memory must have finished, or be before this point on `queue`. A registered
+ * queue is where the buffer is freed, and its stream must outlive the buffer. With any other, the
+ * buffer is freed after all work then on the memory's device.
+ */
+streampool_status_t streampool_buffer_wrap(const struct streampool_queue_t *queue,
+                                           void *native,
+                                           streampool_ownership_t ownership,
+                                           struct streampool_buffer_t **buffer);
+
+/**
+ * Describes a buffer.
+ */
+streampool_status_t streampool_buffer_info(const struct streampool_buffer_t *buffer,
+                                           struct streampool_buffer_info_t *info);
+
+/**
+ * As `streampool_record_use`, for a registered queue and a buffer that need be in no pool.
+ */
+streampool_status_t streampool_buffer_record_use(const struct streampool_buffer_t *buffer,
+                                                 const struct streampool_queue_t *queue);
+
+/**
+ * Destroys the handle, whatever the result, and frees the memory if the buffer owns it. A pool's
+ * block is freed in queue order, with no wait. Other memory goes to the driver, after a wait for
+ * its device and those of its declared uses.
+ */
+streampool_status_t streampool_buffer_destroy(struct streampool_buffer_t *buffer);
 
 /**
  * As `cudaMallocAsync`, from the default pool of the stream's device; for a default stream, that

@@ -95,6 +95,14 @@ pub(crate) unsafe fn read_struct<T>(theirs: *const T, name: &str) -> Outcome<T> 
     }
 }
 
+/// As [`read_struct`], where null means the defaults.
+pub(crate) unsafe fn read_options<T>(theirs: *const T) -> Outcome<T> {
+    // SAFETY: the caller's promises, by which zeros are a valid `T`.
+    unsafe {
+        if theirs.is_null() { Ok(std::mem::zeroed()) } else { read_struct(theirs, "options") }
+    }
+}
+
 /// Fills a struct of any version, but for the `struct_size` that `T` starts with.
 pub(crate) unsafe fn write_struct<T>(theirs: *mut T, name: &str, ours: T) -> Outcome {
     // SAFETY: the caller's struct has as many bytes as it says.

@@ -15,7 +15,8 @@ use crate::status::{
 
 /// Allocates `size` bytes, for work put on `queue` from now on and for queues that are ordered
 /// after that. Does not wait for the device, but for a last attempt before running out of memory.
-/// Size 0 gives a null pointer, and so does a failure.
+/// Size 0 gives a null pointer, and so does a failure. A null `pool` is the default pool of device
+/// memory on the queue's device.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_alloc(
     pool: Option<&streampool_pool_t>,
@@ -25,8 +26,9 @@ pub extern "C" fn streampool_alloc(
 ) -> streampool_status_t {
     boundary(|| {
         let ptr = cleared(ptr);
-        need!(pool, queue, ptr);
-        *ptr = pool.pool.alloc_raw(queue.on(), size)?.as_ptr();
+        need!(queue, ptr);
+        let pool = streampool_pool_t::or_default(pool, queue.device)?;
+        *ptr = pool.alloc_raw(queue.on(), size)?.as_ptr();
         Ok(())
     })
 }
@@ -103,9 +105,10 @@ pub unsafe extern "C" fn streampool_alloc_with(
 ) -> streampool_status_t {
     boundary(|| {
         let ptr = cleared(ptr);
-        need!(pool, queue, ptr);
+        need!(queue, ptr);
+        let pool = streampool_pool_t::or_default(pool, queue.device)?;
         // SAFETY: the caller passes such a struct.
-        *ptr = pool.pool.alloc_raw(queue.on(), unsafe { request_from_c(request) }?)?.as_ptr();
+        *ptr = pool.alloc_raw(queue.on(), unsafe { request_from_c(request) }?)?.as_ptr();
         Ok(())
     })
 }

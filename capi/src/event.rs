@@ -137,10 +137,11 @@ pub unsafe extern "C" fn streampool_alloc_after(
         // SAFETY: the caller passes such a list. It is read first, as `event` may point into it.
         let (wait, event) = unsafe { (wait_list(wait, count), event.as_mut()) };
         let (ptr, event) = (cleared(ptr), cleared(event));
-        need!(pool, queue, ptr, event);
+        need!(queue, ptr, event);
+        let pool = streampool_pool_t::or_default(pool, queue.device)?;
         // SAFETY: the caller passes such a struct.
         let request = unsafe { request_from_c(request) }?;
-        let (block, ready) = pool.pool.alloc_raw_after(queue.on(), request, &wait?)?;
+        let (block, ready) = pool.alloc_raw_after(queue.on(), request, &wait?)?;
         (*ptr, *event) = (block.as_ptr(), give(streampool_event_t(ready)));
         Ok(())
     })

@@ -37,6 +37,8 @@ pub mod share;
 
 pub mod native;
 
+pub mod buffer;
+
 pub mod adopt;
 
 pub mod backend;

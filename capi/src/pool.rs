@@ -4,9 +4,9 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering;
 
-use streampool::{DevicePtr, MemoryKind, Pool, PoolBuilder};
+use streampool::{DevicePtr, MemoryKind, Pool, PoolBuilder, Result};
 
-use crate::args::{choose, cleared, give, lend, need, read_struct, take, text};
+use crate::args::{choose, cleared, give, lend, need, read_options, take, text};
 use crate::device::streampool_device_t;
 use crate::status::{Failure, Outcome, boundary, streampool_status_t};
 
@@ -20,6 +20,15 @@ pub struct streampool_pool_t {
 impl streampool_pool_t {
     pub(crate) fn new(device: &'static streampool_device_t, pool: Pool, is_default: bool) -> Self {
         Self { pool, device, is_default }
+    }
+
+    /// The pool that a caller gave, or for null, the default one for `device`'s own memory.
+    #[inline(always)]
+    pub(crate) fn or_default<'a>(
+        pool: Option<&'a Self>,
+        device: &'a streampool_device_t,
+    ) -> Result<&'a Pool> {
+        Ok(&pool.map_or_else(|| device.default_pool(MemoryKind::Device), Ok)?.pool)
     }
 }
 
@@ -98,7 +107,7 @@ pub(crate) unsafe fn builder(
     options: *const streampool_pool_options_t,
 ) -> Outcome<PoolBuilder> {
     // SAFETY: the caller passes such a struct.
-    let options = unsafe { read_struct(options, "options") }?;
+    let options = unsafe { read_options(options) }?;
     let kind = choose(&options.kind, &KINDS, "kind")?;
     let mut builder = Pool::builder(&device.device).kind(kind).read_only(options.read_only);
     device.has_own_pools.store(true, Ordering::Relaxed);
@@ -205,7 +214,8 @@ pub extern "C" fn streampool_pool_set_limit(
     })
 }
 
-/// Lets `peer` reach all of the pool's memory, present and future.
+/// Lets `peer` reach all of the pool's memory, present and future. For a pool of device memory,
+/// that includes the blocks that its device opens from other processes.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_pool_allow_peer(
     pool: Option<&streampool_pool_t>,

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use streampool::backend::RawQueue;
 use streampool::{On, Order, Ownership, Queue, QueueOptions};
 
-use crate::args::{choose, cleared, give, lend, need, read_struct, take};
+use crate::args::{choose, cleared, give, lend, need, read_options, take};
 use crate::device::streampool_device_t;
 use crate::status::{Failure, Outcome, boundary, streampool_status_t};
 
@@ -51,11 +51,15 @@ impl streampool_queue_t {
         }
     }
 
-    pub(crate) fn registered(&self) -> Outcome<&Queue> {
+    pub(crate) fn as_registered(&self) -> Option<&Queue> {
         match &self.target {
-            Target::Registered(queue) => Ok(queue),
-            _ => Err(Failure::invalid("this call needs a registered queue")),
+            Target::Registered(queue) => Some(queue),
+            _ => None,
         }
+    }
+
+    pub(crate) fn registered(&self) -> Outcome<&Queue> {
+        self.as_registered().ok_or_else(|| Failure::invalid("this call needs a registered queue"))
     }
 }
 
@@ -102,7 +106,7 @@ pub struct streampool_queue_options_t {
 
 unsafe fn options_from_c(options: *const streampool_queue_options_t) -> Outcome<QueueOptions> {
     // SAFETY: the caller passes such a struct.
-    let theirs = unsafe { read_struct(options, "options") }?;
+    let theirs = unsafe { read_options(options) }?;
     let orders = [None, Some(Order::InOrder), Some(Order::OutOfOrder)];
     let ours = QueueOptions::new().undeclared_uses(theirs.undeclared_uses != 0);
     let ours = choose(&theirs.order, &orders, "order")?.map_or(ours, |order| ours.order(order));

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use streampool::{DevicePtr, Error, Result, ShareHandle};
+use streampool::{DevicePtr, Error, Pool, Result, ShareError, ShareHandle};
 
 use crate::args::{cleared, lend, need, size_at, write_struct};
 use crate::block::unless_too_late;
@@ -25,6 +25,21 @@ impl streampool_share_handle_t {
     }
 }
 
+/// The device of a handle's block, if this process has it.
+fn device_of(handle: &ShareHandle) -> Result<Option<&'static streampool_device_t>> {
+    let all = match handle.backend().parse().and_then(devices) {
+        Err(Error::Setting { .. } | Error::Unavailable { .. }) => &[],
+        found => found?,
+    };
+    Ok(all.iter().find(|device| handle.is_for(&device.device)))
+}
+
+/// The pool that a caller gave, or for null, the default one of the handle's device and kind.
+fn exporting<'a>(pool: Option<&'a streampool_pool_t>, handle: &ShareHandle) -> Result<&'a Pool> {
+    let default = || device_of(handle)?.ok_or(ShareError::Stale)?.default_pool(handle.kind());
+    Ok(&pool.map_or_else(default, Ok)?.pool)
+}
+
 /// Exports the block that starts at `ptr`, of a pool that is `shareable`. Whoever opens it is
 /// ordered after the work now on `queue`. Does not wait. Its free withdraws the handle, and its
 /// memory is not reused until every importer has closed it.
@@ -44,19 +59,21 @@ pub unsafe extern "C" fn streampool_share_export(
     })
 }
 
-/// Makes a handle of this pool stale. Those who have it open keep it.
+/// Makes a handle of this pool stale. Those who have it open keep it. A null `pool` is the default
+/// one of the handle's device and kind.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_share_withdraw(
     pool: Option<&streampool_pool_t>,
     handle: Option<&streampool_share_handle_t>,
 ) -> streampool_status_t {
     boundary(|| {
-        need!(pool, handle);
-        Ok(pool.pool.withdraw(&handle.checked()?)?)
+        need!(handle);
+        let handle = handle.checked()?;
+        Ok(exporting(pool, &handle)?.withdraw(&handle)?)
     })
 }
 
-/// Says whether anyone has a handle of this pool open.
+/// Says whether anyone has a handle of this pool open. `pool` may be null, as for a withdrawal.
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_share_is_open(
     pool: Option<&streampool_pool_t>,
@@ -64,8 +81,9 @@ pub extern "C" fn streampool_share_is_open(
     open: Option<&mut bool>,
 ) -> streampool_status_t {
     boundary(|| {
-        need!(pool, handle, open);
-        *open = pool.pool.is_open(&handle.checked()?)?;
+        need!(handle, open);
+        let handle = handle.checked()?;
+        *open = exporting(pool, &handle)?.is_open(&handle)?;
         Ok(())
     })
 }
@@ -94,24 +112,20 @@ pub unsafe extern "C" fn streampool_share_info(
         need!(handle);
         size_at(info, "info")?;
         let handle = handle.checked()?;
-        let all = match handle.backend().parse().and_then(devices) {
-            Err(Error::Setting { .. } | Error::Unavailable { .. }) => &[],
-            found => found?,
-        };
-        let device = all.iter().find(|device| handle.is_for(&device.device));
         let ours = streampool_share_info_t {
             struct_size: 0,
             size: handle.size(),
-            device: device.map_or(std::ptr::null_mut(), lend),
+            device: device_of(&handle)?.map_or(std::ptr::null_mut(), lend),
             kind: kind_for_c(handle.kind()),
         };
         write_struct(info, "info", ours)
     })
 }
 
-/// Opens an exported block of the queue's device. Later work on `queue` waits for the work before
-/// the export; with no queue, the host waits. Opens are counted, and give the same address. Only
-/// the export and the close are ordered between the processes.
+/// Opens an exported block on the queue's device, which is the block's or can reach it as a peer.
+/// Later work on `queue` waits for the work before the export; with no queue, the host waits. Opens
+/// are counted, and give the same address. Only the export and the close are ordered between the
+/// processes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn streampool_share_open(
     queue: Option<&streampool_queue_t>,

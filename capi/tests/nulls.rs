@@ -6,10 +6,17 @@ use std::fmt::Write;
 
 use common::{Program, root, run};
 
-/// Those whose description gives null a meaning: blocks, native streams, handlers and their data.
+/// The functions that take a null pool for the default one.
+const DEFAULT_THE_POOL: [&str; 5] =
+    ["alloc", "alloc_with", "alloc_after", "share_withdraw", "share_is_open"];
+
+/// Those whose description gives null a meaning: options, some pools, blocks, native streams,
+/// handlers and their data.
 fn may_be_null(function: &str, parameter: &str) -> bool {
+    let defaults_the_pool = DEFAULT_THE_POOL.contains(&&function["streampool_".len()..]);
     ["void *ptr", "const void *ptr", "void *stream", "void *user"].contains(&parameter)
-        || name_of(parameter) == "handler"
+        || ["handler", "options"].contains(&name_of(parameter))
+        || name_of(parameter) == "pool" && defaults_the_pool
         || function == "streampool_backend_create" // `backend.c` has a valid table to try it with.
 }
 
@@ -30,7 +37,7 @@ fn name_of(parameter: &str) -> &str {
 
 /// An argument that passes the checks for null.
 fn valid(parameter: &str) -> String {
-    let handle = ["device", "pool", "queue", "event"]
+    let handle = ["device", "pool", "queue", "event", "buffer"]
         .into_iter()
         .find(|kind| parameter.contains(&format!("streampool_{kind}_t *")));
     match handle {

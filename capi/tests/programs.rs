@@ -83,6 +83,13 @@ fn sharing() {
 }
 
 #[test]
+fn buffers_and_what_null_stands_for() {
+    for backend in ["host", "sim"] {
+        all_cases(test_program("natives").build(), backend);
+    }
+}
+
+#[test]
 fn a_back_end_from_callbacks() {
     all_cases(test_program("backend").build(), "");
 }

@@ -11,7 +11,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use self::provider::{Calls, UmfProvider};
-use crate::args::{choose, cleared, give, need, read_struct};
+use crate::args::{choose, cleared, give, need, read_options};
 use crate::device::streampool_device_t;
 use crate::pool::{KINDS, builder, streampool_pool_options_t, streampool_pool_t};
 use crate::status::{Failure, boundary, streampool_status_t};
@@ -42,7 +42,7 @@ unsafe extern "C" fn streampool_umf_detail_create(
         let pool = cleared(pool);
         need!(device, pool);
         // SAFETY: the caller passes such a struct.
-        let wanted = unsafe { read_struct(options, "options") }?;
+        let wanted = unsafe { read_options(options) }?;
         if !wanted.memory.is_null() {
             return Err(Failure::invalid("a pool takes `memory` or a UMF provider, not both"));
         }

@@ -11,7 +11,9 @@ static void *scratch(void) {
 
 static void nulls(void) {
     streampool_event_t *event;
+    streampool_buffer_t *buffer;
     open_backend();
+    OK(streampool_buffer_wrap(queue, alloc(pool, queue, 1), STREAMPOOL_OWNED, &buffer));
     OK(streampool_event_record(queue, &event));
 #include "null_calls.h"
 }
