@@ -8,9 +8,10 @@ use pyo3::types::PyBytes;
 use streampool::{Advice, Destination, Device, Hinted, Result, ShareHandle};
 
 use crate::errors::{raise, report, warn};
+use crate::event::Event;
 use crate::gil::call;
 use crate::memory::Memory;
-use crate::queue::{Event, Queue};
+use crate::queue::Queue;
 use crate::storage::Owner;
 
 /// A block that is freed in queue order, by `free`, a `with` statement or the last reference.

@@ -7,12 +7,13 @@ use std::ptr::null_mut;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use streampool::backend::RawQueue;
-use streampool::{Backend, Error, Ownership, Platform, QueueOptions, Result};
+use streampool::{Backend, Error, Native, Ownership, Platform, QueueOptions, Result};
 use streampool_capi::device::{streampool_default_device, streampool_device_get};
 use streampool_capi::status::streampool_status_t::STREAMPOOL_FORKED;
 
 use crate::buffer::Import;
 use crate::errors::raise;
+use crate::event::Event;
 use crate::gil::call;
 use crate::pool::{Pool, parse_kind};
 use crate::queue::Queue;
@@ -70,6 +71,27 @@ impl Device {
     #[pyo3(signature = (backend, ordinal = 0))]
     fn new(py: Python<'_>, backend: &str, ordinal: usize) -> PyResult<Self> {
         call(py, || platform(backend)?.device(ordinal).map(Self))
+    }
+
+    /// The device with this handle or ordinal of the vendor's.
+    #[staticmethod]
+    fn wrap(py: Python<'_>, backend: &str, native: usize) -> PyResult<Self> {
+        call(py, || {
+            let platform = platform(backend)?;
+            platform.wrap_device(Native::new(platform.name(), native)).map(Self)
+        })
+    }
+
+    /// The vendor's handle or ordinal for it.
+    #[getter]
+    fn native(&self, py: Python<'_>) -> PyResult<usize> {
+        call(py, || self.0.native().map(Native::raw))
+    }
+
+    /// The vendor's context that its queues and memory belong to, which stays the back end's.
+    #[getter]
+    fn native_context(&self, py: Python<'_>) -> PyResult<usize> {
+        call(py, || self.0.native_context().map(Native::raw))
     }
 
     /// The back end's name.
@@ -139,6 +161,18 @@ impl Device {
         // SAFETY: by the protocol the stream lives as long as its object, which the queue keeps.
         let wrap = || unsafe { self.0.wrap_queue(RawQueue(raw), Ownership::Borrowed, options) };
         call(py, wrap).map(|queue| Queue::new(queue, Some(stream.unbind())))
+    }
+
+    /// Another library's event, by the vendor's handle. It must have been recorded on this device.
+    /// The result keeps `owner` alive, which is the object that would destroy it.
+    #[pyo3(signature = (native, owner = None))]
+    fn wrap_event(
+        &self,
+        py: Python<'_>,
+        native: usize,
+        owner: Option<Py<PyAny>>,
+    ) -> PyResult<Event> {
+        Event::wrap(py, &self.0, native, owner)
     }
 
     /// Opens what `Buffer.export` gave. Later work on `queue` follows the exporter's.

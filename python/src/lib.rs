@@ -8,6 +8,7 @@ mod debug;
 mod device;
 mod dlpack;
 mod errors;
+mod event;
 mod gil;
 mod memory;
 mod plugin;
@@ -29,13 +30,14 @@ mod native {
         buffer::{Buffer, Import},
         debug::{start_recording, stop_recording},
         device::{Device, default_device, devices},
+        event::Event,
         memory::Memory,
         plugin::{
             Announcement, Block, empty_cache, expect_unannounced_captures, figures, free_blocks,
             limit_growth, prefer_sharing,
         },
         pool::Pool,
-        queue::{Event, Queue},
+        queue::Queue,
         sleep::{backup_of, is_known_tag, pop_tag, push_tag, set_headroom, sleep, wake},
     };
 

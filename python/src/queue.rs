@@ -1,4 +1,4 @@
-//! Queues and events.
+//! Queues.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 
 use crate::device::{Device, check_streams};
+use crate::event::Event;
 use crate::gil::{Detached, call};
 
 /// A queue, and the object that owns its stream if we do not. Whatever has a clone of the queue
@@ -72,7 +73,7 @@ impl Queue {
 
     /// Makes later work on the queue wait for `event`.
     fn wait(&self, py: Python<'_>, event: &Event) -> PyResult<()> {
-        call(py, || self.get().wait(&event.0))
+        call(py, || self.get().wait(event.get()))
     }
 
     /// Blocks until all work on the queue is done.
@@ -86,38 +87,5 @@ impl Queue {
 
     fn __repr__(&self) -> String {
         format!("{:?}", self.get())
-    }
-}
-
-/// A point in a queue's work, which the host and other queues can wait for.
-#[pyclass(module = "streampool", frozen)]
-pub struct Event(Detached<streampool::Event>);
-
-impl From<streampool::Event> for Event {
-    fn from(event: streampool::Event) -> Self {
-        Self(Detached::new(event))
-    }
-}
-
-#[pymethods]
-impl Event {
-    /// The device of the queue that it was recorded on.
-    #[getter]
-    fn device(&self) -> Device {
-        Device(self.0.device().clone())
-    }
-
-    /// Whether the work before it has finished. Does not wait.
-    fn is_complete(&self, py: Python<'_>) -> PyResult<bool> {
-        call(py, || self.0.is_complete())
-    }
-
-    /// Blocks until the work before it has finished.
-    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.synchronize())
-    }
-
-    fn __repr__(&self) -> String {
-        format!("{:?}", *self.0)
     }
 }
