@@ -1,5 +1,6 @@
 """Taking over the allocators of other libraries."""
 
+import os
 import sys
 import warnings
 from functools import partial
@@ -49,6 +50,8 @@ def install(*libraries: Library, strict: bool = False) -> None:
         if "torch" in named and sys.modules.get("torch") is not None:
             _plug_in("torch").refuse_fallback()
         _strict.update(named)
+    # NCCL would register a graph's buffers, and free pages move from under a registration.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
     # Whichever library comes first makes the pool, which must suit PyTorch too.
     if "torch" in imported or ("torch" in wanted and find_spec("torch") is not None):

@@ -275,3 +275,14 @@ def test_run_leaves_a_python_without_the_package_alone(python):
     """
     done = python([*RUN, "-c", code])
     assert (done.stdout, done.stderr) == ("fine\n", "")
+
+
+@pytest.mark.parametrize(("theirs", "expected"), [(None, "0"), ("1", "1")])
+def test_nccl_registers_no_graph_buffers_unless_the_user_has_said(check, theirs, expected):
+    check(f"""
+        import os
+        os.environ.pop("NCCL_GRAPH_REGISTER", None)
+        os.environ.update({{"NCCL_GRAPH_REGISTER": {theirs!r}}} if {theirs!r} else {{}})
+        streampool.install()
+        assert os.environ["NCCL_GRAPH_REGISTER"] == {expected!r}
+    """)
