@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from . import _native
+from . import _check_gpus, _native
 from ._run import USAGE, run
 
 
@@ -11,6 +11,8 @@ def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
         return run(arguments[1:])
+    if arguments[:1] == ["check-gpus"]:
+        return _check_gpus.main(arguments[1:])
     # Python's own handler would not run until the command was over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -18,6 +20,7 @@ def main() -> int:
     if arguments in ([], ["-h"], ["--help"], ["help"]):
         stream = sys.stderr if status else sys.stdout
         print(f"\nTo run Python with streampool installed:\n  {USAGE}", file=stream)
+        print(f"To check PyTorch on several GPUs:\n  {_check_gpus.USAGE}", file=stream)
     return status
 
 
