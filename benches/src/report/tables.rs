@@ -56,8 +56,10 @@ pub(super) fn all(results: &Results) -> Vec<Section> {
         columns(names(PIPELINES), &[("ns", |ns| number(ns / 1e3)), ("ns_in_calls", number)]);
     let leads = columns(names(LEADS), &[("mib", |mib| number(mib).trim_end_matches(".0").into())]);
     let limits = columns(results.cases(Part::Limits), &[("limit", |limit| limit.to_string()), NS]);
-    let opens =
-        columns(results.cases(Part::Sharing), &[("first_us", number), ("again_us", number)]);
+    let opens = columns(
+        results.cases(Part::Sharing),
+        &[("first_us", number), ("reopen_us", number), ("again_us", number)],
+    );
     vec![
         Section { title: "The run", body: about(results) },
         grid(
@@ -111,7 +113,7 @@ pub(super) fn all(results: &Results) -> Vec<Section> {
         grid(
             SHARING,
             Part::Sharing,
-            "Microseconds for a first open / for an open of what is already open.",
+            "Microseconds for a first open / for one after a close / for an open of what is already open.",
             opens,
         ),
     ]

@@ -1,11 +1,23 @@
 """Tensors between processes, forked workers, and training under `torchrun`."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from torch_cases import MIB, after, filled, holds, install, like_native, torch
+from torch_cases import (
+    A_WHILE,
+    MIB,
+    after,
+    filled,
+    holds,
+    install,
+    like_native,
+    load_kernels,
+    on_streampool,
+    torch,
+)
 
 
 def consume(ours, tensors, answers):
@@ -56,6 +68,78 @@ def test_tensors_go_through_multiprocessing():
 @after(None)
 def test_tensors_come_from_a_process_on_pytorchs_allocator():
     assert hand_over(consumer_is_ours=True) == (0, 0)
+
+
+def on_slabs():
+    os.environ["STREAMPOOL"] = "backing=slabs"
+    install()
+
+
+@after(on_slabs)
+def test_tensors_on_slabs_go_to_a_process_on_pytorchs_allocator():
+    assert hand_over(consumer_is_ours=False) == (0, 0)
+
+
+def refuse(pipe):
+    with pytest.raises(RuntimeError) as refusal:
+        pipe.recv()
+    pipe.send(str(refusal.value))
+
+
+@on_streampool
+def test_tensors_on_pages_give_such_a_process_the_error_that_the_manual_explains():
+    pipe, receiver = start(refuse)
+    pipe.send(filled(1))
+    assert "from a future version of torch" in pipe.recv()
+    receiver.join()
+
+
+def start(target):
+    processes = torch.multiprocessing.get_context("spawn")
+    pipe, far_end = processes.Pipe()
+    receiver = processes.Process(target=target, args=(far_end,), daemon=True)
+    receiver.start()
+    far_end.close()
+    return pipe, receiver
+
+
+def read_late(pipe):
+    """Lets go of each message while a side stream has yet to read it."""
+    install()
+    load_kernels()
+    side = torch.cuda.Stream()
+    while tensors := pipe.recv():
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(A_WHILE)
+            ends = torch.stack([tensor[-1] for tensor in tensors])
+        del tensors
+        pipe.send("let go")
+        side.synchronize()
+        pipe.send(set(ends.tolist()))
+
+
+@on_streampool
+def test_kept_pages_show_each_message_and_go_back_while_the_receiver_lives():
+    pipe, receiver = start(read_late)
+    for version, count in enumerate([MIB, MIB, MIB, 5 * MIB, 100, MIB]):
+        pipe.send([filled(version, count) for _ in range(20)])
+        assert pipe.recv() == "let go"
+        torch.cuda.ipc_collect()
+        overwriters = [filled(-1, count) for _ in range(20)]
+        assert pipe.recv() == {version}
+        del overwriters
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
+    pipe.send(None)
+    receiver.join()
+    assert receiver.exitcode == 0
+
+
+def test_the_command_for_several_gpus_finds_no_failure(python):
+    status = 0 if torch.cuda.device_count() > 1 else 2
+    verdicts = python(["-m", "streampool", "check-gpus"], status=status, timeout=850).stdout
+    assert verdicts.count(": passed") == (3 if status else 4)
 
 
 class Squares(torch.utils.data.Dataset):
