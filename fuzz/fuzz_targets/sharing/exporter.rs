@@ -17,14 +17,18 @@ pub enum Step {
     Open {
         hold: u8,
         block: u8,
+        narrow: bool,
     },
-    /// Offsets from the start of the block.
+    /// From an offset from the start of the block.
     Fetch {
         hold: u8,
         block: u8,
-        start: i32,
-        end: i32,
+        from: i32,
     },
+    Unmapped(Vec<u8>),
+    Settled(u8),
+    /// A trim that does not wait, as this side would not answer.
+    Recall,
     Close {
         hold: u8,
     },
@@ -44,7 +48,12 @@ pub fn talk_to(paged: bool, steps: Vec<Step>) {
     platform.on_error(|_| {});
     let device = platform.device(0).unwrap();
     let backing = if paged { Backing::Pages } else { Backing::Slabs };
-    let pool = Pool::builder(&device).shareable(true).backing(backing).build().unwrap();
+    let pool = Pool::builder(&device)
+        .shareable(true)
+        .backing(backing)
+        .release_threshold(0)
+        .build()
+        .unwrap();
     let queue = device.create_queue().unwrap();
     let mut buffers = SIZES.map(|size| pool.alloc(&queue, size).ok());
     let blocks = buffers.each_mut().map(|buffer| {
@@ -62,24 +71,32 @@ pub fn talk_to(paged: bool, steps: Vec<Step>) {
         let mut answer = [0; 8192];
         while let Ok((len @ 1.., _)) = net::recv(&socket, &mut answer, RecvFlags::empty()) {
             assert!(check_message(&answer[..len]));
-            if answer[8..16] == *until {
+            if [4, 7, 8].contains(&answer[0]) && answer[8..16] == *until {
                 break;
             }
         }
     };
-    let open = |hold, block: u8| {
-        [&words(&[1, hold]), &blocks[block as usize % 3].1.as_bytes()[..]].concat()
+    let open = |hold, block: u8, narrow: bool| {
+        [&words(&[1, hold, narrow.into()]), &blocks[block as usize % 3].1.as_bytes()[..]].concat()
     };
     for (number, step) in steps.into_iter().enumerate() {
         match step {
-            Step::Open { hold, block } => _ = send(&open(hold as usize % 4, block)),
-            Step::Fetch { hold, block, start, end } => {
-                let at = |offset| blocks[block as usize % 3].0.wrapping_add_signed(offset as isize);
-                _ = send(&words(&[2, hold as usize % 4, at(start), at(end)]));
+            Step::Open { hold, block, narrow } => _ = send(&open(hold as usize % 4, block, narrow)),
+            Step::Fetch { hold, block, from } => {
+                let from = blocks[block as usize % 3].0.wrapping_add_signed(from as isize);
+                _ = send(&words(&[2, hold as usize % 4, from]));
             }
+            Step::Unmapped(mappings) => {
+                let mappings = mappings.iter().map(|&mapping| mapping as usize % 16);
+                _ = send(&words(&[10].into_iter().chain(mappings).collect::<Vec<_>>()));
+            }
+            Step::Settled(number) => _ = send(&words(&[12, number.into()])),
+            Step::Recall => pool.catch_up().unwrap(),
             Step::Close { hold } => _ = send(&words(&[3, hold as usize % 4])),
             Step::Raw(bytes) => _ = send(&bytes),
-            Step::Drain if send(&open(4 + number, 0)).is_ok() => drain(&words(&[4 + number])),
+            Step::Drain if send(&open(4 + number, 0, false)).is_ok() => {
+                drain(&words(&[4 + number]))
+            }
             Step::Drain => {}
             Step::Free { block } => buffers[block as usize % 3] = None,
             Step::Withdraw { block } => _ = pool.withdraw(&blocks[block as usize % 3].1),

@@ -57,19 +57,63 @@ impl Number {
 }
 
 #[derive(Arbitrary, Debug)]
+pub struct Pieces {
+    pieces: Vec<Piece>,
+    /// One descriptor is missing.
+    loses_one: bool,
+}
+
+#[derive(Arbitrary, Debug)]
+struct Piece {
+    mapping: u8,
+    serial: u8,
+    range: [Number; 2],
+    has_fd: bool,
+    /// In the file.
+    offset: Number,
+}
+
+impl Pieces {
+    /// Their bytes, and how many descriptors go with them.
+    fn encode(&self) -> (Vec<u8>, usize) {
+        let mut bytes = Vec::new();
+        for &Piece { mapping, serial, range: [start, end], has_fd, offset } in &self.pieces {
+            bytes.extend(words(&[
+                mapping as usize % 8,
+                serial as usize % 4,
+                start.get(),
+                end.get(),
+            ]));
+            bytes.extend(words(&[has_fd.into(), offset.get(), 0, 0, 0, 0, 0, 0, 0]));
+        }
+        let claimed = self.pieces.iter().filter(|piece| piece.has_fd).count();
+        (bytes, claimed.saturating_sub(self.loses_one.into()))
+    }
+}
+
+/// The manual's digest of the extents under a block.
+fn stamp(start: usize, serials: &[u8]) -> usize {
+    let mix = |digest: usize| digest.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
+    serials.iter().fold(start, |digest, &serial| mix(digest) ^ (serial as usize % 4))
+}
+
+#[derive(Arbitrary, Debug)]
 pub enum Answer {
     /// `late` sends a `Ready` afterwards, which says whether the work finished.
     Opened {
         home: [Number; 2],
         block: Number,
         paged: bool,
+        keep: bool,
         late: Option<bool>,
+        /// The serials that it claims are under the block, unless they are those of its pieces.
+        serials: Option<Vec<u8>>,
+        pieces: Pieces,
     },
-    /// Each with its range, whether it claims a descriptor, and its offset in the file.
-    Extents {
-        pieces: Vec<([Number; 2], bool, Number)>,
-        loses_one: bool,
-    },
+    Extents(Pieces),
+    /// These two come ahead of the next answer.
+    Recall(Vec<u8>),
+    Settle(u8),
     Stale,
     Failed(String),
 }
@@ -123,7 +167,7 @@ pub fn talk_to(steps: Vec<Step>) {
 }
 
 fn handle(exporter: u64, secret: u8, size: usize) -> ShareHandle {
-    let mut bytes = b"SPSH\x01\0\0\0host".to_vec();
+    let mut bytes = b"SPSH\x02\0\0\0host".to_vec();
     bytes.resize(40, 0);
     bytes.extend(words(&[exporter as usize, secret.into(), 0, size]));
     ShareHandle::from_bytes(&seal(&bytes)).unwrap()
@@ -135,13 +179,15 @@ fn serve(listener: &OwnedFd, file: &File, answers: Receiver<Answer>) {
     std::thread::scope(|scope| {
         while let Ok(socket) = net::accept(listener) {
             scope.spawn(move || {
-                let mut request = [0; 128];
+                let mut request = [0; 8192];
                 while let Ok((1.., _)) = net::recv(&socket, &mut request, RecvFlags::empty()) {
                     let word = |at| usize::from_le_bytes(*request[at..].first_chunk().unwrap());
-                    let (tag, hold, size) = (word(0), word(8), word(80));
-                    if tag != 3 {
-                        let Ok(answer) = answers.lock().unwrap().try_recv() else { break };
+                    let (tag, hold, size) = (word(0), word(8), word(88));
+                    let mut is_answered = tag > 2;
+                    while !is_answered {
+                        let Ok(answer) = answers.lock().unwrap().try_recv() else { return };
                         answer.send(&socket, file, hold, size);
+                        is_answered = !matches!(answer, Answer::Recall(_) | Answer::Settle(_));
                     }
                 }
             });
@@ -152,9 +198,12 @@ fn serve(listener: &OwnedFd, file: &File, answers: Receiver<Answer>) {
 impl Answer {
     fn is_aligned(&self) -> bool {
         let aligned = |number: &Number| number.get().is_multiple_of(MIB);
+        let all_aligned = |it: &Pieces| it.pieces.iter().all(|piece| aligned(&piece.offset));
         match self {
-            Self::Opened { home, block, .. } => home.iter().chain([block]).all(aligned),
-            Self::Extents { pieces, .. } => pieces.iter().all(|(_, _, offset)| aligned(offset)),
+            Self::Opened { home, block, pieces, .. } => {
+                home.iter().chain([block]).all(aligned) && all_aligned(pieces)
+            }
+            Self::Extents(pieces) => all_aligned(pieces),
             _ => true,
         }
     }
@@ -169,21 +218,33 @@ impl Answer {
             _ = net::sendmsg(socket, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL);
         };
         match *self {
-            Self::Opened { home: [start, end], block, paged, late } => {
+            Self::Opened {
+                home: [start, end],
+                block,
+                paged,
+                keep,
+                late,
+                ref serials,
+                ref pieces,
+            } => {
+                let own = pieces.pieces.iter().map(|piece| piece.serial).collect();
+                let stamp = stamp(block.get(), serials.as_ref().unwrap_or(&own));
                 let block = [block.get(), block.get().wrapping_add(size)];
-                let flags = [paged.into(), late.is_none().into()];
-                send(&words(&[[4, hold], [start.get(), end.get()], block, flags].concat()), 0);
+                let rest = [[paged.into(), stamp], [keep.into(), late.is_none().into()]];
+                let fields = [[4, hold], [start.get(), end.get()], block, rest[0], rest[1]];
+                let (bytes, descriptors) = pieces.encode();
+                send(&[words(&fields.concat()), bytes].concat(), descriptors);
                 late.inspect(|&finished| send(&words(&[6, hold, finished.into()]), 0));
             }
-            Self::Extents { ref pieces, loses_one } => {
-                let mut message = words(&[5, hold]);
-                for &([start, end], has_fd, offset) in pieces {
-                    message.extend(words(&[start.get(), end.get(), has_fd.into(), offset.get()]));
-                    message.extend([0; 56]);
-                }
-                let claimed = pieces.iter().filter(|(_, has_fd, _)| *has_fd).count();
-                send(&message, claimed.saturating_sub(loses_one.into()));
+            Self::Extents(ref pieces) => {
+                let (bytes, descriptors) = pieces.encode();
+                send(&[words(&[5, hold]), bytes].concat(), descriptors);
             }
+            Self::Recall(ref mappings) => {
+                let mappings = mappings.iter().map(|&mapping| mapping as usize % 8);
+                send(&words(&[9].into_iter().chain(mappings).collect::<Vec<_>>()), 0);
+            }
+            Self::Settle(number) => send(&words(&[11, number.into()]), 0),
             Self::Stale => send(&words(&[7, hold]), 0),
             Self::Failed(ref why) => send(&[&words(&[8, hold]), why.as_bytes()].concat(), 0),
         }

@@ -23,8 +23,8 @@ enum Input<'a> {
 fuzz_target!(|input: Input| match input {
     Input::Handle(bytes) => {
         parse_handle(bytes);
-        let handle = seal(&[b"SPSH\x01\0\0\0", bytes].concat());
-        let opens = check_message(&[&words(&[1, 7]), &handle[..]].concat());
+        let handle = seal(&[b"SPSH\x02\0\0\0", bytes].concat());
+        let opens = check_message(&[&words(&[1, 7, 0]), &handle[..]].concat());
         assert_eq!(opens, parse_handle(&handle));
     }
     // It panics unless what it accepts encodes to the same bytes.
