@@ -762,7 +762,7 @@ typedef struct streampool_warning_t {
 } streampool_warning_t;
 
 /**
- * What to put to sleep or to wake, and how.
+ * What to put to sleep or to wake, and how. Null stands for all blocks, with a backup.
  */
 typedef struct streampool_sleep_options_t {
     /**

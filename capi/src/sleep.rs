@@ -6,7 +6,7 @@ use std::ffi::c_char;
 use streampool::internal::{pop_tag, push_tag};
 use streampool::{SleepOptions, WakeOptions};
 
-use crate::args::{need, read_struct, size_at, text, write_struct};
+use crate::args::{need, read_options, size_at, text, write_struct};
 use crate::pool::streampool_pool_t;
 use crate::status::{Failure, Outcome, boundary, streampool_status_t};
 
@@ -25,7 +25,7 @@ pub extern "C" fn streampool_tag_pop() -> streampool_status_t {
     boundary(|| pop_tag().then_some(()).ok_or_else(|| Failure::invalid("this thread has no tag")))
 }
 
-/// What to put to sleep or to wake, and how.
+/// What to put to sleep or to wake, and how. Null stands for all blocks, with a backup.
 #[repr(C)]
 pub struct streampool_sleep_options_t {
     /// The size of this struct.
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn streampool_sleep(
     // SAFETY: the caller passes such structs, and launches no work on those blocks.
     boundary(|| unsafe {
         size_at(slept, "slept")?;
-        let options = read_struct(options, "options")?;
+        let options = read_options(options)?;
         let how = SleepOptions::new().backup(!options.no_backup);
         let streampool::Slept { released, saved, awake, .. } =
             options.with_tags(|tags| Ok(streampool::sleep(tags, how)?))?;
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn streampool_wake(
 ) -> streampool_status_t {
     // SAFETY: the caller passes such a struct.
     boundary(|| unsafe {
-        let options = read_struct(options, "options")?;
+        let options = read_options(options)?;
         let how = WakeOptions::new().keep_backup(options.keep_backup);
         options.with_tags(|tags| Ok(streampool::wake(tags, how)?))
     })

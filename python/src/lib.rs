@@ -33,8 +33,8 @@ mod native {
         event::Event,
         memory::Memory,
         plugin::{
-            Announcement, Block, empty_cache, expect_unannounced_captures, figures, free_blocks,
-            limit_growth, prefer_sharing,
+            Announcement, Block, empty_cache, expect_legacy_ipc, expect_plain_copies,
+            expect_unannounced_captures, figures, free_blocks, limit_growth, prefer_sharing,
         },
         pool::Pool,
         queue::Queue,

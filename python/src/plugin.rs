@@ -250,6 +250,18 @@ pub fn expect_unannounced_captures() {
     streampool::internal::expect_unannounced_captures();
 }
 
+/// From now on, a library may copy between devices with the driver's plain copy.
+#[pyfunction]
+pub fn expect_plain_copies() {
+    streampool::internal::expect_plain_copies();
+}
+
+/// The blocks of later private pools may be given to the driver's legacy IPC.
+#[pyfunction]
+pub fn expect_legacy_ipc() {
+    streampool::internal::expect_legacy_ipc();
+}
+
 /// Makes this process's later pools of device memory shareable, where they can be.
 #[pyfunction]
 pub fn prefer_sharing() {

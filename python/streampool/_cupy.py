@@ -3,7 +3,6 @@
 import gc
 import os
 from functools import cache, partial
-from itertools import permutations
 from typing import Any
 
 import cupy
@@ -13,25 +12,19 @@ from cupy.cuda import runtime
 from . import _errors
 from ._captures import announce_captures
 from ._cupy_watch import Watch
-from ._native import Block, Device, Pool, empty_cache, figures, free_blocks, limit_growth
+from ._native import Block, Device, Pool, empty_cache, figures, free_blocks, limit_growth, expect_plain_copies
 from ._pools import DevicePools
 
 
-class _PeerPools(DevicePools):
-    """CuPy turns peer access on by itself, in a way that does not cover pages."""
-
+class _Pools(DevicePools):
     def __missing__(self, ordinal: int) -> Pool:
         # Natively the first array makes the context current, and other libraries count on that.
         if ordinal == runtime.getDevice():
             runtime.setDevice(ordinal)
-        pool = super().__missing__(ordinal)
-        for owner, peer in permutations(list(self), 2):
-            if runtime.deviceCanAccessPeer(peer, owner):
-                self[owner].allow_peer(self[peer].device)
-        return pool
+        return super().__missing__(ordinal)
 
 
-_pools = _PeerPools("hip" if runtime.is_hip else "cuda")
+_pools = _Pools("hip" if runtime.is_hip else "cuda")
 _ERROR_MEMORY_ALLOCATION = 2
 _has_hooks = cuda.memory_hook._has_memory_hooks
 
@@ -49,6 +42,7 @@ def check() -> None:
 
 
 def install() -> None:
+    expect_plain_copies()
     cupy._default_memory_pool, cupy._default_pinned_memory_pool = MemoryPool(), PinnedMemoryPool()
     cuda.set_allocator(cupy._default_memory_pool.malloc)
     cuda.set_pinned_memory_allocator(cupy._default_pinned_memory_pool.malloc)

@@ -10,7 +10,7 @@ from numba import cuda
 from numba.cuda.cudadrv import driver
 
 from ._errors import TooLateError, UnsupportedError
-from ._native import Block, Pool
+from ._native import Block, Pool, expect_plain_copies
 from ._pools import DevicePools
 
 _pools = DevicePools("cuda")
@@ -42,6 +42,7 @@ def check() -> None:
 def install() -> None:
     if _simulated:
         return
+    expect_plain_copies()
 
     class MemoryManager(driver.NumbaCUDAMemoryManager):
         """Leaves pinned, mapped and managed arrays to Numba's own manager."""

@@ -9,7 +9,7 @@ from typing import Any
 from rmm import mr
 
 from ._errors import TooLateError
-from ._native import Block
+from ._native import Block, expect_plain_copies
 from ._pools import DevicePools
 
 # Counting the devices would start the driver, and RMM takes a resource for any ordinal.
@@ -22,6 +22,7 @@ def check() -> None:
 
 
 def install() -> None:
+    expect_plain_copies()
     pools = DevicePools("cuda")
     for ordinal in _ORDINALS:
         mr.set_per_device_resource(ordinal, _resource(pools, ordinal))

@@ -242,9 +242,22 @@ unsafe impl Driver for CudaDriver {
         src: DevicePtr,
         len: usize,
     ) -> DriverResult<()> {
-        let (dst, src) = (address(dst), address(src));
+        let (to, from) = (address(dst), address(src));
         // SAFETY: as for `fill`. With unified addressing the driver works out the direction.
-        self.enter_stream(queue, |stream| unsafe { cu!(cuMemcpyAsync(dst, src, len, stream)) })
+        self.enter_stream(queue, |stream| unsafe {
+            match cu!(cuMemcpyAsync(to, from, len, stream)) {
+                // Only a peer copy reaches pages that are closed to this device.
+                Err(error) if status::is(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => {
+                    match (self.owner_of(dst), self.owner_of(src)) {
+                        (Some(target), Some(source)) => {
+                            cu!(cuMemcpyPeerAsync(to, target, from, source, len, stream))
+                        }
+                        _ => Err(error),
+                    }
+                }
+                result => result,
+            }
+        })
     }
 
     unsafe fn identify_queue(&self, queue: RawQueue) -> DriverResult<Identity> {

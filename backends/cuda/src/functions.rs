@@ -85,6 +85,7 @@ functions! {
         cuDeviceGetName(*mut c_char, c_int, CUdevice);
         cuDeviceTotalMem_v2(*mut usize, CUdevice);
         cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
+        cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         cuCtxGetCurrent(*mut CUcontext);
         cuCtxPushCurrent_v2(CUcontext);
@@ -111,6 +112,7 @@ functions! {
         cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
         cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
         cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+        cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
 
         cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemAlloc_v2(*mut CUdeviceptr, usize);

@@ -122,6 +122,14 @@ unsafe impl Provider for CudaProvider {
         }
     }
 
+    fn is_peer(&self, other: usize) -> DriverResult<Option<bool>> {
+        let Some(peer) = self.driver.library.contexts.get(other) else { return Ok(Some(false)) };
+        let mut can = 0;
+        // SAFETY: the driver writes only to `can`.
+        unsafe { cu!(cuDeviceCanAccessPeer(&mut can, peer.device, self.driver.context.device)) }?;
+        Ok(Some(can != 0))
+    }
+
     fn allow_peer(&self, peer: usize) -> DriverResult<()> {
         // Every device reaches portable and managed memory already.
         if self.kind != MemoryKind::Device || peer == self.driver.context.ordinal {

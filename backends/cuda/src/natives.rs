@@ -2,12 +2,20 @@
 
 use std::ffi::{c_int, c_uint};
 
-use cudarc::driver::sys::{CUdeviceptr, CUmemorytype, CUpointer_attribute};
+use cudarc::driver::sys::{CUcontext, CUdeviceptr, CUmemorytype, CUpointer_attribute};
 use streampool_pool::backend::{Driver, DriverResult, ForeignBlock, Natives, RawEvent};
 use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::driver::{CudaDriver, address};
 use crate::status::cu;
+
+impl CudaDriver {
+    /// The primary context of the device whose own memory `ptr` is in.
+    pub(crate) fn owner_of(&self, ptr: DevicePtr) -> Option<CUcontext> {
+        let block = Natives::query(self, ptr).ok()?.filter(|it| it.kind == MemoryKind::Device)?;
+        self.library.contexts.get(block.device)?.primary().ok()
+    }
+}
 
 // SAFETY: every answer is the driver's.
 unsafe impl Natives for CudaDriver {

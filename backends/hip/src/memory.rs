@@ -111,16 +111,21 @@ unsafe impl Provider for Memory {
         self.kind != MemoryKind::Device
     }
 
+    fn is_peer(&self, other: usize) -> DriverResult<Option<bool>> {
+        let (other, mut can) = (c_int::try_from(other).unwrap_or(c_int::MAX), 0);
+        // SAFETY: the output is valid, and the runtime checks ordinals.
+        unsafe { call!(self.hip, hipDeviceCanAccessPeer(&mut can, other, self.device)) }?;
+        Ok(Some(can != 0))
+    }
+
     fn allow_peer(&self, peer: usize) -> DriverResult<()> {
-        let (hip, mut can) = (self.hip, 0);
-        let peer = c_int::try_from(peer).unwrap_or(c_int::MAX);
+        let (hip, other) = (self.hip, peer);
+        let peer = c_int::try_from(other).unwrap_or(c_int::MAX);
         // Every device reaches pinned and managed memory already.
         if peer == self.device || self.kind != MemoryKind::Device {
             return Ok(());
         }
-        // SAFETY: the output is valid, and the runtime checks ordinals.
-        unsafe { call!(hip, hipDeviceCanAccessPeer(&mut can, peer, self.device)) }?;
-        if can == 0 {
+        if self.is_peer(other)? == Some(false) {
             return Err(hip.error("hipDeviceCanAccessPeer", hipErrorPeerAccessUnsupported));
         }
         let already = [hipErrorPeerAccessAlreadyEnabled];

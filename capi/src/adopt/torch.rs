@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, PoolInternals};
+use streampool::internal::{DeviceInternals, Guest, PoolInternals, expect_plain_copies};
 use streampool::{Backend, DevicePtr, Error, MemoryKind, On, OutOfMemory, Result};
 
 use super::on_stream;
@@ -25,6 +25,8 @@ fn backend() -> Backend {
     const UNKNOWN: u8 = 2;
     static IS_HIP: AtomicU8 = AtomicU8::new(UNKNOWN);
     if IS_HIP.load(Ordering::Relaxed) == UNKNOWN {
+        // PyTorch's hook copies between devices that way, whether or not they are peers.
+        expect_plain_copies();
         IS_HIP.store(hip_get_device().is_some().into(), Ordering::Relaxed);
     }
     if IS_HIP.load(Ordering::Relaxed) == 0 { Backend::Cuda } else { Backend::Hip }

@@ -31,7 +31,7 @@ static void a_tag_sleeps_and_then_everything(void) {
     OK(streampool_sleep(&options, &slept));
     CHECK(slept.saved == 0 && stats_of(pool).reserved == 0 && stats_of(pool).backup == 4 * MIB);
     OK(streampool_free(queue, other));
-    OK(streampool_wake(&options));
+    OK(streampool_wake(NULL));
     CHECK(byte_at((char *)weights + 3 * MIB) == 7 && stats_of(pool).reserved == 4 * MIB);
 
     options.tags = NULL;

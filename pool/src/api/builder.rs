@@ -28,6 +28,7 @@ pub struct PoolBuilder {
     spec: MemorySpec,
     settings: Settings,
     origin: Origin,
+    is_default: bool,
     on_out_of_memory: Option<OutOfMemoryHandler>,
 }
 
@@ -41,7 +42,8 @@ enum Origin {
 impl PoolBuilder {
     pub(super) fn new(device: &Device) -> Self {
         let (device, (spec, settings)) = (device.clone(), Default::default());
-        Self { device, spec, settings, origin: Origin::Device, on_out_of_memory: None }
+        let (origin, on_out_of_memory) = (Origin::Device, None);
+        Self { device, spec, settings, origin, is_default: false, on_out_of_memory }
     }
 
     /// The kind of memory. The default is [`MemoryKind::Device`].
@@ -177,6 +179,10 @@ impl PoolBuilder {
         self
     }
 
+    pub(super) fn for_default(self) -> Self {
+        Self { is_default: true, ..self }
+    }
+
     pub(super) fn over_nothing(self) -> Self {
         Self { origin: Origin::Memory(None), ..self }
     }
@@ -203,7 +209,7 @@ impl PoolBuilder {
     }
 
     pub(super) fn build_core(self) -> Result<Arc<Core>> {
-        let Self { device, mut spec, mut settings, origin, on_out_of_memory } = self;
+        let Self { device, mut spec, mut settings, origin, is_default, on_out_of_memory } = self;
         let link = device.link();
         let environment = Settings::from_environment()?;
         environment.record.as_deref().map_or(Ok(()), record_from_environment)?;
@@ -242,6 +248,13 @@ impl PoolBuilder {
         settings.check()?;
         let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
         let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
+        let is_left_to_us = settings.backing.unwrap_or_default() == Backing::Auto
+            && settings.spill.unwrap_or(0) == 0;
+        if let Some(provider) = provider.as_deref().filter(|_| is_default && is_left_to_us)
+            && device.needs_slabs(provider)?
+        {
+            settings.backing = Some(Backing::Slabs);
+        }
         let choose = |provider| choose_source(provider, settings.backing.unwrap_or_default());
         let source = provider.map(choose).transpose()?;
         let has_tags = spec.kind == MemoryKind::Device && source.is_some();
@@ -279,6 +292,7 @@ impl PoolBuilder {
             kind: spec.kind,
             host_accessible,
             backing,
+            private_backing: settings.private_backing.unwrap_or_default(),
             shareable: spec.shareable && can_share,
             has_tags,
             backups: Default::default(),

@@ -6,7 +6,7 @@ use super::device::Device;
 use super::on::On;
 use super::pool::Pool;
 use super::queue::Queue;
-use crate::base::{DevicePtr, Error, MemoryKind, Misuse, Result, ShareHandle};
+use crate::base::{DevicePtr, Error, Misuse, Result, ShareHandle};
 use crate::share::Exchange;
 
 impl Device {
@@ -67,16 +67,6 @@ impl Device {
     pub unsafe fn close_raw<'a>(&self, on: impl Into<On<'a>>, ptr: DevicePtr) -> Result<()> {
         let close = || self.sharing().close(&on.into().site(self.timelines(), self.link())?, ptr);
         self.link().enter(close).or_else(Error::unless_after_the_end)
-    }
-}
-
-impl Pool {
-    /// Imports have no pool, so they follow those of their device.
-    pub(super) fn allow_peer_imports(&self, peer: &Device) -> Result<()> {
-        match self.kind() == MemoryKind::Device && peer != self.device() {
-            true => self.device().sharing().allow_peer(&self.core.link, peer.ordinal()),
-            false => Ok(()),
-        }
     }
 }
 

@@ -16,6 +16,7 @@ mod lease;
 mod located;
 mod native;
 mod on;
+mod peers;
 mod pin;
 mod platform;
 mod pool;

@@ -13,7 +13,6 @@ use super::pin::Pin;
 use super::queue::Queue;
 use crate::base::{Backing, DevicePtr, Error, MemoryKind, Misuse, PoolId, Result};
 use crate::pool::{Core, Request, Stats};
-use crate::space::Spaces;
 use crate::sync::{Arc, Ordering, Table};
 
 /// A live block.
@@ -85,9 +84,13 @@ impl Pool {
     }
 
     pub(crate) fn default_of(device: &Device, kind: MemoryKind) -> Result<Self> {
-        let make = || Self::builder(device).kind(kind).build_core();
+        let make = || Self::builder(device).kind(kind).for_default().build_core();
         let core = device.link().enter(|| device.state().registry.default_pool(kind, make))?;
-        Ok(Self::new(device.clone(), core, false))
+        let pool = Self::new(device.clone(), core, false);
+        if kind == MemoryKind::Device {
+            pool.meet_peers();
+        }
+        Ok(pool)
     }
 
     pub(crate) fn holding(device: &Device, ptr: DevicePtr) -> Result<Option<Self>> {
@@ -259,22 +262,6 @@ impl Pool {
     /// RDMA registrations need, until the [`Pin`] is dropped. That may be after the free.
     pub fn pin(&self, ptr: DevicePtr) -> Result<Pin> {
         Pin::new(self.core.clone(), self.device().clone(), ptr)
-    }
-
-    /// Lets `peer` reach all of this pool's memory, present and future. For a pool of device
-    /// memory, that includes the blocks that its device [opens](Device::open).
-    pub fn allow_peer(&self, peer: &Device) -> Result<()> {
-        let core = &self.core;
-        core.enter(|| {
-            core.link.check_platform(peer.link())?;
-            if peer != self.device() {
-                let Spaces { mappings, store, .. } = &mut core.heap().spaces;
-                mappings.allow_peer(store, peer.ordinal())?;
-                core.timelines.add_peer(&core.link, peer.link());
-            }
-            self.allow_peer_imports(peer)?;
-            Ok(())
-        })
     }
 
     /// Returns completed frees to the driver until at most `keep` bytes are held, and says how

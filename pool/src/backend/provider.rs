@@ -102,6 +102,12 @@ pub unsafe trait Provider: Any + Send + Sync {
         false
     }
 
+    /// Whether the device with ordinal `other` could reach this memory as a peer. Given an answer,
+    /// default pools open their pages to each other unasked.
+    fn is_peer(&self, _other: usize) -> DriverResult<Option<bool>> {
+        Ok(None)
+    }
+
     /// Lets the device with ordinal `peer` reach all slabs, present and future. Pages are opened
     /// to it by [`Pages::grant`], once this has succeeded.
     fn allow_peer(&self, _peer: usize) -> DriverResult<()> {

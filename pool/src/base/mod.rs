@@ -16,10 +16,13 @@ pub use error::{Error, Misuse, OutOfMemory, Result};
 pub(crate) use fork::{Diversion, PerProcess, Process, is_diverted};
 pub use handle::ShareHandle;
 pub(crate) use handle::random;
-pub use settings::{Backing, expect_unannounced_captures, prefer_sharing};
+pub use settings::{
+    Backing, expect_legacy_ipc, expect_plain_copies, expect_unannounced_captures, prefer_sharing,
+};
 pub(crate) use settings::{
-    Settings, device_events_allowed, expects_unannounced_captures, has_undeclared_uses,
-    is_sharing_preferred, late_fences_allowed, strict_by_default,
+    Settings, device_events_allowed, expects_legacy_ipc, expects_plain_copies,
+    expects_unannounced_captures, has_undeclared_uses, is_sharing_preferred, late_fences_allowed,
+    strict_by_default,
 };
 pub(crate) use share_error::PATIENCE;
 pub use share_error::ShareError;

@@ -12,8 +12,8 @@ use crate::sync::OnceLock;
 
 const VARIABLE: &str = "STREAMPOOL";
 const NAMES: &str = "alignment, backing, check, device_events, headroom, initial_size, late_fences, \
-                     limit, passthrough, pending_budget, record, release_threshold, shareable, slack, \
-                     spill, strict, unannounced_captures and undeclared_uses";
+                     limit, passthrough, pending_budget, private_backing, record, release_threshold, \
+                     shareable, slack, spill, strict, unannounced_captures and undeclared_uses";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +60,7 @@ pub(crate) struct Settings {
     pub spill: Option<usize>,
     pub alignment: Option<usize>,
     pub backing: Option<Backing>,
+    pub private_backing: Option<Backing>,
     pub slack: Option<Option<f64>>,
     pub late_fences: Option<bool>,
     pub undeclared_uses: Option<bool>,
@@ -114,6 +115,10 @@ impl Settings {
             "spill" => self.spill = size()?,
             "alignment" => self.alignment = size()?,
             "backing" => self.backing = Some(value.parse()?),
+            "private_backing" => {
+                let backing = value.parse().map_err(|_| bad("auto, pages or slabs"))?;
+                self.private_backing = Some(backing);
+            }
             "slack" if value == "auto" => self.slack = Some(None),
             "slack" => {
                 let fraction = value.parse().map_err(|_| bad("auto or a fraction such as 0.1"))?;
@@ -145,6 +150,7 @@ impl Settings {
             spill: self.spill.or(defaults.spill),
             alignment: self.alignment.or(defaults.alignment),
             backing: self.backing.or(defaults.backing),
+            private_backing: self.private_backing.or(defaults.private_backing),
             slack: self.slack.or(defaults.slack),
             late_fences: self.late_fences.or(defaults.late_fences),
             undeclared_uses: self.undeclared_uses.or(defaults.undeclared_uses),
@@ -226,6 +232,30 @@ pub fn prefer_sharing() {
 
 pub(crate) fn is_sharing_preferred() -> bool {
     SHARING_PREFERRED.load(Ordering::Relaxed)
+}
+
+static LEGACY_IPC_EXPECTED: AtomicBool = AtomicBool::new(false);
+
+/// Says that the blocks of later private pools may be given to the driver's legacy IPC, which
+/// takes only slabs.
+pub fn expect_legacy_ipc() {
+    LEGACY_IPC_EXPECTED.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn expects_legacy_ipc() -> bool {
+    LEGACY_IPC_EXPECTED.load(Ordering::Relaxed)
+}
+
+static PLAIN_COPIES_EXPECTED: AtomicBool = AtomicBool::new(false);
+
+/// Says that a library may copy between devices with the driver's plain copy, which cannot reach
+/// the pages of a device that is no peer.
+pub fn expect_plain_copies() {
+    PLAIN_COPIES_EXPECTED.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn expects_plain_copies() -> bool {
+    PLAIN_COPIES_EXPECTED.load(Ordering::Relaxed)
 }
 
 /// Whether warnings are errors on platforms that have not been told.

@@ -48,7 +48,7 @@ impl Heap {
         self.tuning.peak_live = peak.max(load.demand);
         self.spaces.out_of_addresses = false;
         let supplied = match self.spaces.store.provider() {
-            Some(_) if self.spaces.store.is_paged() => {
+            Some(_) if self.spaces.is_paged(wanted.area.space) => {
                 self.supply_pages(wanted, reach, effort, load).map_err(Error::from)
             }
             Some(_) if effort != Effort::MoveOnly => self.supply_slab(wanted, reach, effort, load),

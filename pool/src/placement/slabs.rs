@@ -6,7 +6,7 @@ use super::growth::{Effort, Load};
 use super::{Heap, Served};
 use crate::backend::DEFAULT_ALIGNMENT;
 use crate::base::{Error, Result};
-use crate::space::{Area, Reach, Role, SLAB_STEP, Scope, Taken, Wanted, Zone};
+use crate::space::{Area, Reach, Role, SLAB_STEP, Scope, SpaceId, Taken, Wanted, Zone};
 
 impl Heap {
     pub(super) fn supply_slab(
@@ -18,7 +18,7 @@ impl Heap {
     ) -> Result<Option<(Taken, Served)>> {
         // Only a provider that turns out to align worse than it did needs another try.
         while let Some(size) = self.slab_size(wanted, effort, load)? {
-            let slab = self.spaces.store.create(size, false)?;
+            let slab = self.spaces.store.create_slab(size, false)?;
             let Some(region) = self.spaces.add_slab(slab, wanted.area)? else { continue };
             let start = region.start.next_multiple_of(wanted.align);
             let fresh = (start + wanted.size <= region.end).then_some(start..start + wanted.size);
@@ -58,11 +58,15 @@ impl Heap {
     pub fn slabs_to_replace(&mut self, wanted: Wanted, load: Load) -> Vec<Range<usize>> {
         let store = &self.spaces.store;
         let is_lean = self.reserved() + wanted.size <= self.tuning.most_on_slabs(load.demand);
-        if store.is_paged() || store.provider().is_none() || is_lean {
+        if store.slabs == 0 || store.provider().is_none() || is_lean && !store.is_paged() {
             return Vec::new();
         }
+        let is_leftover = |space: &SpaceId| self.spaces.label(*space).role == Role::Leftover;
+        let spaces = match store.is_paged() {
+            true => self.spaces.public().into_iter().filter(is_leftover).collect(),
+            false => self.spaces.sources(wanted.area.space),
+        };
         // Nothing else asks about the frees of the very queue that allocates.
-        let spaces = self.spaces.sources(wanted.area.space);
         spaces.iter().for_each(|&space| self.poll(space, None, Scope::Bounded));
         let below = |area| if area == wanted.area { wanted.size } else { usize::MAX };
         let zones = Zone::ALL.into_iter().rev();

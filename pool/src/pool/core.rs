@@ -54,6 +54,7 @@ pub(crate) struct Core {
     /// Its provider's answer, if it has one.
     pub host_accessible: Option<bool>,
     pub backing: Backing,
+    pub private_backing: Backing,
     pub shareable: bool,
     /// Tags and sleep apply to it: it takes device memory from a provider.
     pub has_tags: bool,

@@ -32,7 +32,7 @@ impl Core {
         let mut lane = self.lane(site.home()).open();
         let mut heap = self.heap();
         let spaces = &mut heap.spaces;
-        if !spaces.store.release_waits() {
+        if spaces.store.is_paged() || !spaces.store.release_waits() {
             self.link.note(spaces.release_quarantined());
         }
         let (size, align) = (request.size + self.guard_bytes, request.align.max(self.unit()));

@@ -70,7 +70,26 @@ impl Core {
             }
         }
         // Another thread's free or reclaim may have made room since the last look.
-        retry()?.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(requested))))
+        let found = match retry()? {
+            None => self.despite_free_figure(size, retry)?,
+            found => found,
+        };
+        found.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(requested))))
+    }
+
+    /// Makes a last `attempt` if the driver may give more than it says is free. Some leave out
+    /// what they would evict, such as the host's page cache.
+    fn despite_free_figure<T>(
+        &self,
+        size: usize,
+        attempt: impl Fn() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if !self.heap().spaces.assume_room(size)? {
+            return Ok(None);
+        }
+        let found = attempt();
+        self.heap().spaces.store.budget.assumed_free = 0;
+        found
     }
 
     /// Frees idle memory here and in the device's other pools, for a request on `site`. With

@@ -10,13 +10,13 @@ use super::core::Core;
 use super::miss::Miss;
 use super::pressure::Attempt;
 use crate::backend::RawQueue;
-use crate::base::{DevicePtr, Misuse, Result, Tag};
+use crate::base::{Backing, DevicePtr, Misuse, Result, Tag, expects_legacy_ipc};
 use crate::order::{Graph, Site, Use};
 use crate::placement::SMALL;
 use crate::space::{Area, NodeId, Reach, Scope, SpaceId, Taken, Wanted, Zone};
 use crate::sync::Arc;
 
-/// Dropping it gives its tag's ordinary space all that it has, after the work then on the device.
+/// Dropping it gives a public space of its tag all that it has, after the work then on the device.
 pub(crate) struct PrivateSpace {
     pub core: Arc<Core>,
     pub id: SpaceId,
@@ -28,7 +28,12 @@ pub(crate) struct PrivateSpace {
 
 impl PrivateSpace {
     pub fn new(core: &Arc<Core>, tag: Tag, undivided: bool) -> Result<Self> {
-        let id = core.heap().spaces.open(tag)?;
+        let on_slabs = match core.private_backing {
+            // A tag is for sleeping, which needs pages.
+            Backing::Auto => expects_legacy_ipc() && tag == Tag::NONE,
+            backing => backing == Backing::Slabs,
+        };
+        let id = core.heap().spaces.open(tag, on_slabs)?;
         Ok(Self { core: core.clone(), id, tag, graph: Graph::default(), undivided })
     }
 

@@ -99,15 +99,19 @@ impl Core {
             let (before, release_waits) = (heap.reserved(), heap.spaces.store.release_waits());
             let no_capture =
                 (may_wait && release_waits).then(|| self.link.forbid_captures()).flatten();
-            if release_waits && no_capture.is_none() {
-                return Ok(0);
+            let has_quick_releases = !release_waits || heap.spaces.store.is_paged();
+            if has_quick_releases || no_capture.is_some() {
+                heap.poll_all();
             }
-            heap.poll_all();
-            if !release_waits {
-                return Ok(heap.spaces.trim(keep).map(|()| before - heap.reserved())?);
+            if has_quick_releases {
+                heap.spaces.trim(keep)?;
+            }
+            let mut released = before - heap.reserved();
+            if no_capture.is_none() {
+                return Ok(released);
             }
             drop(heap);
-            let (_turn, mut released) = (self.freeing_slabs.lock(), 0);
+            let _turn = self.freeing_slabs.lock();
             let quarantined = || self.heap().spaces.detach_quarantined();
             while let Some(slab) = quarantined()? {
                 released += self.release_slab(slab)?;

@@ -18,6 +18,8 @@ pub(crate) struct Registry {
     defaults: Mutex<Vec<Arc<Core>>>,
     /// Whether any of its pools has ever slept.
     pub(super) has_slept: AtomicBool,
+    /// Whether its default pool of device memory has been opened to the other devices'.
+    pub has_met_peers: AtomicBool,
 }
 
 /// Those of every platform in the process.
@@ -100,6 +102,10 @@ impl Registry {
         let removed = pools.all.remove(&id.get());
         // Outside the lock, since it may drop the user's callback.
         drop((pools, removed));
+    }
+
+    pub fn existing_default(&self, kind: MemoryKind) -> Option<Arc<Core>> {
+        self.defaults.lock().iter().find(|core| core.kind == kind).cloned()
     }
 
     pub fn default_pool(

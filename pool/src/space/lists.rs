@@ -24,6 +24,8 @@ pub(super) type ZoneBins = [Bins; Zone::ALL.len()];
 #[derive(Default)]
 pub(crate) struct Space {
     pub(super) label: Label,
+    /// Whether it lies on slabs although the store is of pages.
+    pub(super) on_slabs: bool,
     pub(super) clean: ZoneBins,
     pub(super) gaps: ZoneBins,
     pub(super) shelves: Shelves,

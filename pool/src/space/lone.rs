@@ -25,13 +25,13 @@ impl Spaces {
             let why = "a pool over the user's memory cannot isolate a block";
             return Err(Error::Unsupported(why.to_owned()));
         }
-        if self.store.is_paged() {
+        if self.is_paged(area.space) {
             let size = size.next_multiple_of(self.store.granularity.max(self.unit));
             return self.lone(size, |spaces| spaces.lone_page(Wanted { size, ..wanted }).map(Some));
         }
         let size = (size + self.slab_padding(align)).next_multiple_of(SLAB_STEP);
         self.lone(size, |spaces| {
-            let slab = spaces.store.create(size, true)?;
+            let slab = spaces.store.create_slab(size, true)?;
             spaces.lone_slab(slab, align, area)
         })
     }
@@ -47,7 +47,7 @@ impl Spaces {
         // A slab that starts between two units is counted up to a later one.
         let most = real.next_multiple_of(unit) + unit.saturating_sub(SMALL_SLAB_ALIGNMENT);
         self.lone(most, |spaces| {
-            let slab = spaces.store.create(real, false)?;
+            let slab = spaces.store.create_slab(real, false)?;
             let Range { start, end } = spaces.store[slab].addresses();
             // Rounding must not hide that the provider aligned worse than was allowed for.
             if start.next_multiple_of(align) + size <= end {
@@ -82,6 +82,26 @@ impl Spaces {
         Ok(self.unless_refused(made)?.map(|range| self.ranges.carve_at(range).node))
     }
 
+    /// Takes there to be room for `size` bytes, if only the driver's free figure denies it, and
+    /// says whether it did.
+    pub fn assume_room(&mut self, size: usize) -> Result<bool> {
+        let Self { store, mappings, .. } = self;
+        let size = size.next_multiple_of(store.granularity.max(SLAB_STEP));
+        if !store.doubts_free_figure(size) {
+            return Ok(false);
+        }
+        // One page of the whole size is refused at once. Many small ones would first fill the device.
+        if store.is_paged() {
+            let trial = store.create_page(size.min(1 << store.max_extent().ilog2()), false);
+            let tried = trial.and_then(|page| mappings.release(store, page));
+            if self.unless_refused(tried.map(Some).map_err(Error::from))?.is_none() {
+                return Ok(false);
+            }
+        }
+        self.store.budget.assumed_free = size;
+        Ok(true)
+    }
+
     /// Takes the driver's refusal of memory for a lack of room.
     pub fn unless_refused<T>(&mut self, made: Result<Option<T>>) -> Result<Option<T>> {
         match made {
@@ -101,7 +121,7 @@ impl Spaces {
         let padding = align.saturating_sub(self.store.granularity);
         let at = self.reserve(area, size + padding)?.next_multiple_of(align);
         let Self { store, mappings, link, .. } = self;
-        let placed = store.create(size, true).and_then(|page| {
+        let placed = store.create_page(size, true).and_then(|page| {
             let mapped =
                 mappings.map(store, page, at).and_then(|()| mappings.grant(store, at..at + size));
             mapped.inspect_err(|_| _ = link.note(mappings.release(store, page)))

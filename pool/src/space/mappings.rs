@@ -41,7 +41,9 @@ pub(crate) struct Mappings {
     last_number: u64,
     /// These cover all that any alias waits for.
     pub alias_fences: Fences,
+    /// The devices that pages are open to, and those among them that slabs are open to.
     pub peers: Vec<usize>,
+    slab_peers: Vec<usize>,
     /// Pages with no active address, which a failed call would not release.
     pub(super) strays: Vec<ExtentId>,
 }
@@ -165,7 +167,7 @@ impl Mappings {
 
     /// Opens all memory, present and future, to the device with ordinal `peer`.
     pub fn allow_peer(&mut self, store: &Store, peer: usize) -> DriverResult<()> {
-        if self.peers.contains(&peer) {
+        if self.slab_peers.contains(&peer) {
             return Ok(());
         }
         let lack = || DriverError::unsupported("allow_peer", "the pool's memory is the user's own");
@@ -173,6 +175,14 @@ impl Mappings {
         // With nothing mapped, only this could refuse a peer before it broke every later growth.
         count_call();
         provider.allow_peer(peer)?;
+        self.open_pages(store, peer).map(|()| self.slab_peers.push(peer))
+    }
+
+    /// The same for pages alone, which leaves the driver's own peer access as it is.
+    pub fn open_pages(&mut self, store: &Store, peer: usize) -> DriverResult<()> {
+        if self.peers.contains(&peer) {
+            return Ok(());
+        }
         self.peers.push(peer);
         let all: Vec<_> = self.within(0..usize::MAX).map(|(at, it)| at..at + it.size).collect();
         let granted = all.into_iter().try_for_each(|range| self.grant(store, range));

@@ -107,7 +107,7 @@ impl Spaces {
                 let range = step.at..step.at + step.size;
                 let page = match step.fill {
                     Fill::Returned(page) | Fill::Moved(page) => page,
-                    Fill::New => store.create(step.size, false)?,
+                    Fill::New => store.create_page(step.size, false)?,
                     Fill::Spilled => store.create_spilled(step.size)?,
                 };
                 pages.push(page);

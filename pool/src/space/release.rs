@@ -33,8 +33,9 @@ impl Spaces {
     /// The public spaces' clean extents: large blocks' first, and from short ranges first.
     pub fn idle_extents(&self) -> Vec<Range<usize>> {
         let (ranges, mut idle) = (&self.ranges, Vec::new());
-        for clean in ranges.spaces.public().flat_map(|it| ranges.space(it).clean.iter().rev()) {
-            for id in clean.from(&ranges.nodes, self.store.granularity) {
+        for space in ranges.spaces.public() {
+            let lists = ranges.space(space).clean.iter().rev();
+            for id in lists.flat_map(|it| it.from(&ranges.nodes, self.least_extent(space))) {
                 let before = idle.len();
                 idle.extend(self.loose_extents(ranges[id].range()));
                 idle[before..].reverse();
@@ -58,7 +59,7 @@ impl Spaces {
             || firsts.any(|first| {
                 let run = || ranges.onward(first).take_while(|&id| is_free(id));
                 let span = ranges[first].addr..ranges[run().last().unwrap_or(first)].end();
-                span.len() >= self.store.granularity
+                span.len() >= self.least_extent(ranges[first].area.space)
                     && (has_busy_alias || run().flat_map(|id| ranges.fences(id)).any(is_pending))
                     && self.loose_extents(span).next().is_some()
             })
@@ -84,9 +85,13 @@ impl Spaces {
     }
 
     /// Releases a free page or a clean slab, unless work or another process can still reach it.
-    /// Says whether it did.
+    /// Says whether it did. Slabs whose release waits are left to the caller, who must unlock first.
     pub fn release_extent(&mut self, extent: Range<usize>) -> DriverResult<bool> {
-        if !self.store.is_paged() {
+        let is_slab = || self.ranges.region_of(extent.start).is_some_and(|it| it.slab.is_some());
+        if self.store.slabs > 0 && is_slab() {
+            if self.store.release_waits() {
+                return Ok(false);
+            }
             let Some(detached) = self.detach_slab(extent.start) else { return Ok(false) };
             // SAFETY: the slab was clean, and the ranges have forgotten it.
             let release = unsafe { self.store.releaser(detached.slab) };

@@ -29,6 +29,9 @@ pub(crate) enum Role {
     Spill,
     /// Keeps its pages at their addresses until it is closed, as a graph needs.
     Private,
+    /// The slabs of closed private spaces in a store of pages. They serve no request, and are
+    /// released once they are empty.
+    Leftover,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,11 +73,11 @@ impl SpaceTable {
         space
     }
 
-    fn add(&mut self, label: Label) -> Result<SpaceId> {
+    fn add(&mut self, label: Label, on_slabs: bool) -> Result<SpaceId> {
         let id = u16::try_from(self.others.vacant_key() + 1).map_err(|_| {
             Error::Unsupported(format!("a pool has at most {} tags and private pools", u16::MAX))
         })?;
-        self.others.insert(Box::new(Space { label, ..Space::default() }));
+        self.others.insert(Box::new(Space { label, on_slabs, ..Space::default() }));
         Ok(SpaceId(id))
     }
 
@@ -97,13 +100,25 @@ impl Spaces {
         self.label(self.ranges[node].area.space)
     }
 
+    pub fn is_paged(&self, space: SpaceId) -> bool {
+        self.store.is_paged() && !self.ranges.space(space).on_slabs
+    }
+
+    /// No page or slab of this space is smaller.
+    pub(super) fn least_extent(&self, space: SpaceId) -> usize {
+        if self.is_paged(space) { self.store.granularity } else { 0 }
+    }
+
     /// The public space with this label.
     pub fn space_for(&mut self, label: Label) -> Result<SpaceId> {
         let table = &mut self.ranges.spaces;
         match table.public.get(&label) {
             _ if label == Label::default() => Ok(SpaceId::MAIN),
             Some(&id) => Ok(id),
-            None => table.add(label).inspect(|&id| _ = table.public.insert(label, id)),
+            None => {
+                let added = table.add(label, label.role == Role::Leftover);
+                added.inspect(|&id| _ = table.public.insert(label, id))
+            }
         }
     }
 
@@ -117,23 +132,29 @@ impl Spaces {
         let may_serve = |&id: &SpaceId| {
             let Space { label, backed, handed_out, .. } = self.ranges.space(id);
             let free = || backed - handed_out.iter().sum::<usize>();
-            let has_page = || label.role != Role::Spill && free() >= self.store.granularity.max(1);
+            let lends = !matches!(label.role, Role::Spill | Role::Leftover);
+            let has_page = || lends && free() >= self.store.granularity.max(1);
             id == SpaceId::MAIN || id == own || has_page()
         };
         self.ranges.spaces.public().filter(may_serve).collect()
     }
 
     /// Makes a private space, which holds nothing yet.
-    pub fn open(&mut self, tag: Tag) -> Result<SpaceId> {
+    pub fn open(&mut self, tag: Tag, on_slabs: bool) -> Result<SpaceId> {
+        let on_slabs = on_slabs && self.store.is_paged();
         // Made now, so that closing cannot fail.
-        self.space_for(Label { tag, role: Role::Ordinary })?;
-        self.ranges.spaces.add(Label { tag, role: Role::Private })
+        self.heir(tag, on_slabs)?;
+        self.ranges.spaces.add(Label { tag, role: Role::Private }, on_slabs)
     }
 
-    /// Makes all that a private space has part of its tag's ordinary one, where it is.
+    fn heir(&mut self, tag: Tag, on_slabs: bool) -> Result<SpaceId> {
+        self.space_for(Label { tag, role: if on_slabs { Role::Leftover } else { Role::Ordinary } })
+    }
+
+    /// Makes all that a private space has part of a public one of its tag, where it is.
     pub fn close(&mut self, space: SpaceId) {
-        let heir = Label { role: Role::Ordinary, ..self.label(space) };
-        let heir = self.space_for(heir).expect("it was made with the private one");
+        let &Space { label, on_slabs, .. } = self.ranges.space(space);
+        let heir = self.heir(label.tag, on_slabs).expect("it was made with the private one");
         self.ranges.clean_all_idle(space, None);
         let &Space { addresses, backed, live, .. } = self.ranges.space(space);
         let regions = self.ranges.space(space).regions.clone();

@@ -14,6 +14,8 @@ pub(crate) struct Budget {
     pub peak_reserved: usize,
     /// The driver's figures, and what we held when it gave them.
     seen: Option<(MemoryInfo, usize)>,
+    /// So much is taken to be free, whatever those figures say.
+    pub assumed_free: usize,
 }
 
 impl Budget {
@@ -59,8 +61,18 @@ impl Budget {
             Some(free) => free,
             None => self.look(provider)?.free,
         };
-        let below_limit = self.limit.map_or(usize::MAX, |l| l.saturating_sub(self.reserved));
-        Ok(below_limit.min(free.saturating_sub(self.headroom)))
+        Ok(self.below_limit().min(free.max(self.assumed_free).saturating_sub(self.headroom)))
+    }
+
+    fn below_limit(&self) -> usize {
+        self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.reserved))
+    }
+
+    /// Whether only the driver's free figure speaks against `bytes` more, and the driver itself
+    /// would refuse them if it were right.
+    pub(super) fn rests_on_free_figure(&self, provider: &dyn Provider, bytes: usize) -> bool {
+        let is_short = self.seen.is_some_and(|(info, _)| info.free < bytes && bytes <= info.total);
+        is_short && bytes <= self.below_limit() && self.headroom == 0 && !provider.overcommits()
     }
 
     /// The most that could be held if everybody else let go.

@@ -68,6 +68,8 @@ pub(crate) struct Store {
     /// The smallest page, or 0 if the extents are slabs.
     pub granularity: usize,
     pub pinned: usize,
+    /// How many of the extents are slabs. A store of pages has some if a private space needs them.
+    pub slabs: usize,
     /// Creates, maps, unmaps and releases of pages so far.
     pub page_calls: u64,
     pub remote: RemoteMappings,
@@ -94,8 +96,8 @@ impl Store {
     pub fn new(source: Option<Arc<dyn ExtentSource>>, budget: Budget) -> Self {
         let pages = source.as_ref().and_then(|source| source.pages());
         let granularity = pages.map_or(0, |pages| pages.granularity());
-        let (extents, pinned, page_calls, spilled, remote) = Default::default();
-        Self { source, extents, budget, granularity, pinned, page_calls, spilled, remote }
+        let (extents, pinned, slabs, page_calls, spilled, remote) = Default::default();
+        Self { source, extents, budget, granularity, pinned, slabs, page_calls, spilled, remote }
     }
 
     #[inline]
@@ -131,9 +133,9 @@ impl Store {
         1 << largest.max(self.granularity).ilog2()
     }
 
-    /// Whether giving memory back waits for the device.
+    /// Whether giving its slabs back waits for the device.
     pub fn release_waits(&self) -> bool {
-        self.source.as_ref().is_some_and(|source| source.release_waits())
+        (self.slabs > 0 || !self.is_paged()) && self.provider().is_some_and(|it| it.free_waits())
     }
 
     /// The driver of a store of pages, for one counted call.
@@ -155,11 +157,24 @@ impl Store {
         self.source.as_ref().map_or(Ok(0), |it| self.budget.room(&**it.provider(), wanted))
     }
 
-    /// Makes an extent, for which the caller has seen that there is room.
-    pub fn create(&mut self, size: usize, apart: bool) -> DriverResult<ExtentId> {
+    /// Whether the driver is worth asking for `bytes` that its free figure has no room for.
+    pub fn doubts_free_figure(&self, bytes: usize) -> bool {
+        self.provider().is_some_and(|it| self.budget.rests_on_free_figure(&**it, bytes))
+    }
+
+    /// Makes a page, for which the caller has seen that there is room.
+    pub fn create_page(&mut self, size: usize, apart: bool) -> DriverResult<ExtentId> {
         count_call();
-        self.page_calls += u64::from(self.is_paged());
+        self.page_calls += 1;
         let raw = self.source.as_ref().expect("there was room").create(size, apart)?;
+        Ok(self.adopt(raw, size))
+    }
+
+    /// The same for a slab.
+    pub fn create_slab(&mut self, size: usize, apart: bool) -> DriverResult<ExtentId> {
+        count_call();
+        let raw =
+            SlabSource(self.provider().expect("there was room").clone()).create(size, apart)?;
         Ok(self.adopt(raw, size))
     }
 
@@ -182,6 +197,7 @@ impl Store {
     /// Enters an extent that was made elsewhere.
     pub fn adopt(&mut self, raw: Extent, size: usize) -> ExtentId {
         self.budget.add(size);
+        self.slabs += usize::from(matches!(raw, Extent::Slab(_)));
         let serial = new_serial();
         ExtentId(self.extents.insert(Stored { raw, size, counted: size, pins: 0, serial }))
     }
@@ -199,8 +215,8 @@ impl Store {
     ///
     /// The extent has no mapping and no work left, and nobody can be given it.
     pub unsafe fn releaser(&mut self, id: ExtentId) -> impl FnOnce() -> DriverResult<()> + use<> {
-        self.page_calls += u64::from(self.is_paged());
         let (source, Stored { raw, size, .. }) = (self.source.clone(), self[id]);
+        self.page_calls += u64::from(matches!(raw, Extent::Page(_)));
         move || {
             source.map_or(Ok(()), |source| {
                 count_call();
@@ -221,6 +237,7 @@ impl Store {
         self.recall(id);
         let stored = self.extents.remove(id.0);
         self.budget.remove(stored.counted);
+        self.slabs -= usize::from(matches!(stored.raw, Extent::Slab(_)));
         if self.spilled.pages.remove(&id) {
             self.spilled.bytes -= stored.size;
         }

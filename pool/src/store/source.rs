@@ -13,13 +13,8 @@ pub(crate) trait ExtentSource: Send + Sync {
 
     /// # Safety
     ///
-    /// The extent is one of this source's, of this size. It has no mapping and no work left.
+    /// The extent is one of this provider's, of this size. It has no mapping and no work left.
     unsafe fn release(&self, extent: Extent, size: usize) -> DriverResult<()>;
-
-    /// Whether a release waits for the device.
-    fn release_waits(&self) -> bool {
-        false
-    }
 
     /// The driver's calls for mapping, if the extents are pages.
     fn pages(&self) -> Option<&dyn Pages> {
@@ -44,9 +39,13 @@ impl ExtentSource for PageSource {
     }
 
     unsafe fn release(&self, extent: Extent, size: usize) -> DriverResult<()> {
-        let Extent::Page(page) = extent else { unreachable!("it made only pages") };
         // SAFETY: the caller's promises.
-        unsafe { self.pages().expect("it has pages").release(page, size) }
+        unsafe {
+            match extent {
+                Extent::Page(page) => self.pages().expect("it has pages").release(page, size),
+                Extent::Slab(ptr) => self.0.free(ptr, size),
+            }
+        }
     }
 
     fn pages(&self) -> Option<&dyn Pages> {
@@ -69,9 +68,5 @@ impl ExtentSource for SlabSource {
         let Extent::Slab(ptr) = extent else { unreachable!("it made only slabs") };
         // SAFETY: the caller's promises.
         unsafe { self.0.free(ptr, size) }
-    }
-
-    fn release_waits(&self) -> bool {
-        self.0.free_waits()
     }
 }

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 import warnings
+from functools import wraps
+from typing import Any
 
 from .._errors import TooLateError, UnsupportedError
-from .._native import prefer_sharing
+from .._native import expect_legacy_ipc, prefer_sharing
 from . import _build
 
 _TOO_LATE = (
@@ -78,6 +80,7 @@ def install() -> None:
             raise TooLateError(_TOO_LATE)
         prepare()
         _keep_nccl_off_moving_pages()
+        _put_distributed_graphs_on_slabs()
     _forget_pytorchs_backend()
     _installed = True
     take_over_memory_saver()
@@ -101,6 +104,23 @@ def _keep_nccl_off_moving_pages() -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def _put_distributed_graphs_on_slabs() -> None:
+    """vLLM's and SGLang's all-reduce gives tensors of graphs to `cudaIpcGetMemHandle`."""
+    import torch
+    from torch import distributed
+
+    begin = torch.cuda.CUDAGraph.capture_begin
+
+    @wraps(begin)
+    def capture_begin(*args: Any, **kwargs: Any) -> Any:
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        if is_distributed and distributed.get_world_size() > 1:
+            expect_legacy_ipc()
+        return begin(*args, **kwargs)
+
+    torch.cuda.CUDAGraph.capture_begin = capture_begin
 
 
 def take_over_memory_saver() -> None:

@@ -7,7 +7,7 @@ import torch
 
 from .. import _library
 from .._captures import announce_captures
-from .._native import Device, figures
+from .._native import Device, figures, expect_plain_copies
 from .._pools import DevicePools
 
 _pools = DevicePools("hip" if torch.version.hip else "cuda")
@@ -31,6 +31,7 @@ def install() -> bool:
         torch.cuda.change_current_allocator(allocator)
     except RuntimeError:
         return False
+    expect_plain_copies()
     announce_captures(torch.cuda.CUDAGraph, "capture_begin", "capture_end", _current_stream)
     _answer_from_the_pool()
     return True

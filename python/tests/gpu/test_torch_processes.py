@@ -1,8 +1,10 @@
 """Tensors between processes, forked workers, and training under `torchrun`."""
 
+import ctypes
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -134,6 +136,46 @@ def test_kept_pages_show_each_message_and_go_back_while_the_receiver_lives():
     pipe.send(None)
     receiver.join()
     assert receiver.exitcode == 0
+
+
+def read_by_legacy_ipc(pipe):
+    from cupy.cuda import runtime
+
+    handle, offset, count = pipe.recv()
+    copy = torch.empty(count)
+    base = runtime.ipcOpenMemHandle(handle)
+    runtime.memcpy(copy.data_ptr(), base + offset, copy.nbytes, runtime.memcpyDeviceToHost)
+    runtime.ipcCloseMemHandle(base)
+    pipe.send(set(copy.tolist()))
+
+
+def join_as_second_rank(pipe):
+    torch.distributed.init_process_group("gloo", init_method=pipe.recv(), rank=1, world_size=2)
+    read_by_legacy_ipc(pipe)
+
+
+@like_native
+def test_a_graphs_tensor_opens_by_legacy_ipc_in_another_rank():
+    """As vLLM's all-reduce does it."""
+    from cupy.cuda import runtime
+
+    pipe, receiver = start(join_as_second_rank)
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = f"file://{folder}/meeting"
+        pipe.send(meeting)
+        torch.distributed.init_process_group("gloo", init_method=meeting, rank=0, world_size=2)
+    source, graph = filled(3, 1000), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _first, result = source + 1, source * 2
+    graph.replay()
+    torch.cuda.synchronize()
+    base, range_start = ctypes.c_size_t(), 11
+    query = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
+    assert query(ctypes.byref(base), range_start, ctypes.c_size_t(result.data_ptr())) == 0
+    pipe.send((runtime.ipcGetMemHandle(base.value), result.data_ptr() - base.value, len(result)))
+    assert pipe.recv() == {6}
+    receiver.join()
+    return receiver.exitcode
 
 
 def test_the_command_for_several_gpus_finds_no_failure(python):

@@ -305,6 +305,7 @@ impl Dice<'_> {
             } else {
                 0
             },
+            private_slabs: self.chance(40),
         }
     }
 

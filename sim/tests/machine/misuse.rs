@@ -12,6 +12,8 @@ impl Machine<'_> {
         let other = self.lane_on(at, &self.device(pool.device().ordinal() + 1), false);
         let member = &self.pools[id];
         let live = member.live.keys().nth(at % member.live.len().max(1));
+        // A growable block may be empty.
+        let live = live.filter(|&&ptr| pool.find(ptr).is_some_and(|block| block.size > 1));
         let freed = member.last_freed.filter(|&ptr| pool.find(ptr).is_none());
         let before = pool.stats();
         // SAFETY: no live block starts at any of these pointers, so nothing is freed.

@@ -74,6 +74,9 @@ fn builder(device: &Device, spec: PoolSpec, has_pages: bool) -> PoolBuilder {
     if has_pages && spec.kind == MemoryKind::Device && !spec.slabs && !spec.passthrough {
         builder = builder.spill(spec.spill_mib * MIB);
     }
+    if spec.private_slabs {
+        builder = builder.settings("private_backing=slabs").unwrap();
+    }
     if let Some(mib) = spec.limit_mib {
         builder = builder.limit(mib * MIB);
     }

@@ -38,6 +38,7 @@ pub struct PoolSpec {
     pub device: usize,
     pub kind: MemoryKind,
     pub slabs: bool,
+    pub private_slabs: bool,
     pub limit_mib: Option<usize>,
     pub initial_mib: usize,
     pub threshold_mib: Option<usize>,

@@ -67,9 +67,8 @@ impl Machine<'_> {
         let bound = member.limit.into_iter().chain(device).min();
         let held = sim.held(member.device.ordinal(), spec.kind);
         // Releasing a slab waits for the device's work, so on an idle device it waits for nothing.
-        let idle = u64::from(
-            handle.backing() == Backing::Slabs && !self.capturing && is_idle(&member.device),
-        );
+        let has_slabs = handle.backing() == Backing::Slabs || spec.private_slabs;
+        let idle = u64::from(has_slabs && !self.capturing && is_idle(&member.device));
         let waiting_frees = u64::from(!self.lacks(Without::WaitingFrees));
         let figures = || {
             let for_nothing =

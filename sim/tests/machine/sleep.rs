@@ -48,6 +48,10 @@ impl Machine<'_> {
         if !(is_small || self.families.is_empty()) {
             return;
         }
+        // Other pools may have filled this one's headroom, and then it could not wake.
+        if self.program.memory_mib.is_some() && self.pools[id].spec.headroom_mib > 0 {
+            return;
+        }
         let backup = is_small && (backup || !self.families.is_empty());
         let live: Vec<_> = self.pools[id].live.keys().copied().collect();
         let asleep = |machine: &Self| -> Vec<_> {
@@ -100,6 +104,7 @@ impl Machine<'_> {
         assert!(awake == stayed || !is_plain, "{stayed} bytes are awake, and it says {awake}");
         let has_reason = stats.pinned + stats.exported + stats.spilled > 0
             || member.has_isolated
+            || member.spec.private_slabs && member.framework.is_some()
             || !self.families.is_empty()
             || self.sim.failed_calls() > 0;
         assert!(awake == 0 || has_reason, "{awake} bytes are awake for no reason: {stats:?}");

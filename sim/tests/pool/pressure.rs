@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use streampool_pool::backend::DriverErrorKind::OutOfMemory;
-use streampool_pool::{Backing, Buffer, Error, GraphMemory, Pool, Request};
+use streampool_pool::backend::{Driver, DriverResult, MemoryInfo, MemorySpec, Pages, Provider};
+use streampool_pool::{Backing, Buffer, DevicePtr, Error, GraphMemory, MemoryKind, Pool, Request};
 use streampool_sim::{Call, CaptureMode, Fault, Pace, Sim};
 
 use crate::{GIB, MIB, Rig, stalled};
@@ -151,4 +152,43 @@ fn a_request_with_no_queue_never_takes_what_a_graph_may_touch() {
     rig.capture(&memory, &queue, CaptureMode::Global, || _ = rig.cycle(&queue, 8 * MIB));
     assert!(matches!(rig.pool.alloc_sync(8 * MIB), Err(Error::OutOfMemory(_))));
     assert_eq!((rig.sim.host_waits(), rig.pool.stats().host_waits), (0, 0));
+}
+
+/// Says that a tenth of what is free is, as a driver does that leaves out the page cache.
+struct Modest(Arc<dyn Provider>);
+
+// SAFETY: it passes on the simulator's memory.
+unsafe impl Provider for Modest {
+    fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
+        self.0.alloc(size)
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        // SAFETY: the caller's promises are the same.
+        unsafe { self.0.free(ptr, size) }
+    }
+
+    fn memory_info(&self) -> DriverResult<MemoryInfo> {
+        self.0.memory_info().map(|info| MemoryInfo::new(info.free / 10, info.total))
+    }
+
+    fn pages(&self) -> Option<&dyn Pages> {
+        self.0.pages()
+    }
+}
+
+#[test]
+fn the_driver_is_asked_for_more_than_it_says_is_free() {
+    for backing in [Backing::Pages, Backing::Slabs] {
+        let mut rig = Rig::new(stalled().memory(GIB), |pool| pool);
+        let memory = rig.sim.driver(0).provider(MemorySpec::new(MemoryKind::Device)).unwrap();
+        // SAFETY: it is the device's own memory.
+        let builder = unsafe { Pool::builder(&rig.device).provider(Arc::new(Modest(memory))) };
+        rig.pool = builder.backing(backing).build().unwrap();
+        let [queue] = rig.queues();
+        let blocks = [500, 300, 200].map(|mib| rig.alloc(&queue, mib * MIB));
+        rig.refusal(&queue, 100 * MIB);
+        assert_eq!(rig.pool.stats().reserved, 1000 * MIB);
+        blocks.into_iter().for_each(|block| rig.free(&queue, block));
+    }
 }

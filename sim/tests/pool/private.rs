@@ -285,3 +285,42 @@ fn a_suppliers_slabs_share_the_allowance_and_the_ladder_with_the_pool() {
     rig.alloc(&a, 80 * MIB);
     assert!(slabs.1.lock().unwrap().is_empty() && rig.sim.usage().peak_held <= 90 * MIB);
 }
+
+fn on_slabs(limit: usize) -> Private {
+    Private::new(|pool| pool.limit(limit).settings("private_backing=slabs").unwrap())
+}
+
+#[test]
+fn slabs_beside_pages_share_the_limit() {
+    let private = on_slabs(100 * MIB);
+    let (rig, [queue]) = (&private.rig, private.rig.queues());
+    rig.cycle(&queue, 90 * MIB);
+    // The pages must go for the slab, and the slab for the pages after it.
+    let block = private.alloc(&queue, 60 * MIB);
+    assert_eq!((rig.pool.backing(), rig.sim.usage().slabs), (Backing::Pages, 1));
+    assert_eq!(
+        (rig.pool.stats().used, rig.refusal(&queue, 50 * MIB).limit),
+        (60 * MIB, Some(100 * MIB))
+    );
+    private.pools.release(ID).unwrap();
+    private.free(&block);
+    rig.cycle(&queue, 90 * MIB);
+    assert_eq!(rig.sim.usage().slabs, 0);
+    assert!(rig.pool.stats().peak_reserved <= 100 * MIB);
+}
+
+#[test]
+fn the_slabs_of_released_pools_do_not_pile_up() {
+    let private = on_slabs(GIB);
+    let (rig, [queue]) = (&private.rig, private.rig.queues());
+    for _ in 0..10 {
+        let blocks = [100, 40 * MIB].map(|size| private.alloc(&queue, size));
+        blocks.iter().for_each(|block| private.free(block));
+        private.pools.release(ID).unwrap();
+        private.pools.retain(ID, None).unwrap();
+        rig.device.synchronize().unwrap();
+    }
+    assert!(rig.pool.stats().reserved < 100 * MIB, "{:?}", rig.pool.stats());
+    rig.pool.empty_cache().unwrap();
+    assert_eq!((rig.pool.stats().reserved, rig.sim.usage().slabs), (0, 0));
+}

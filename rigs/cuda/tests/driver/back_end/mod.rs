@@ -1,6 +1,7 @@
 //! What is particular to the CUDA back end. The conformance and sharing suites have the rest.
 
 mod loading;
+mod peers;
 mod pinned;
 mod platforms;
 
