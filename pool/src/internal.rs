@@ -3,6 +3,7 @@
 
 pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
 pub use crate::api::{GUEST_HANDLE_LEN, GuestExport, export_for_guest, open_for_guest};
+pub use crate::base::{Size, check_environment};
 pub use crate::base::{
     expect_legacy_ipc, expect_plain_copies, expect_unannounced_captures, is_known_tag, pop_tag,
     prefer_sharing, push_tag,

@@ -3,7 +3,8 @@
 use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBool, PyDict};
+use pyo3::types::{IntoPyDict, PyDict};
+use streampool::internal::Size;
 use streampool::{DevicePtr, Error, MemoryKind, Request, Result, ShareHandle, TagStats};
 
 use crate::buffer::Buffer;
@@ -22,6 +23,21 @@ pub struct Pool(Detached<streampool::Pool>);
 impl Pool {
     pub fn get(&self) -> &streampool::Pool {
         &self.0
+    }
+
+    /// The bytes of an argument, which may be written as a setting is. No bound is `None`.
+    fn bound(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+        let size = if value.hasattr("__index__")? {
+            Ok(Size::Bytes(value.extract()?))
+        } else {
+            value.str()?.to_string().parse().map_err(|expected| Error::Setting {
+                name: name.into(),
+                reason: format!("`{value}` is not {expected}"),
+            })
+        };
+        let total = || self.0.device().info().total_memory;
+        let bytes = call(value.py(), || size?.bytes(name, self.0.kind(), total))?;
+        Ok(Some(bytes).filter(|&bytes| bytes != usize::MAX))
     }
 }
 
@@ -45,7 +61,7 @@ impl Hash for Pool {
 
 pub fn parse_kind(name: &str) -> Result<MemoryKind> {
     let kinds = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
-    kinds.into_iter().find(|kind| kind.to_string() == name).ok_or_else(|| {
+    kinds.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
         let reason = format!("`{name}` is not device, host or shared");
         Error::Setting { name: "kind".into(), reason }
     })
@@ -53,12 +69,9 @@ pub fn parse_kind(name: &str) -> Result<MemoryKind> {
 
 /// A keyword argument as the `STREAMPOOL` variable would have it.
 fn setting(name: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<String> {
-    let mut text = value.str()?.to_string();
-    if value.is_none() || value.is_instance_of::<PyBool>() {
-        text.make_ascii_lowercase();
-    }
-    if text.contains(',') {
-        let reason = format!("`{text}` has a comma");
+    let text = value.str()?.to_string();
+    if let Some(mark) = text.chars().find(|&it| ",=:".contains(it)) {
+        let reason = format!("`{text}` has a `{mark}`, which no value has");
         return Err(exception(name.py(), &Error::Setting { name: name.to_string(), reason }));
     }
     Ok(format!("{name}={text}"))
@@ -184,8 +197,9 @@ impl Pool {
     }
 
     /// Sets or removes the limit, trimming if need be. If the pool still holds more, that is an
-    /// error and the old limit stays.
-    fn set_limit(&self, py: Python<'_>, limit: Option<usize>) -> PyResult<()> {
+    /// error and the old limit stays. It may be text such as "8GiB" or "80%".
+    fn set_limit(&self, py: Python<'_>, limit: &Bound<'_, PyAny>) -> PyResult<()> {
+        let limit = self.bound("limit", limit)?;
         call(py, || self.0.set_limit(limit))
     }
 

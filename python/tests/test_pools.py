@@ -50,6 +50,20 @@ def test_settings_are_numbers_or_text(device):
     assert all(buffer.ptr % 4096 == 0 for buffer in [slabs.alloc_sync(1) for _ in range(3)])
 
 
+def test_settings_may_be_spelled_in_other_ways():
+    sim = streampool.Device("sim")
+    pool = Pool(sim, LIMIT=8e9, shareable=1, slack="Auto", headroom=None, backing=None, check=None)
+    assert (pool.limit, pool.shareable, pool.backing) == (8 * 10**9, True, "pages")
+    assert Pool(sim, limit="80%").limit == 64 << 30
+    for limit, size in [("1GiB", 1 << 30), (2e9, 2 * 10**9), ("50%", 40 << 30), (None, None)]:
+        pool.set_limit(limit)
+        assert pool.limit == size
+    with pytest.raises(streampool.SettingError, match="with a unit"):
+        pool.set_limit(0.8)
+    with pytest.raises(streampool.SettingError, match="`limit`"):
+        Pool(sim, limit="1GiB slack:0")
+
+
 @pytest.mark.parametrize(
     "setting",
     [{"limt": 1}, {"limit": "lots"}, {"limit": -1}, {"limit": "1GiB,slack=0"}, {"kind": "disk"}],

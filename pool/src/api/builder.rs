@@ -8,7 +8,7 @@ use super::pool::Pool;
 use crate::backend::{DEFAULT_ALIGNMENT, MemorySpec, Provider, counting_calls};
 use crate::base::{
     Backing, DevicePtr, Diversion, Error, MemoryKind, Misuse, OutOfMemory, PoolId, Result,
-    Settings, is_sharing_preferred,
+    Settings, Size, is_sharing_preferred,
 };
 use crate::cache::LARGEST_CLASS;
 use crate::debug::{Checker, list_at_exit, record_from_environment};
@@ -67,13 +67,13 @@ impl PoolBuilder {
 
     /// The most that the pool ever holds, even briefly. The default is no limit.
     pub fn limit(mut self, bytes: usize) -> Self {
-        self.settings.limit = Some(bytes);
+        self.settings.limit = Some(Size::Bytes(bytes));
         self
     }
 
     /// Memory to take at once, so that early allocations need not grow the pool.
     pub fn initial_size(mut self, bytes: usize) -> Self {
-        self.settings.initial_size = Some(bytes);
+        self.settings.initial_size = Some(Size::Bytes(bytes));
         self
     }
 
@@ -81,13 +81,13 @@ impl PoolBuilder {
     /// library, and from a thread of its own once it has been unused for a tenth of a second. By
     /// default the pool keeps what it has.
     pub fn release_threshold(mut self, bytes: usize) -> Self {
-        self.settings.release_threshold = Some(bytes);
+        self.settings.release_threshold = Some(Size::Bytes(bytes));
         self
     }
 
     /// Device memory that growth leaves free, for libraries that call the driver themselves.
     pub fn headroom(mut self, bytes: usize) -> Self {
-        self.settings.headroom = Some(bytes);
+        self.settings.headroom = Some(Size::Bytes(bytes));
         self
     }
 
@@ -95,7 +95,7 @@ impl PoolBuilder {
     /// device rather than grows the pool. The default is the peak of live bytes, or 256 MiB if
     /// that is more.
     pub fn pending_budget(mut self, bytes: usize) -> Self {
-        self.settings.pending_budget = Some(bytes);
+        self.settings.pending_budget = Some(Size::Bytes(bytes));
         self
     }
 
@@ -129,31 +129,10 @@ impl PoolBuilder {
         self
     }
 
-    /// Applies settings in text form, such as `limit=8GiB,backing=slabs`.
+    /// Applies settings in text form, such as `limit=8GiB,backing=slabs` or `limit=80%`.
     pub fn settings(mut self, text: &str) -> Result<Self> {
         self.settings = self.settings.with(text)?;
-        const QUEUES: &str = "it belongs to queues; set it in their options or the environment";
-        const PROCESS: &str = "it belongs to the process; set it in the environment";
-        let given = &self.settings;
-        let misplaced = [
-            ("late_fences", given.late_fences.is_some(), QUEUES),
-            ("undeclared_uses", given.undeclared_uses.is_some(), QUEUES),
-            ("device_events", given.device_events.is_some(), PROCESS),
-            ("unannounced_captures", given.unannounced_captures.is_some(), PROCESS),
-            (
-                "strict",
-                given.strict.is_some(),
-                "it belongs to platforms; use `set_strict` or the environment",
-            ),
-            (
-                "record",
-                given.record.is_some(),
-                "it belongs to the process; use `start_recording` or the environment",
-            ),
-        ];
-        if let Some((name, _, reason)) = misplaced.into_iter().find(|&(_, is_set, _)| is_set) {
-            return Err(Error::setting(name, reason));
-        }
+        self.settings.check_for_pool()?;
         Ok(self)
     }
 
@@ -246,7 +225,8 @@ impl PoolBuilder {
         let natural = provider.as_ref().map_or(DEFAULT_ALIGNMENT, |provider| provider.alignment());
         let unit = *settings.alignment.get_or_insert(natural);
         settings.check()?;
-        let limit = settings.limit.filter(|&bytes| bytes != usize::MAX);
+        let sizes = settings.sizes(spec.kind, || device.info().total_memory)?;
+        let limit = sizes.limit.filter(|&bytes| bytes != usize::MAX);
         let host_accessible = provider.as_ref().map(|provider| provider.host_accessible());
         let is_left_to_us = settings.backing.unwrap_or_default() == Backing::Auto
             && settings.spill.unwrap_or(0) == 0;
@@ -258,7 +238,7 @@ impl PoolBuilder {
         let choose = |provider| choose_source(provider, settings.backing.unwrap_or_default());
         let source = provider.map(choose).transpose()?;
         let has_tags = spec.kind == MemoryKind::Device && source.is_some();
-        let mut store = Store::new(source, Budget::new(limit, settings.headroom.unwrap_or(0)));
+        let mut store = Store::new(source, Budget::new(limit, sizes.headroom.unwrap_or(0)));
         store.spilled.limit = settings.spill.unwrap_or(0);
         let spills = store.spilled.limit > 0;
         if spills && !(has_tags && store.is_paged() && store.pages().has_host_pages()) {
@@ -267,7 +247,7 @@ impl PoolBuilder {
         }
         let backing = if store.is_paged() { Backing::Pages } else { Backing::Slabs };
         let given = match origin {
-            Origin::Memory(Some(range)) => Some(usable_part(range, unit, &settings)?),
+            Origin::Memory(Some(range)) => Some(usable_part(range, unit, limit, &settings)?),
             _ => None,
         };
         // A guard would hide overruns from the sanitizer that blocks are passed through for.
@@ -297,10 +277,10 @@ impl PoolBuilder {
             has_tags,
             backups: Default::default(),
             spilling: spills.then(Default::default),
-            release_threshold: settings.release_threshold.unwrap_or(usize::MAX),
+            release_threshold: sizes.release_threshold.unwrap_or(usize::MAX),
             trimmer: Default::default(),
             broken: Default::default(),
-            pending_budget: settings.pending_budget,
+            pending_budget: sizes.pending_budget,
             handlers: Mutex::new(on_out_of_memory.into_iter().collect()),
             closed: false.into(),
             passes_through: passthrough,
@@ -311,7 +291,7 @@ impl PoolBuilder {
         });
         let prefilled = (core.start_trimmer())
             .map_err(|error| Error::setting("release_threshold", format!("no thread: {error}")))
-            .and_then(|()| core.prefill(settings.initial_size.unwrap_or(0)));
+            .and_then(|()| core.prefill(sizes.initial_size.unwrap_or(0)));
         if prefilled.is_err() && !core.heap().spaces.is_empty() {
             // What the driver would not take back is offered again, as a dropped pool's memory is.
             core.close();
@@ -352,13 +332,18 @@ fn choose_source(provider: Arc<dyn Provider>, backing: Backing) -> Result<Arc<dy
 }
 
 /// The aligned part of the user's memory, within the limit.
-fn usable_part(range: Range<usize>, unit: usize, settings: &Settings) -> Result<Range<usize>> {
+fn usable_part(
+    range: Range<usize>,
+    unit: usize,
+    limit: Option<usize>,
+    settings: &Settings,
+) -> Result<Range<usize>> {
     if settings.backing == Some(Backing::Pages) {
         return Err(Error::setting("backing", "a pool over the user's memory has no pages"));
     }
     let start = range.start.checked_next_multiple_of(unit).filter(|_| range.start != 0);
     let len = start.map_or(0, |start| range.end.saturating_sub(start));
-    match (start, len.min(settings.limit.unwrap_or(usize::MAX)) & !(unit - 1)) {
+    match (start, len.min(limit.unwrap_or(usize::MAX)) & !(unit - 1)) {
         (Some(start), len @ 1..) => Ok(start..start + len),
         _ => Err(Error::setting("over", format!("the memory holds no block aligned to {unit}"))),
     }

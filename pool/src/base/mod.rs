@@ -7,6 +7,7 @@ mod fork;
 mod handle;
 mod settings;
 mod share_error;
+mod spelling;
 mod tag;
 mod types;
 mod warning;
@@ -17,7 +18,8 @@ pub(crate) use fork::{Diversion, PerProcess, Process, is_diverted};
 pub use handle::ShareHandle;
 pub(crate) use handle::random;
 pub use settings::{
-    Backing, expect_legacy_ipc, expect_plain_copies, expect_unannounced_captures, prefer_sharing,
+    Backing, check_environment, expect_legacy_ipc, expect_plain_copies,
+    expect_unannounced_captures, prefer_sharing,
 };
 pub(crate) use settings::{
     Settings, device_events_allowed, expects_legacy_ipc, expects_plain_copies,
@@ -26,6 +28,7 @@ pub(crate) use settings::{
 };
 pub(crate) use share_error::PATIENCE;
 pub use share_error::ShareError;
+pub use spelling::Size;
 pub(crate) use tag::Tag;
 pub use tag::{is_known_tag, pop_tag, push_tag};
 pub use types::{Advice, Destination, DevicePtr, MemoryKind, Order, PoolId};

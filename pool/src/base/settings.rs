@@ -5,15 +5,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytesize::ByteSize;
-
 use super::error::{Error, Result};
+use super::spelling::{self, Read, Size, bound, bytes, bytes_or_none, fraction, size, switch};
+use super::types::MemoryKind;
 use crate::sync::OnceLock;
 
 const VARIABLE: &str = "STREAMPOOL";
-const NAMES: &str = "alignment, backing, check, device_events, headroom, initial_size, late_fences, \
-                     limit, passthrough, pending_budget, private_backing, record, release_threshold, \
-                     shareable, slack, spill, strict, unannounced_captures and undeclared_uses";
 
 /// What a pool's memory is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,28 +46,99 @@ impl FromStr for Backing {
     }
 }
 
-/// `None` is the default. A size that can be turned off is then `usize::MAX`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Settings {
+/// Makes `Settings` of a table. A line has a setting's name and type, the function that reads its
+/// text, and, if it is not a pool's, why a builder refuses it.
+macro_rules! settings {
+    ($($name:ident: $type:ty = $read:ident $(, $elsewhere:ident)?;)*) => {
+        /// `None` is the default. A size that can be turned off is then `usize::MAX`.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub(crate) struct Settings {
+            $(pub $name: Option<$type>,)*
+        }
+
+        const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+        impl Settings {
+            /// Returns `false` for an unknown name.
+            fn set(&mut self, name: &str, value: Option<&str>) -> Result<bool> {
+                match name {
+                    $(stringify!($name) => {
+                        // A switch's name alone turns it on.
+                        let alone = (stringify!($read) == "switch").then_some("true");
+                        self.$name = read(name, value.or(alone), $read)?;
+                    })*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+
+            /// These settings, with `defaults` for those that are not set.
+            pub fn or(self, defaults: Self) -> Self {
+                Self { $($name: self.$name.or(defaults.$name),)* }
+            }
+
+            /// Fails if one is set that is not a pool's.
+            pub fn check_for_pool(&self) -> Result<()> {
+                $($(if self.$name.is_some() {
+                    return Err(Error::setting(stringify!($name), $elsewhere));
+                })?)*
+                Ok(())
+            }
+        }
+    };
+}
+
+settings! {
+    alignment: usize = bytes;
+    backing: Backing = backing;
+    check: bool = switch;
+    device_events: bool = switch, OF_PROCESS;
+    headroom: Size = size;
+    initial_size: Size = size;
+    late_fences: bool = switch, OF_QUEUES;
+    limit: Size = bound;
+    passthrough: bool = switch;
+    pending_budget: Size = bound;
+    private_backing: Backing = backing;
+    record: PathBuf = path, OF_RECORDING;
+    release_threshold: Size = bound;
+    shareable: bool = switch;
+    slack: Option<f64> = fraction;
+    spill: usize = bytes_or_none;
+    strict: bool = switch, OF_PLATFORMS;
+    unannounced_captures: bool = switch, OF_PROCESS;
+    undeclared_uses: bool = switch, OF_QUEUES;
+}
+
+const OF_QUEUES: &str = "it belongs to queues; set it in their options or the environment";
+const OF_PROCESS: &str = "it belongs to the process; set it in the environment";
+const OF_PLATFORMS: &str = "it belongs to platforms; use `set_strict` or the environment";
+const OF_RECORDING: &str = "it belongs to the process; use `start_recording` or the environment";
+
+fn read<T>(name: &str, value: Option<&str>, read: fn(&str) -> Read<T>) -> Result<Option<T>> {
+    let value = value.ok_or_else(|| Error::setting(name, "expected name=value"))?;
+    match read(value) {
+        Ok(read) => Ok(Some(read)),
+        Err(_) if spelling::is_default(value) => Ok(None),
+        Err(expected) => Err(Error::setting(name, format!("`{value}` is not {expected}"))),
+    }
+}
+
+fn backing(text: &str) -> Read<Backing> {
+    text.parse().map_err(|_| "auto, pages or slabs")
+}
+
+fn path(text: &str) -> Read<PathBuf> {
+    if text.is_empty() || spelling::is_none(text) { Err("a file's path") } else { Ok(text.into()) }
+}
+
+/// The settings that may be percentages, in bytes.
+pub(crate) struct Sizes {
     pub limit: Option<usize>,
     pub initial_size: Option<usize>,
-    pub release_threshold: Option<usize>,
     pub headroom: Option<usize>,
+    pub release_threshold: Option<usize>,
     pub pending_budget: Option<usize>,
-    pub spill: Option<usize>,
-    pub alignment: Option<usize>,
-    pub backing: Option<Backing>,
-    pub private_backing: Option<Backing>,
-    pub slack: Option<Option<f64>>,
-    pub late_fences: Option<bool>,
-    pub undeclared_uses: Option<bool>,
-    pub device_events: Option<bool>,
-    pub unannounced_captures: Option<bool>,
-    pub strict: Option<bool>,
-    pub shareable: Option<bool>,
-    pub check: Option<bool>,
-    pub passthrough: Option<bool>,
-    pub record: Option<PathBuf>,
 }
 
 impl Settings {
@@ -89,79 +157,33 @@ impl Settings {
 
     /// These settings, changed by a list such as `limit=8GiB,backing=slabs`.
     pub fn with(mut self, text: &str) -> Result<Self> {
-        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-            let (name, value) =
-                item.split_once('=').ok_or_else(|| Error::setting(item, "expected name=value"))?;
-            self.set(name.trim(), value.trim())?;
+        for (typed, value) in spelling::items(text, NAMES) {
+            if self.set(&spelling::name(typed), value)? {
+                continue;
+            }
+            let reason = match value {
+                None if typed.starts_with(|it: char| it.is_ascii_digit()) => {
+                    "expected name=value; commas part settings, so a number cannot have one".into()
+                }
+                _ => format!("unknown; the settings are {}", NAMES.join(", ")),
+            };
+            return Err(Error::setting(typed, reason));
         }
         self.check().map(|()| self)
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let bad = |expected| Error::setting(name, format!("`{value}` is not {expected}"));
-        let size = || {
-            let bytes = value.parse::<ByteSize>().map_err(|_| bad("a size such as 8GiB"))?;
-            Ok::<_, Error>(Some(bytes.as_u64() as usize))
+    /// The sizes for a pool of `kind`, on a device with `total` bytes.
+    pub fn sizes(&self, kind: MemoryKind, total: impl Fn() -> usize) -> Result<Sizes> {
+        let bytes = |name, size: Option<Size>| size.map(|it| it.bytes(name, kind, &total));
+        let sizes = Sizes {
+            limit: bytes("limit", self.limit).transpose()?,
+            initial_size: bytes("initial_size", self.initial_size).transpose()?,
+            headroom: bytes("headroom", self.headroom).transpose()?,
+            release_threshold: bytes("release_threshold", self.release_threshold).transpose()?,
+            pending_budget: bytes("pending_budget", self.pending_budget).transpose()?,
         };
-        let size_or_none = || if value == "none" { Ok(Some(usize::MAX)) } else { size() };
-        let switch = || value.parse().map(Some).map_err(|_| bad("true or false"));
-        match name {
-            "limit" => self.limit = size_or_none()?,
-            "initial_size" => self.initial_size = size()?,
-            "release_threshold" => self.release_threshold = size_or_none()?,
-            "headroom" => self.headroom = size()?,
-            "pending_budget" => self.pending_budget = size_or_none()?,
-            "spill" if value == "none" => self.spill = Some(0),
-            "spill" => self.spill = size()?,
-            "alignment" => self.alignment = size()?,
-            "backing" => self.backing = Some(value.parse()?),
-            "private_backing" => {
-                let backing = value.parse().map_err(|_| bad("auto, pages or slabs"))?;
-                self.private_backing = Some(backing);
-            }
-            "slack" if value == "auto" => self.slack = Some(None),
-            "slack" => {
-                let fraction = value.parse().map_err(|_| bad("auto or a fraction such as 0.1"))?;
-                self.slack = Some(Some(fraction));
-            }
-            "late_fences" => self.late_fences = switch()?,
-            "undeclared_uses" => self.undeclared_uses = switch()?,
-            "device_events" => self.device_events = switch()?,
-            "unannounced_captures" => self.unannounced_captures = switch()?,
-            "shareable" => self.shareable = switch()?,
-            "strict" => self.strict = switch()?,
-            "check" => self.check = switch()?,
-            "passthrough" => self.passthrough = switch()?,
-            "record" if value.is_empty() => return Err(bad("a file's path")),
-            "record" => self.record = Some(value.into()),
-            _ => return Err(Error::setting(name, format!("unknown; the settings are {NAMES}"))),
-        }
-        Ok(())
-    }
-
-    /// These settings, with `defaults` for those that are not set.
-    pub fn or(self, defaults: Self) -> Self {
-        Self {
-            limit: self.limit.or(defaults.limit),
-            initial_size: self.initial_size.or(defaults.initial_size),
-            release_threshold: self.release_threshold.or(defaults.release_threshold),
-            headroom: self.headroom.or(defaults.headroom),
-            pending_budget: self.pending_budget.or(defaults.pending_budget),
-            spill: self.spill.or(defaults.spill),
-            alignment: self.alignment.or(defaults.alignment),
-            backing: self.backing.or(defaults.backing),
-            private_backing: self.private_backing.or(defaults.private_backing),
-            slack: self.slack.or(defaults.slack),
-            late_fences: self.late_fences.or(defaults.late_fences),
-            undeclared_uses: self.undeclared_uses.or(defaults.undeclared_uses),
-            device_events: self.device_events.or(defaults.device_events),
-            unannounced_captures: self.unannounced_captures.or(defaults.unannounced_captures),
-            strict: self.strict.or(defaults.strict),
-            shareable: self.shareable.or(defaults.shareable),
-            check: self.check.or(defaults.check),
-            passthrough: self.passthrough.or(defaults.passthrough),
-            record: self.record.or(defaults.record),
-        }
+        let both = sizes.initial_size.zip(sizes.limit);
+        both.map_or(Ok(()), |(initial, limit)| check_initial_size(initial, limit)).map(|()| sizes)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -176,14 +198,26 @@ impl Settings {
         {
             return Err(Error::setting("slack", format!("{slack} is not between 0 and 1000")));
         }
-        if let (Some(initial), Some(limit)) = (self.initial_size, self.limit)
-            && initial > limit
-        {
-            let reason = format!("{initial} bytes is more than the limit of {limit}");
-            return Err(Error::setting("initial_size", reason));
+        match (self.initial_size, self.limit) {
+            (Some(Size::Bytes(initial)), Some(Size::Bytes(limit))) => {
+                check_initial_size(initial, limit)
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
+}
+
+fn check_initial_size(initial: usize, limit: usize) -> Result<()> {
+    if initial > limit {
+        let reason = format!("{initial} bytes is more than the limit of {limit}");
+        return Err(Error::setting("initial_size", reason));
+    }
+    Ok(())
+}
+
+/// Fails if the `STREAMPOOL` variable is wrong, and does nothing that it says.
+pub fn check_environment() -> Result<()> {
+    Settings::from_environment().map(drop)
 }
 
 /// The variable as it was when the first queue was met. All queues must go by the same rules.
@@ -272,14 +306,50 @@ mod tests {
     fn a_list_sets_each_name() {
         let text = " limit = 8GiB, backing=Slabs,slack=0.1,,pending_budget=none,alignment=512";
         let expected = Settings {
-            limit: Some(8 << 30),
+            limit: Some(Size::Bytes(8 << 30)),
             backing: Some(Backing::Slabs),
             slack: Some(Some(0.1)),
-            pending_budget: Some(usize::MAX),
+            pending_budget: Some(Size::Bytes(usize::MAX)),
             alignment: Some(512),
             ..Settings::default()
         };
         assert_eq!(Settings::default().with(text).unwrap(), expected);
+    }
+
+    #[test]
+    fn other_spellings_mean_the_same() {
+        let read = |text| Settings::default().with(text).unwrap();
+        let sizes = ["limit=8e9", "limit=8_000_000_000", "limit=8000000000.4", "limit=8E+3 mb"];
+        let lists = ["limit=1 GiB; check=1;", "limit : 1GiB\ncheck : on", "'limit=1GiB check=1'"];
+        for (plain, others) in [
+            ("check=true", &["check=True", "check=1", "CHECK=YES", "check:on", "check"][..]),
+            ("check=false", &["check=False", "check=0", "check=Off", "check='no'"]),
+            ("limit=none", &["limit=None", "limit=NULL", "limit=inf", "limit=off"]),
+            ("limit=8GiB", &["LIMIT=8GiB", "limit:8GiB", "limit=\"8 gib\"", "--limit=8Gi"]),
+            ("limit=8GB", &sizes),
+            ("limit=80%", &["limit=80.0 %"]),
+            ("limit=1GiB,check=true", &lists),
+            ("slack=auto", &["slack=Auto", "slack=None"]),
+            ("slack=0.25", &["slack=25%", "slack=.25"]),
+            (
+                "initial_size=0,spill=0",
+                &["Initial-Size=None,spill=off", "initial_size=0.0;spill=0"],
+            ),
+            ("", &["check=None", "limit=default", "backing=None", "record=none", "\"\""]),
+        ] {
+            others.iter().for_each(|other| assert_eq!(read(other), read(plain), "{other}"));
+        }
+        assert_eq!(read("limit=0").limit, Some(Size::Bytes(0)));
+        assert_eq!(read("record=/a b;c:D=e.csv").record, Some("/a b;c:D=e.csv".into()));
+    }
+
+    #[test]
+    fn a_percentage_is_of_the_devices_memory() {
+        let sizes = |text, kind| Settings::default().with(text).unwrap().sizes(kind, || 1000);
+        let both = sizes("limit=80%,headroom=2.5%", MemoryKind::Device).unwrap();
+        assert_eq!((both.limit, both.headroom), (Some(800), Some(25)));
+        assert!(sizes("limit=80%,initial_size=801", MemoryKind::Device).is_err());
+        assert!(sizes("limit=80%", MemoryKind::Host).is_err());
     }
 
     #[test]
@@ -295,8 +365,17 @@ mod tests {
             ("alignment=100", "alignment"),
             ("late_fences=maybe", "late_fences"),
             ("undeclared_uses=some", "undeclared_uses"),
-            ("strict=1", "strict"),
-            ("check=yes", "check"),
+            ("strict=2", "strict"),
+            ("check=", "check"),
+            ("limit=0.8", "limit"),
+            ("limit=1.024", "limit"),
+            ("limit=101%", "limit"),
+            ("limit=NaN", "limit"),
+            ("limit=-8e9", "limit"),
+            ("limit=1,5GiB", "5GiB"),
+            ("limit=1GiB chek=1", "limit"),
+            ("spill=50%", "spill"),
+            ("record", "record"),
             ("record=", "record"),
             ("limit=1MiB,initial_size=2MiB", "initial_size"),
         ] {
