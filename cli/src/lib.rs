@@ -4,9 +4,11 @@
 #![doc(hidden)]
 
 mod command;
+mod doctor;
 pub mod replay;
 mod report;
 pub mod stress;
 pub mod trace;
 
 pub use command::run;
+use command::size;

@@ -1,19 +1,24 @@
 //! Plays a trace on a pool, and times it.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use streampool::internal::{PrivateId, PrivatePools};
 use streampool::sim::Sim;
-use streampool::{DevicePtr, Event, On, Pool, Queue, Result, Stats};
+use streampool::{DevicePtr, Event, On, Pool, Queue, QueueOptions, Result, Stats};
 
-use crate::trace::{Operation, Trace};
+use crate::trace::{Operation, StreamName, Trace};
 
 /// The passes of a replay: one from an empty pool, then the warm ones.
 pub(crate) const PASSES: usize = 4;
 
 /// Progress is told after this many operations, with the clock stopped.
 const CHUNK: usize = 1 << 16;
+
+/// Limits that the command works out are multiples of this, the smallest page of a GPU.
+const STEP: usize = 2 << 20;
 
 /// A replay touches no memory, so the host can stand in for a device far larger than itself.
 pub const HOST_MEMORY: usize = 256 << 30;
@@ -27,14 +32,21 @@ pub(crate) struct Player<'a> {
     /// Null or a live block, which nothing else sees and no work uses.
     blocks: Vec<DevicePtr>,
     events: Vec<Option<Event>>,
+    stream_names: Vec<StreamName>,
+    /// Made when the trace first needs them.
+    private_pools: Option<Arc<PrivatePools>>,
 }
 
 impl<'a> Player<'a> {
     /// Makes the queues and the tables, so that playing allocates nothing on the host.
     pub fn new(pool: &'a Pool, lagging: Option<&'a Sim>, trace: &Trace) -> Result<Self> {
-        let queues = (0..trace.streams()).map(|_| pool.device().create_queue());
+        // The PyTorch layer registers its streams so.
+        let options = QueueOptions::new().undeclared_uses(trace.job().is_some());
+        let queues = (0..trace.streams()).map(|_| pool.device().create_queue_with(options));
+        let (queues, stream_names) =
+            (queues.collect::<Result<_>>()?, trace.stream_names().to_vec());
         let (blocks, events) = (vec![DevicePtr::NULL; trace.slots()], vec![None; trace.events()]);
-        Ok(Self { pool, lagging, queues: queues.collect::<Result<_>>()?, blocks, events })
+        Ok(Self { pool, lagging, queues, blocks, events, stream_names, private_pools: None })
     }
 
     pub fn block(&self, slot: u32) -> DevicePtr {
@@ -84,9 +96,34 @@ impl<'a> Player<'a> {
                 let event = self.events[event as usize].as_ref();
                 self.queue(stream).wait(event.expect("the reader saw it recorded"))?;
             }
+            Operation::AllocPrivate { slot, stream, bytes } => {
+                let raw = self.queue(stream).raw();
+                let (pools, id) = self.private_pool(stream);
+                if pools.users(id) == 0 {
+                    pools.retain(id, None)?;
+                }
+                self.blocks[slot as usize] = DevicePtr::new(pools.alloc(id, raw, bytes)?.start);
+            }
+            Operation::FreePrivate { slot, stream } => {
+                let ptr = take(slot);
+                let (pools, id) = self.private_pool(stream);
+                // SAFETY: see `blocks`. The reader frees a block to the pool that it came from.
+                unsafe { pools.free(id, ptr)? };
+            }
+            Operation::Release { stream } => {
+                let (pools, id) = self.private_pool(stream);
+                if pools.users(id) > 0 {
+                    pools.release(id)?;
+                }
+            }
             Operation::Alloc { .. } | Operation::Free { .. } => unreachable!("`play` does those"),
         }
         Ok(())
+    }
+
+    fn private_pool(&mut self, stream: u16) -> (&PrivatePools, PrivateId) {
+        let id = self.stream_names[usize::from(stream)].1.expect("the stream is a private pool's");
+        (self.private_pools.get_or_insert_with(|| PrivatePools::new(self.pool, || false)), id)
     }
 
     fn queue(&self, stream: u16) -> &Queue {
@@ -97,6 +134,7 @@ impl<'a> Player<'a> {
 /// A replay that fails leaves its memory for the next.
 impl Drop for Player<'_> {
     fn drop(&mut self) {
+        self.private_pools = None;
         for &ptr in &self.blocks {
             // SAFETY: see `blocks`. The replay's own error is the one to report.
             _ = unsafe { self.pool.free_idle(ptr) };
@@ -111,7 +149,8 @@ pub(crate) struct Summary {
     pub operations: usize,
     /// The most bytes live at once, as asked for.
     pub peak_live_bytes: usize,
-    /// The most bytes held from the back end, in any pass.
+    /// The most bytes held from the back end, in any pass. A forecast from a snapshot is of the first
+    /// pass alone, since the job ran once.
     pub peak_reserved_bytes: usize,
     /// The time of the pass from an empty pool.
     pub first_pass_ms: f64,
@@ -136,7 +175,7 @@ impl Summary {
         Self {
             operations,
             peak_live_bytes: trace.peak_live_bytes(),
-            peak_reserved_bytes: last.peak_reserved,
+            peak_reserved_bytes: if trace.job().is_some() { first } else { last }.peak_reserved,
             first_pass_ms: first_time.as_secs_f64() * 1e3,
             first_pass_driver_calls: first.driver_calls,
             warm_ns_per_op: warm[warm.len() / 2].as_secs_f64() * 1e9 / operations as f64,
@@ -175,7 +214,32 @@ pub(crate) fn replay(mut player: Player, trace: &Trace, played: impl Fn(u64)) ->
 
 /// `factor` times the trace's peak live bytes, rounded up to 2 MiB.
 pub fn relative_limit(trace: &Trace, factor: f64) -> usize {
-    const STEP: usize = 2 << 20;
     let steps = (trace.peak_live_bytes() as f64 * factor / STEP as f64).ceil();
     (steps as usize).saturating_mul(STEP)
+}
+
+/// A limit up to `most` that `fits` while one step less does not, near the peak of live bytes.
+pub(crate) fn smallest_limit<E>(
+    trace: &Trace,
+    most: usize,
+    mut fits: impl FnMut(usize) -> Result<bool, E>,
+) -> Result<Option<usize>, E> {
+    let (mut fails, most) = (trace.peak_live_bytes().div_ceil(STEP).saturating_sub(1), most / STEP);
+    // The answer is seldom more than a hundredth above the peak.
+    let mut stride = fails / 256 + 1;
+    let mut enough = loop {
+        if fails >= most {
+            return Ok(None);
+        }
+        let steps = most.min(fails + stride);
+        if fits(steps * STEP)? {
+            break steps;
+        }
+        (fails, stride) = (steps, 2 * stride);
+    };
+    while enough - fails > 1 {
+        let steps = fails.midpoint(enough);
+        *(if fits(steps * STEP)? { &mut enough } else { &mut fails }) = steps;
+    }
+    Ok(Some(enough * STEP))
 }

@@ -122,6 +122,16 @@ test("names stay text", () => {
   }, { width: 360 });
 });
 
+test("lines and tags stay text", () => {
+  const [line, path] = [`</script><img src=x>${"/w".repeat(99)}.py:7`, join(folder, "lines.csv")];
+  writeFileSync(path, `op,id,bytes,stream,line,tag\nalloc,1,${3 * MIB},0,${line},<b>kv\nalloc,2,${MIB},0,,\n`);
+  return visit(report("lines", [path]), async (page, text) => {
+    assert.ok((await text("#lines")).includes(line));
+    assert.match(await text("#tags"), /<b>kv\s+3 MiB\s+75%\s+no tag\s+1 MiB/);
+    assert.equal(await page.locator("img, #holders b").count(), 0);
+  }, { width: 360 });
+});
+
 test("a real trace can be read and zoomed, light and dark, wide and narrow", async () => {
   const [path, backgrounds] = [report("bert", [root("benches/traces/bert-serve.csv.gz")]), new Set()];
   for (const [width, colorScheme] of [[1200, "light"], [1200, "dark"], [360, "light"], [360, "dark"]]) {

@@ -66,12 +66,36 @@ fn auto_says_which_back_end_it_took() {
 
 #[test]
 fn a_limit_is_a_size_or_a_multiple_rounded_up() {
-    for (limit, bytes) in [("8GiB", 8_u64 << 30), ("1.6x", 14 << 20), ("16777216", 16 << 20)] {
+    assert!(
+        json("replay /dev/stdin --backend SIM --limit None --slack Auto", SMALL)["limit_bytes"]
+            .is_null()
+    );
+    assert_eq!(
+        json("stress --seconds 0.1 --backend sim --limit 1% --slack 5% --max-size 1e6", "")["limit_bytes"],
+        (80_u64 << 30) / 100
+    );
+    let sizes = [("8GiB", 8_u64 << 30), ("16777216", 16 << 20), ("8e9", 8_000_000_000)];
+    for (limit, bytes) in sizes.into_iter().chain([("1.6x", 14 << 20), ("80%", 64 << 30)]) {
         let result = json(&format!("replay /dev/stdin --backend sim --limit {limit}"), SMALL);
         assert_eq!(result["limit_bytes"], bytes);
         assert!(result["peak_reserved_bytes"].as_u64().unwrap() <= bytes);
     }
     assert_fails("replay /dev/stdin --backend sim --limit 0.5x", SMALL, 1, "out of memory");
+}
+
+#[test]
+fn lines_and_tags_are_summed_at_the_peak() {
+    let trace = "op,id,bytes,stream,pool,line,tag\nalloc,9,1,0,other,no.py:1,no\n\
+        alloc,1,500,0,p,gone.py:1,\nfree,1,,0,,,\nalloc,2,300,0,p,\"a,\"\"b.py:2\",kv\n\
+        alloc,3,400,0,p,,kv\nalloc,4,200,0,p,\"a,\"\"b.py:2\",\nfree,4,,0\nalloc,5,8,0,p,\"cut";
+    let result = json("replay /dev/stdin --backend sim", trace);
+    let holder = |name: Option<&str>, bytes, blocks| serde_json::json!({ "name": name, "bytes": bytes, "blocks": blocks });
+    assert_eq!(
+        result["lines"],
+        Value::from([holder(Some("a,\"b.py:2"), 500, 2), holder(None, 400, 1)])
+    );
+    assert_eq!(result["tags"], Value::from([holder(Some("kv"), 700, 2), holder(None, 200, 1)]));
+    assert_fails("replay /dev/stdin --backend sim", trace, 0, "line 9: the last row is cut off");
 }
 
 #[test]

@@ -91,6 +91,10 @@ fn assert_robust(clean: &str) {
     let texts = [
         format!("\u{feff}{clean}"),
         clean.replace('\n', "\r\n"),
+        clean.replace('\n', "\r"),
+        clean.replace('\n', "\r") + "\n",
+        format!("Run 5, 3.5\" disk\n\n\"op, id, bytes\n{clean}"),
+        format!("Run 5;;;\n{}", clean.replace(',', ";")).replace('\n', "\r"),
         clean.replace(',', ";"),
         clean.replace(',', "\t"),
         clean.to_uppercase(),
@@ -119,6 +123,22 @@ fn assert_robust(clean: &str) {
     assert_eq!(read(gzip(&utf16)), read(clean));
     let (front, back) = clean.as_bytes().split_at(30);
     assert_eq!(read([gzip(front), gzip(back)].concat()), read(clean));
+}
+
+#[test]
+fn a_file_that_is_cut_off_gives_its_whole_rows() {
+    let first_two = FULL.find("record").unwrap();
+    for end in first_two..=FULL.len() {
+        let (text, trace) = (&FULL[..end], read(&FULL[..end]));
+        let row_end = end + FULL[end - 1..].find('\n').unwrap();
+        let [before, after] = [text.rfind('\n').unwrap() + 1, row_end].map(|at| read(&FULL[..at]));
+        if end + 1 >= row_end {
+            assert_eq!(trace, after, "{text:?}");
+        } else {
+            assert!([before.operations(), after.operations()].contains(&trace.operations()));
+            assert!(trace.warnings()[0].contains("cut off"), "{text:?}");
+        }
+    }
 }
 
 #[test]
@@ -156,9 +176,16 @@ fn a_bad_row_is_named_by_line_and_cause() {
         ("free,1,9,0", "block 1 has 8 bytes, but is freed as 9"),
     ];
     for (row, cause) in cases {
-        for (line_end, tail) in [("\n", ""), ("\n", "\nfree,1,8,0\n"), ("\r\n", "\n")] {
+        for (line_end, tail) in [("\n", ""), ("\n", "\nfree,1,8,0\n"), ("\r\n", "\n"), ("\r", "\n")]
+        {
+            // With no line end, these are what a kill leaves.
+            if tail.is_empty() && "alloc,2,8,".starts_with(row) {
+                continue;
+            }
             let text = format!("{HEADER}alloc,1,8,0\n\n{row}{tail}").replace('\n', line_end);
             assert_refused(text.as_bytes(), &format!("line 4: {cause}"));
+            let titled = format!("A title{line_end}{text}");
+            assert_refused(titled.as_bytes(), &format!("line 5: {cause}"));
         }
     }
 }
@@ -170,8 +197,8 @@ fn an_unclosed_quote_is_named_by_line() {
         "alloc,\"2,8,0\nfree,1,8,0\n",
         "alloc,2,8,0,\"a\nfree,1,8,0,\n",
         "alloc,2,8,0,\"a\nalloc,3,8,0,\"a\"\nfree,1,8,0,\n",
-        "alloc,2,8,0,\"a",
-        "\"",
+        "alloc,2,8,0,\"a\n",
+        "\"\n",
         &format!("alloc,2,8,0,\"a\n{long}"),
     ] {
         for line_end in ["\n", "\r\n"] {
@@ -228,7 +255,9 @@ fn a_bad_file_is_named_by_cause() {
     assert_refused(&b"alloc,1,8,0\n"[..], "line 1: expected the header");
     assert_refused(&b"op,id,size,stream\n"[..], "no `bytes` column");
     assert_refused(&b"op,id,bytes,stream,id\n"[..], "two `id` columns");
-    assert_refused(CLEAN.replace('\n', "\r").as_bytes(), "carriage return");
+    assert_refused(&b"A title\nop,id,size,stream\n"[..], "line 2: the header has no `bytes`");
+    assert_refused(format!("alloc,9,8,0\n{CLEAN}").as_bytes(), "line 1: expected the header");
+    assert_refused(format!("{CLEAN}Total,1524").as_bytes(), "line 6: the header has 4 columns");
     let whole = gzip(CLEAN.as_bytes());
     assert_refused(&whole[..whole.len() - 4], "damaged or cut short");
 }

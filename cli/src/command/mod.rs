@@ -1,6 +1,7 @@
 //! Arguments, output and exit statuses.
 
 mod devices;
+mod doctor;
 mod replay;
 mod setup;
 mod stress;
@@ -34,7 +35,9 @@ const EXIT_STATUSES: &str = "Exit status: 0 done, 1 out of memory or a failed ch
 enum Command {
     /// List each back end's devices, or why it has none
     Devices,
-    /// Replay an allocation trace, and report its memory and time
+    /// Check the driver, the limits and the settings here, and say what to do about each fault
+    Doctor(doctor::Arguments),
+    /// Replay an allocation trace or a PyTorch snapshot, and report its memory and time
     Replay(replay::Arguments),
     /// Run random work on many queues and threads, and check every block's contents
     Stress(stress::Arguments),
@@ -73,6 +76,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     };
     let outcome = match command {
         Command::Devices => devices::run(json),
+        Command::Doctor(arguments) => doctor::run(&arguments, json),
         Command::Replay(arguments) => replay::run(&arguments, json),
         Command::Stress(arguments) => stress::run(&arguments, json),
     };
@@ -119,6 +123,6 @@ fn progress(message: &'static str, length: u64) -> ProgressBar {
     bar
 }
 
-fn size(bytes: usize) -> impl Display {
+pub(crate) fn size(bytes: usize) -> impl Display {
     ByteSize::b(bytes as u64).display().iec()
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
+use streampool::internal::Size;
 use streampool::sim::{Pace, Sim};
-use streampool::{Backend, Backing, Platform, Pool, host};
+use streampool::{Backend, Backing, MemoryKind, Platform, Pool, host};
 
 use super::{Failure, size};
+use crate::replay::HOST_MEMORY;
 
 #[derive(clap::Args)]
 pub(super) struct Setup {
@@ -28,10 +29,10 @@ pub(super) struct Setup {
     /// pages or slabs [default: pages where the back end has them]
     #[arg(long, help_heading = "Pool")]
     backing: Option<Backing>,
-    /// How far past the peak of live bytes to grow before moving pages, such as 0.05 [default:
-    /// adapts]
+    /// How far past the peak of live bytes to grow before moving pages, such as 0.05 or 5%
+    /// [default: auto]
     #[arg(long, value_name = "FRACTION", help_heading = "Pool")]
-    slack: Option<f64>,
+    slack: Option<String>,
     /// Any settings, as in the STREAMPOOL variable: initial_size=1GiB,alignment=512
     #[arg(long, value_name = "LIST", help_heading = "Pool")]
     settings: Option<String>,
@@ -44,6 +45,7 @@ enum Choice {
 }
 
 fn parse_choice(text: &str) -> Result<Choice, String> {
+    let text = text.trim().to_ascii_lowercase().replace(['_', ' '], "-");
     if text == "auto" {
         return Ok(Choice::Auto);
     }
@@ -51,9 +53,26 @@ fn parse_choice(text: &str) -> Result<Choice, String> {
     text.parse().map(Choice::Named).map_err(|_| expected.into())
 }
 
+/// A size as in the settings, where it may also be `none` or a percentage.
+pub(super) fn parse_bound(text: &str) -> Result<Size, String> {
+    text.parse().map_err(|expected| format!("expected {expected}"))
+}
+
 pub(super) fn parse_size(text: &str) -> Result<usize, String> {
-    let bytes = text.parse::<ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok());
-    bytes.ok_or_else(|| "expected a size such as 8GiB, 512MiB or 4096".into())
+    match parse_bound(text)? {
+        Size::Bytes(bytes) if bytes != usize::MAX => Ok(bytes),
+        _ => Err("expected a size such as 8GiB, 512MiB or 4096".into()),
+    }
+}
+
+/// What the pool is for, which decides the device that stands in for a GPU.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Work,
+    /// It touches no memory, so the host can hand out more than it has.
+    Replay,
+    /// Unless a back end is named, it is on `sim`, whose device then has this much memory.
+    Forecast(usize),
 }
 
 /// Takes a number from 1 to `most`.
@@ -84,13 +103,8 @@ impl Setup {
         self.sim_lag.is_some_and(|lag| lag > 0)
     }
 
-    /// `host_memory` replaces the machine's memory as what the host back end may hand out.
-    pub(super) fn open(
-        &self,
-        limit: Option<usize>,
-        host_memory: Option<usize>,
-    ) -> Result<Target, Failure> {
-        let (platform, sim) = self.platform(host_memory)?;
+    pub(super) fn open(&self, limit: Option<Size>, purpose: Purpose) -> Result<Target, Failure> {
+        let (platform, sim) = self.platform(purpose)?;
         let (backend, devices) = (platform.name().to_owned(), platform.devices());
         let device = devices.get(self.device).ok_or_else(|| {
             let (ordinal, last) = (self.device, devices.len().saturating_sub(1));
@@ -104,11 +118,12 @@ impl Setup {
         if let Some(backing) = self.backing {
             builder = builder.backing(backing);
         }
-        if let Some(slack) = self.slack {
-            builder = builder.slack(slack);
+        if let Some(slack) = &self.slack {
+            builder = builder.settings(&format!("slack={slack}"))?;
         }
         if let Some(limit) = limit {
-            builder = builder.limit(limit);
+            builder = builder
+                .limit(limit.bytes("limit", MemoryKind::Device, || device.info().total_memory)?);
         }
         let pool = builder.build()?;
         let place = Place {
@@ -121,11 +136,17 @@ impl Setup {
         Ok(Target { pool, sim, place })
     }
 
-    fn platform(&self, host_memory: Option<usize>) -> Result<(Platform, Option<Sim>), Failure> {
-        let platform = match self.backend {
+    fn platform(&self, purpose: Purpose) -> Result<(Platform, Option<Sim>), Failure> {
+        let (choice, sim) = match (self.backend, purpose) {
+            (Choice::Auto | Choice::Named(Backend::Sim), Purpose::Forecast(memory)) => {
+                (Choice::Named(Backend::Sim), Sim::builder().memory(memory))
+            }
+            (choice, _) => (choice, Sim::builder()),
+        };
+        let platform = match choice {
             Choice::Named(Backend::Sim) => {
                 let pace = self.sim_lag.filter(|_| self.lags()).map_or(Pace::AtOnce, Pace::Lag);
-                let sim = Sim::builder().devices(self.sim_devices.unwrap_or(1)).pace(pace).build();
+                let sim = sim.devices(self.sim_devices.unwrap_or(1)).pace(pace).build();
                 return Ok((sim.platform(), Some(sim)));
             }
             _ if self.sim_lag.is_some() || self.sim_devices.is_some() => {
@@ -134,10 +155,17 @@ impl Setup {
             Choice::Named(backend) => backend.platform()?,
             Choice::Auto => streampool::default_device()?.platform().clone(),
         };
-        match host_memory.filter(|_| platform.name() == Backend::Host.to_string()) {
-            Some(bytes) => Ok((host::Options::new().memory(bytes).platform()?, None)),
-            None => Ok((platform, None)),
+        if platform.name() == Backend::Host.name() && !matches!(purpose, Purpose::Work) {
+            return Ok((host::Options::new().memory(HOST_MEMORY).platform()?, None));
         }
+        Ok((platform, None))
+    }
+}
+
+impl Place {
+    /// Whether times there say nothing about a GPU.
+    pub(super) fn is_simulated(&self) -> bool {
+        self.backend == Backend::Sim.name()
     }
 }
 

@@ -4,8 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
+use streampool::internal::Size;
 
-use super::setup::{Place, Setup, Target, count, parse_size};
+use super::setup::{Place, Purpose, Setup, Target, count, parse_bound, parse_size};
 use super::{Failure, print, progress, size};
 use crate::stress::{Options, Outcome, stress};
 
@@ -30,8 +31,8 @@ pub(super) struct Arguments {
     #[arg(long)]
     peers: bool,
     /// The most memory to hold, such as 256MiB; refused requests are counted, and are no failure
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    limit: Option<usize>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_bound)]
+    limit: Option<Size>,
     #[command(flatten)]
     setup: Setup,
 }
@@ -55,7 +56,7 @@ struct Output {
 }
 
 pub(super) fn run(arguments: &Arguments, json: bool) -> Result<(), Failure> {
-    let Target { pool, sim, place } = arguments.setup.open(arguments.limit, None)?;
+    let Target { pool, sim, place } = arguments.setup.open(arguments.limit, Purpose::Work)?;
     let device = pool.device();
     let gpu = device.info().accelerator && sim.is_none();
     let mut peers = if arguments.peers { device.platform().devices() } else { Vec::new() };
@@ -80,7 +81,7 @@ pub(super) fn run(arguments: &Arguments, json: bool) -> Result<(), Failure> {
     drop(bar);
 
     let stats = pool.stats();
-    if let Some(limit) = arguments.limit.filter(|&limit| stats.peak_reserved > limit) {
+    if let Some(limit) = pool.limit().filter(|&limit| stats.peak_reserved > limit) {
         outcome.report(format!("the pool held {} bytes of {limit} allowed", stats.peak_reserved));
     }
     let output = Output {

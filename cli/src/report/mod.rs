@@ -1,6 +1,7 @@
 //! The page of `replay --report`. All is summed up here, so its size does not grow with the trace.
 
 mod blocks;
+mod holders;
 mod reuse;
 mod timeline;
 
@@ -8,6 +9,7 @@ use serde::Serialize;
 use streampool::{Pool, Result};
 
 use self::blocks::{Peak, SizeClass};
+pub(crate) use self::holders::{Holder, Holders};
 use self::reuse::Reuse;
 use self::timeline::{Pass, Sample, Served};
 use crate::replay::Player;
@@ -27,6 +29,7 @@ pub(crate) struct Picture {
     /// The sample of the moment that `peak` describes.
     moment: usize,
     peak: Peak,
+    holders: Holders,
     sizes: Vec<SizeClass>,
     reuse: Vec<Reuse>,
     served: Served,
@@ -42,6 +45,7 @@ impl Picture {
         Ok(Self {
             operations: trace.operations().len(),
             failure,
+            holders: Holders::at(trace, samples[moment].operation),
             sizes: blocks::sizes(trace, &peak),
             groups: groups.names,
             samples,
@@ -74,11 +78,17 @@ impl Change {
         let alloc = |slot, stream, bytes| Self::Alloc { slot: slot as usize, stream, bytes };
         let free = |slot, stream| Self::Free { slot: slot as usize, stream };
         Some(match operation {
-            Operation::Alloc { slot, stream, bytes } => alloc(slot, Some(stream), bytes),
+            Operation::Alloc { slot, stream, bytes }
+            | Operation::AllocPrivate { slot, stream, bytes } => alloc(slot, Some(stream), bytes),
             Operation::AllocSync { slot, bytes } => alloc(slot, None, bytes),
-            Operation::Free { slot, stream } => free(slot, Some(stream)),
+            Operation::Free { slot, stream } | Operation::FreePrivate { slot, stream } => {
+                free(slot, Some(stream))
+            }
             Operation::FreeSync { slot } | Operation::FreeIdle { slot } => free(slot, None),
-            Operation::Use { .. } | Operation::Record { .. } | Operation::Wait { .. } => {
+            Operation::Use { .. }
+            | Operation::Record { .. }
+            | Operation::Wait { .. }
+            | Operation::Release { .. } => {
                 return None;
             }
         })
@@ -113,9 +123,10 @@ impl Groups {
         let apart = if busiest.len() > MOST_GROUPS { MOST_GROUPS - 1 } else { busiest.len() };
         let name = |&at: &usize| match trace.stream_names().get(at) {
             None => "no queue".to_owned(),
-            // RMM names streams by their addresses.
-            Some(&name) if name > u32::MAX.into() => format!("stream {name:#x}"),
-            Some(name) => format!("stream {name}"),
+            Some((_, Some(id))) => format!("private pool {id:?}"),
+            // RMM and PyTorch name streams by their addresses.
+            Some(&(name, _)) if name > u32::MAX.into() => format!("stream {name:#x}"),
+            Some((name, _)) => format!("stream {name}"),
         };
         let mut names: Vec<_> = busiest[..apart].iter().map(name).collect();
         if apart < busiest.len() {

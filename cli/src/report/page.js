@@ -39,7 +39,7 @@ function answer() {
     failure ? "." : `. It held at most ${size(served.peak_reserved)} in this pass.`,
   );
   // The charts show one pass, and the command prints the peak of all its passes.
-  if (about.peak_reserved_bytes && about.peak_live_bytes) {
+  if (about.peak_reserved_bytes && about.peak_live_bytes && !about.pytorch) {
     const times = withUnit((about.peak_reserved_bytes / about.peak_live_bytes).toFixed(3), "times");
     $("headline").append(` With the warm passes, peak reserved is ${size(about.peak_reserved_bytes)}, ${times} peak live.`);
   }
@@ -49,11 +49,32 @@ function answer() {
     const details = html("dd", {}, ...figures, html("p", {}, meaning));
     $("parts").append(html("div", {}, html("dt", {}, swatch(colour), name), details));
   }
-  document.querySelector(".moment").textContent = momentName;
+  for (const it of document.querySelectorAll(".moment")) it.textContent = momentName;
+  $("warnings").append(...about.warnings.map((it) => html("p", {}, `Warning: ${joinSizes(it)}.`)));
+  if (about.pytorch) {
+    $("forecast").append("PyTorch's allocator held at most ", html("b", {}, size(about.pytorch.peak_reserved_bytes)), ".");
+  }
+  if (about.smallest_limit_bytes) {
+    $("forecast").append(" The smallest limit that fits on streampool is ", html("b", {}, size(about.smallest_limit_bytes)), ".");
+  }
   const others = about.other_pools.slice(0, 10).map((it) => `${it.pool} (${size(it.peak_live_bytes)})`);
   if (others.length) {
     const more = plural(about.other_pools.length, "other pool");
     $("others").textContent = `The trace has ${more}, to choose with --pool: ${others.join(", ")}.`;
+  }
+}
+
+function holders() {
+  for (const [id, head, nameless] of [["lines", "Source line", "not attributed"], ["tags", "Tag", "no tag"]]) {
+    const rows = picture.holders[id].map(({ name, blocks, bytes }) => [
+      name === null ? html("i", {}, nameless) : html("span", { class: "name" }, name),
+      size(bytes),
+      share(bytes, moment.live, name === null ? "mixed" : "live"),
+      count(blocks),
+    ]);
+    if (!rows.length) continue;
+    $("holders").hidden = false;
+    table(id, [head, "Live", "Of live", "Blocks"], rows, 3);
   }
 }
 
@@ -235,6 +256,7 @@ function charts() {
 
 answer();
 key("memory-key", [...parts, { name: "Reserved", colour: "text" }]);
+holders();
 blocks();
 sizes();
 reuse();

@@ -4,16 +4,19 @@ use std::cmp::Reverse;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use streampool::internal::PrivateId;
 
+use super::labels::{Label, Names};
 use super::{
-    MAX_LIVE_BYTES, MAX_NAME_BYTES, MAX_OPERATIONS, MAX_POOLS, MAX_STREAMS, Operation, Trace,
-    TraceError, quote,
+    MAX_LIVE_BYTES, MAX_NAME_BYTES, MAX_OPERATIONS, MAX_POOLS, MAX_STREAMS, Operation, StreamName,
+    Trace, TraceError, quote,
 };
 
 /// The `stream` column.
 #[derive(Clone, Copy)]
 pub(super) enum On {
     Stream(u64),
+    Private(u64, PrivateId),
     NoQueue,
     Idle,
 }
@@ -60,8 +63,12 @@ pub(super) struct Builder {
     /// For each event id, how many `record` rows came before its last one.
     events: HashMap<u64, u32>,
     records: u32,
-    streams: HashMap<u64, u16>,
-    stream_names: Vec<u64>,
+    streams: HashMap<StreamName, u16>,
+    stream_names: Vec<StreamName>,
+    /// A stream of each private pool.
+    private_pools: HashMap<PrivateId, u16>,
+    labels: Vec<Label>,
+    names: Names,
 }
 
 type Outcome<T = ()> = Result<T, String>;
@@ -82,10 +89,39 @@ impl Builder {
         pool.live_bytes += bytes;
         pool.peak_live_bytes = pool.peak_live_bytes.max(pool.live_bytes);
         let operation = match stream {
+            Some(stream) if matches!(on, On::Private(..)) => {
+                Operation::AllocPrivate { slot, stream, bytes }
+            }
             Some(stream) => Operation::Alloc { slot, stream, bytes },
             None => Operation::AllocSync { slot, bytes },
         };
         self.push(operation, index)
+    }
+
+    /// Gives the allocation that was just added its source line and tag, which may be empty.
+    pub(super) fn label(&mut self, line: &[u8], tag: &[u8]) {
+        let label = Label { line: self.names.index(line), tag: self.names.index(tag) };
+        if label != Label::default() {
+            self.labels.resize(self.operations.len() - 1, Label::default());
+            self.labels.push(label);
+        }
+    }
+
+    pub(super) fn operations(&self) -> usize {
+        self.operations.len()
+    }
+
+    /// Whether `name` is the start of a pool's name, and not itself one.
+    pub(super) fn is_part_of_a_name(&self, name: &[u8]) -> bool {
+        !self.pool_names.contains_key(name) && self.pool_names.keys().any(|it| it.starts_with(name))
+    }
+
+    /// Releases a private pool of `pool`, if it has been used.
+    pub(super) fn release(&mut self, id: PrivateId, pool: &[u8]) -> Outcome {
+        match (self.private_pools.get(&id), self.pool_names.get(pool)) {
+            (Some(&stream), Some(&pool)) => self.push(Operation::Release { stream }, pool),
+            _ => Ok(()),
+        }
     }
 
     /// `bytes`, if given, must be the size that was allocated.
@@ -98,7 +134,10 @@ impl Builder {
         pool.live_bytes -= block.bytes;
         pool.slots.spare.push(slot);
         let operation = match on {
-            On::Stream(name) => Operation::Free { slot, stream: self.stream(name)? },
+            On::Stream(name) => Operation::Free { slot, stream: self.stream((name, None))? },
+            On::Private(name, id) => {
+                Operation::FreePrivate { slot, stream: self.stream((name, Some(id)))? }
+            }
             On::NoQueue => Operation::FreeSync { slot },
             On::Idle => Operation::FreeIdle { slot },
         };
@@ -126,7 +165,17 @@ impl Builder {
 
     /// The trace of the pool called `wanted`, or else of the one with the most live bytes.
     pub(super) fn finish(self, wanted: Option<&str>) -> Result<Trace, TraceError> {
-        let Self { mut operations, owners, pools, live, records, stream_names, .. } = self;
+        let Self {
+            mut operations,
+            owners,
+            pools,
+            live,
+            records,
+            stream_names,
+            mut labels,
+            names,
+            ..
+        } = self;
         let mut pools: Vec<_> = (0..=u16::MAX).zip(pools).collect();
         pools.sort_by_key(|(_, pool)| Reverse(pool.peak_live_bytes));
         let chosen = pools.iter().position(|(_, pool)| wanted.is_none_or(|name| name == pool.name));
@@ -138,25 +187,37 @@ impl Builder {
             let known = names.collect::<Vec<_>>().join(", ");
             return Err(TraceError::NoSuchPool { wanted: quote(wanted.as_bytes()), known });
         };
-        let mut owners = owners.into_iter();
-        operations.retain(|operation| {
-            owners.next().is_none_or(|owner| owner == index)
+        let is_kept = |at: usize, operation: &Operation| {
+            owners.get(at).is_none_or(|&owner| owner == index)
                 || matches!(operation, Operation::Record { .. } | Operation::Wait { .. })
-        });
+        };
+        let (mut labelled, mut all) = (operations.iter().enumerate(), 0..);
+        labels.retain(|_| labelled.next().is_some_and(|(at, operation)| is_kept(at, operation)));
+        operations.retain(|operation| all.next().is_some_and(|at| is_kept(at, operation)));
         let mut live: Vec<_> = live.into_values().filter(|block| block.pool == index).collect();
         live.sort_unstable_by_key(|block| block.slot);
-        let free = |Block { slot, stream, .. }| {
-            stream.map_or(Operation::FreeIdle { slot }, |stream| Operation::Free { slot, stream })
+        let is_private = |&stream: &u16| stream_names[usize::from(stream)].1.is_some();
+        let free = |Block { slot, stream, .. }| match stream {
+            Some(stream) if is_private(&stream) => Operation::FreePrivate { slot, stream },
+            Some(stream) => Operation::Free { slot, stream },
+            None => Operation::FreeIdle { slot },
         };
+        let releases = (0..stream_names.len() as u16)
+            .filter(is_private)
+            .map(|stream| Operation::Release { stream });
         Ok(Trace {
             events: share_event_slots(&mut operations, records),
             operations,
-            cleanup: live.into_iter().map(free).collect(),
+            cleanup: live.into_iter().map(free).chain(releases).collect(),
             slots: pool.slots.count as usize,
             stream_names,
             peak_live_bytes: pool.peak_live_bytes,
             pool: pool.name,
             other_pools: pools.into_iter().map(|(_, it)| (it.name, it.peak_live_bytes)).collect(),
+            labels,
+            names,
+            job: None,
+            warnings: Vec::new(),
         })
     }
 
@@ -182,18 +243,20 @@ impl Builder {
 
     fn queue_or_none(&mut self, on: On) -> Outcome<Option<u16>> {
         match on {
-            On::Stream(name) => self.stream(name).map(Some),
+            On::Stream(name) => self.stream((name, None)).map(Some),
+            On::Private(name, id) => self.stream((name, Some(id))).map(Some),
             On::NoQueue => Ok(None),
             On::Idle => Err("`stream` is `idle`, which only a free can be".into()),
         }
     }
 
-    fn stream(&mut self, name: u64) -> Outcome<u16> {
+    fn stream(&mut self, name: StreamName) -> Outcome<u16> {
         let next = self.stream_names.len();
         match self.streams.entry(name) {
             Entry::Occupied(entry) => Ok(*entry.get()),
             Entry::Vacant(entry) if next < MAX_STREAMS => {
                 self.stream_names.push(name);
+                self.private_pools.extend(name.1.map(|id| (id, next as u16)));
                 Ok(*entry.insert(next as u16))
             }
             Entry::Vacant(_) => Err(format!("more streams than the limit of {MAX_STREAMS}")),

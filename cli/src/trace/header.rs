@@ -6,6 +6,9 @@ use super::quote;
 use super::records::{DELIMITERS, Records, bare};
 
 const FORMATS: [Format; 2] = [Format::Ours, Format::Rmm];
+/// The words of both formats' first [`Column`].
+pub(super) const OPS: [&str; 7] =
+    ["alloc", "free", "use", "record", "wait", "allocate", "allocate failure"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Format {
@@ -35,13 +38,15 @@ impl Format {
 /// The separator with which the first row of `start` has the most columns that we know.
 pub(super) fn delimiter(start: &[u8]) -> u8 {
     let known = |&delimiter: &u8| match Records::new(start, delimiter).next() {
-        Ok(Some((_, row))) => {
-            FORMATS.iter().flat_map(|it| it.names()).flat_map(|name| find(row, name)).count()
-        }
+        Ok(Some(row)) => known_columns(row.fields),
         _ => 0,
     };
     // Of equals the last is taken, so that is the comma.
     DELIMITERS.into_iter().rev().max_by_key(known).unwrap_or(b',')
+}
+
+pub(super) fn known_columns(row: &ByteRecord) -> usize {
+    FORMATS.iter().flat_map(|it| it.names()).flat_map(|name| find(row, name)).count()
 }
 
 fn find(record: &ByteRecord, name: &str) -> impl Iterator<Item = usize> {
@@ -53,6 +58,8 @@ pub(super) struct Header {
     /// Where each [`Column`] is.
     pub positions: [usize; 4],
     pub pool: Option<usize>,
+    pub line: Option<usize>,
+    pub tag: Option<usize>,
     pub width: usize,
     /// The width without the unnamed columns at its end.
     pub named: usize,
@@ -69,15 +76,16 @@ impl Header {
             );
         }
         if record.iter().any(|field| field.trim_ascii().contains(&b'\r')) {
-            return Err("lines end in a bare carriage return; save with LF or CRLF".into());
+            return Err("the header has a carriage return in a name".into());
         }
         let format = FORMATS
             .into_iter()
             .find(|format| find(format.names()[0]).next().is_some())
             .ok_or_else(|| {
                 format!(
-                    "expected the header `op,id,bytes,stream` or RMM's \
-                     `Thread,Time,Action,Pointer,Size,Stream`, but the first row starts with {}",
+                    "expected the header `op,id,bytes,stream`, RMM's \
+                     `Thread,Time,Action,Pointer,Size,Stream` or a PyTorch snapshot, but this row \
+                     starts with {}",
                     quote(&record[0])
                 )
             })?;
@@ -90,7 +98,8 @@ impl Header {
             }
         }
         let unnamed = record.iter().rev().take_while(|name| bare(name).is_empty()).count();
-        let (pool, width) = (find("pool").next(), record.len());
-        Ok(Self { format, positions, pool, width, named: width - unnamed })
+        let [pool, line, tag] = ["pool", "line", "tag"].map(|name| find(name).next());
+        let width = record.len();
+        Ok(Self { format, positions, pool, line, tag, width, named: width - unnamed })
     }
 }

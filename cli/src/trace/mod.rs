@@ -1,18 +1,28 @@
-//! Allocation traces: our CSV and RMM's allocation log, plain or gzipped.
+//! Allocation traces: our CSV, RMM's allocation log and PyTorch's snapshots, plain or gzipped.
 //!
 //! Reading resolves ids and streams to dense indices and checks that every row has its block or
 //! event, so a replay looks nothing up.
 
 mod builder;
 mod header;
+mod labels;
+mod layout;
 mod records;
 mod rows;
+mod snapshot;
 mod text;
 mod thousands;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+
+use streampool::internal::PrivateId;
+
+pub(crate) use self::labels::Label;
+use self::labels::Names;
+pub(crate) use self::snapshot::Job;
+pub use self::snapshot::MAX_SNAPSHOT_BYTES;
 
 /// The most bytes in one row.
 pub const MAX_ROW_BYTES: u64 = 64 << 10;
@@ -51,6 +61,12 @@ pub enum Operation {
     Record { event: u32, stream: u16 },
     /// Makes a stream wait for an event.
     Wait { event: u32, stream: u16 },
+    /// Allocates from one of PyTorch's private pools. Each has numbers of its own for streams.
+    AllocPrivate { slot: u32, stream: u16, bytes: usize },
+    /// Gives a block back to its private pool.
+    FreePrivate { slot: u32, stream: u16 },
+    /// Releases the private pool that has this stream.
+    Release { stream: u16 },
 }
 
 /// The checked operations of one pool, with the events and waits among them.
@@ -60,11 +76,19 @@ pub struct Trace {
     cleanup: Vec<Operation>,
     slots: usize,
     events: usize,
-    stream_names: Vec<u64>,
+    stream_names: Vec<StreamName>,
     peak_live_bytes: usize,
     pool: String,
     other_pools: Vec<(String, usize)>,
+    /// By operation, up to the last that has one.
+    labels: Vec<Label>,
+    names: Names,
+    job: Option<Job>,
+    warnings: Vec<String>,
 }
+
+/// A stream's number in the file, and the private pool that it stands for, if any.
+pub(crate) type StreamName = (u64, Option<PrivateId>);
 
 /// Why a trace could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -84,6 +108,9 @@ pub enum TraceError {
         /// The first few that it has, quoted.
         known: String,
     },
+    /// A pickle is no snapshot, or passes a limit.
+    #[error("{0}")]
+    Snapshot(String),
     /// A row is wrong, or passes a limit.
     #[error("line {line}: {reason}")]
     Row {
@@ -103,11 +130,22 @@ impl Trace {
     /// Reads a trace. Its content, not its name, says which format it has. Of several pools, it
     /// takes the one with the most live bytes.
     pub fn read(source: impl Read) -> Result<Self, TraceError> {
-        Self::read_pool(source, None)
+        Self::read_pool(source, 0, None)
     }
 
-    pub(crate) fn read_pool(source: impl Read, pool: Option<&str>) -> Result<Self, TraceError> {
-        rows::parse(text::decode(source)?)?.finish(pool)
+    /// `bytes` is the source's size if that is known, and otherwise 0.
+    pub(crate) fn read_pool(
+        source: impl Read,
+        bytes: u64,
+        pool: Option<&str>,
+    ) -> Result<Self, TraceError> {
+        let (start, content) = text::peek(text::decompress(source)?)?;
+        if snapshot::is_pickle(&start) {
+            snapshot::check_size(bytes)?;
+            return snapshot::read(content, pool);
+        }
+        let (builder, warning) = rows::parse(text::decode(content))?;
+        Ok(Self { warnings: warning.into_iter().collect(), ..builder.finish(pool)? })
     }
 
     /// The operations, in order.
@@ -131,7 +169,7 @@ impl Trace {
     }
 
     /// Each stream's number in the file.
-    pub(crate) fn stream_names(&self) -> &[u64] {
+    pub(crate) fn stream_names(&self) -> &[StreamName] {
         &self.stream_names
     }
 
@@ -148,6 +186,31 @@ impl Trace {
     /// The names and peak live bytes of the pools that were left out, largest first.
     pub(crate) fn other_pools(&self) -> &[(String, usize)] {
         &self.other_pools
+    }
+
+    /// Whether any allocation has a line or a tag.
+    pub(crate) fn has_labels(&self) -> bool {
+        !self.labels.is_empty()
+    }
+
+    /// The line and tag of the allocation at this index of [`Self::operations`].
+    pub(crate) fn label(&self, operation: usize) -> Label {
+        self.labels.get(operation).copied().unwrap_or_default()
+    }
+
+    /// A label's line or tag.
+    pub(crate) fn name(&self, index: u16) -> Option<&str> {
+        self.names.get(index)
+    }
+
+    /// What PyTorch did, if this is from a snapshot.
+    pub(crate) fn job(&self) -> Option<Job> {
+        self.job
+    }
+
+    /// What the file lacks, in words.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The most bytes that are live at once, as asked for.

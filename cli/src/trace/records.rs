@@ -14,6 +14,22 @@ const ROW_DELIMITERS: usize = 3;
 
 type LineEnd = &'static [u8];
 
+pub(super) struct Record<'a> {
+    /// The line that it starts on.
+    pub line: u64,
+    pub fields: &'a ByteRecord,
+    pub end: End,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    Line,
+    /// The file ends with no line end, so perhaps in the middle of the record.
+    File,
+    /// The file ends in a quoted field that has no line end.
+    Quote,
+}
+
 pub(super) struct Records<R> {
     /// The first added line end finishes the last row, so only an open quote reads on to the second.
     reader: Reader<Take<Chain<Chain<R, LineEnd>, LineEnd>>>,
@@ -35,8 +51,8 @@ impl<R: Read> Records<R> {
         Self { reader, delimiter, record: ByteRecord::new(), blank_rows: 0 }
     }
 
-    /// The next record that is not blank, and the line that it starts on.
-    pub(super) fn next(&mut self) -> Result<Option<(u64, &ByteRecord)>, TraceError> {
+    /// The next record that is not blank.
+    pub(super) fn next(&mut self) -> Result<Option<Record<'_>>, TraceError> {
         loop {
             let before = self.reader.position().clone();
             // One call passes over all the empty lines before a row.
@@ -56,19 +72,25 @@ impl<R: Read> Records<R> {
             self.blank_rows += empty_lines + u64::from(blank);
 
             let line = before.line() + empty_lines;
+            let end = match source.get_ref().get_ref().0.get_ref().1 {
+                [] if ended && quoted_lines == 2 => End::Quote,
+                [] => End::File,
+                _ => End::Line,
+            };
+            let is_open =
+                ended || quoted_lines > 0 && self.record.iter().any(|it| self.holds_a_row(it));
             let (line, reason) = if self.blank_rows > MAX_BLANK_ROWS {
                 (before.line(), format!("more blank rows than the limit of {MAX_BLANK_ROWS}"))
-            } else if ended || quoted_lines > 0 && self.record.iter().any(|it| self.holds_a_row(it))
-            {
+            } else if is_open && end != End::Quote {
                 (line, "a quote is not closed in this row, and takes in the rows after it".into())
             } else if after.byte() - before.byte() - empty_lines > MAX_ROW_BYTES {
-                let causes = "an unclosed quote, or line ends other than LF and CRLF";
+                let causes = "an unclosed quote, or line ends that change";
                 let limit = format!("the limit of {MAX_ROW_BYTES} bytes");
                 (line, format!("no row ends within {limit}; look for {causes}"))
-            } else if blank {
+            } else if blank && end != End::Quote {
                 continue;
             } else {
-                return Ok(Some((line, &self.record)));
+                return Ok(Some(Record { line, fields: &self.record, end }));
             };
             return Err(TraceError::Row { line, reason });
         }
@@ -89,7 +111,7 @@ pub(super) fn bare(field: &[u8]) -> &[u8] {
 }
 
 /// What a blank row may hold. Its separators need not be the header's.
-fn is_filler(byte: &u8) -> bool {
+pub(super) fn is_filler(byte: &u8) -> bool {
     byte.is_ascii_whitespace() || DELIMITERS.contains(byte) || *byte == b'"'
 }
 

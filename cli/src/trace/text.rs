@@ -11,18 +11,26 @@ const MAX_EXPANSION: u64 = 100;
 /// Generated traces can be very repetitive, so this much text is allowed from any file.
 const FREE_TEXT_MIB: u64 = 256;
 
-/// Decompresses `source` if it is gzipped, and follows its byte-order mark if it has one.
-pub(super) fn decode<'a>(mut source: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
+/// The first few bytes of `source`, and all of it.
+pub(super) fn peek(mut source: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
     let mut start = Vec::new();
-    source.by_ref().take(2).read_to_end(&mut start)?;
-    let gzipped = start == GZIP_MAGIC;
-    let source = io::Cursor::new(start).chain(source);
-    let bytes: Box<dyn Read> = if gzipped {
+    source.by_ref().take(8).read_to_end(&mut start)?;
+    Ok((start.clone(), io::Cursor::new(start).chain(source)))
+}
+
+/// Decompresses `source` if it is gzipped.
+pub(super) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let (start, source) = peek(source)?;
+    Ok(if start.starts_with(&GZIP_MAGIC) {
         Box::new(Gunzip { decoder: MultiGzDecoder::new(source.take(u64::MAX)), written: 0 })
     } else {
         Box::new(source)
-    };
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes)))
+    })
+}
+
+/// Follows the byte-order mark, if there is one.
+pub(super) fn decode(bytes: impl Read) -> impl BufRead {
+    BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes))
 }
 
 /// A gzip reader that refuses bombs. The `Take` only counts the compressed bytes.

@@ -16,12 +16,12 @@ pub fn command(arguments: &str) -> Command {
     command
 }
 
-pub fn run(arguments: &str, input: &str) -> Output {
+pub fn run(arguments: &str, input: impl AsRef<[u8]>) -> Output {
     let mut command = command(arguments);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
     // The command does not read its input if its arguments are bad.
-    if let Err(error) = child.stdin.take().unwrap().write_all(input.as_bytes()) {
+    if let Err(error) = child.stdin.take().unwrap().write_all(input.as_ref()) {
         assert_eq!(error.kind(), ErrorKind::BrokenPipe);
     }
     child.wait_with_output().unwrap()
@@ -29,7 +29,7 @@ pub fn run(arguments: &str, input: &str) -> Output {
 
 /// The result of a command that must succeed.
 #[track_caller]
-pub fn json(arguments: &str, input: &str) -> Value {
+pub fn json(arguments: &str, input: impl AsRef<[u8]>) -> Value {
     let output = run(&format!("{arguments} --json"), input);
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
     assert!(output.status.success(), "{arguments}: {}\n{stdout}{stderr}", output.status);
