@@ -68,7 +68,7 @@ fn uses_hold_memory_back_and_waits_let_it_pass() {
         let rows =
             format!("op,id,bytes,stream alloc,1,{0},0 {middle} alloc,2,{0},{stream}", 64 << 20);
         let result =
-            json("replay /dev/stdin --backend sim --sim-lag 1000", &rows.replace(' ', "\n"));
+            json("replay /dev/stdin --backend sim --sim-lag 1000", rows.replace(' ', "\n"));
         result["peak_reserved_bytes"].as_u64().unwrap() >> 26
     };
     assert_eq!([held("free,1,,0", 0), held("use,1,,1 free,1,,0", 0)], [1, 2]);

@@ -18,21 +18,35 @@ fuzz_target!(|text: &str| {
     let meaning = |parsed: &Result<PoolBuilder>| format!("{parsed:?}");
 
     let parsed = parse(text);
+    // Quotes round the whole list mean something else once more is added to it.
+    let is_quoted = text.contains(['"', '\'']);
     let spaced = format!(", {} ,", text.replace(',', " ,, "));
-    assert_eq!(meaning(&parse(&spaced)), meaning(&parsed), "spaces and empty items matter");
+    assert!(
+        is_quoted || meaning(&parse(&spaced)) == meaning(&parsed),
+        "spaces and empty items matter"
+    );
     match &parsed {
         Ok(_) => {}
         Err(Error::Setting { name, reason }) => {
-            return assert!(text.contains(name) && !reason.is_empty(), "{name}: {reason}");
+            let plain = |text: &str| text.to_ascii_lowercase().replace('-', "_");
+            return assert!(
+                plain(text).contains(&plain(name)) && !reason.is_empty(),
+                "{name}: {reason}"
+            );
         }
         Err(other) => panic!("{other}"),
     }
-    assert_eq!(meaning(&parse(&format!("{text},{text}"))), meaning(&parsed));
+    let understood = meaning(&parsed);
+    assert!(is_quoted || meaning(&parse(&format!("{text},{text}"))) == understood);
+    assert_eq!(meaning(&parse(&text.to_ascii_uppercase().replace('=', ":"))), understood);
+    if let Some(bytes) = text.strip_prefix("limit=").and_then(plain_size) {
+        assert_eq!(size(&understood, "limit"), Some(bytes));
+    }
 
     let sim = Sim::builder().memory(MEMORY).build();
     let device = sim.platform().device(0).unwrap();
     match Pool::builder(&device).settings(text).unwrap().build() {
-        Ok(pool) => exercise(&pool, text),
+        Ok(pool) => exercise(&pool, &understood),
         Err(Error::Setting { .. } | Error::OutOfMemory(_)) => {}
         Err(other) => panic!("{other}"),
     }
@@ -41,21 +55,29 @@ fuzz_target!(|text: &str| {
     sim.finish().unwrap();
 });
 
-/// The last value that a name is given.
-fn value<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    let mut items = text.rsplit(',').filter_map(|item| item.split_once('='));
-    items.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+/// The value that a builder, as `Debug` shows it, has for a name.
+fn value<'a>(builder: &'a str, name: &str) -> Option<&'a str> {
+    builder.split_once(&format!(" {name}: Some("))?.1.split(')').next()
 }
 
-/// That value, if it is a size in one of the plainest forms.
-fn size(text: &str, name: &str) -> Option<usize> {
-    let value = value(text, name)?;
-    let units = [("KiB", 1 << 10), ("MiB", MIB), ("MB", 1_000_000), ("", 1)];
+/// That value in bytes.
+fn size(builder: &str, name: &str) -> Option<usize> {
+    let value = value(builder, name)?;
+    match value.strip_prefix("Percent(") {
+        Some(percent) => Some((MEMORY as f64 * percent.parse::<f64>().unwrap() / 100.0) as usize),
+        None => Some(value.trim_start_matches("Bytes(").parse().unwrap()),
+    }
+}
+
+/// A size in one of the plainest forms.
+fn plain_size(text: &str) -> Option<usize> {
+    let units = [("KiB", 1 << 10), ("MiB", MIB), ("MB", 1_000_000), ("e6", 1_000_000), ("", 1)];
     let (digits, unit) =
-        units.iter().find_map(|(end, unit)| Some((value.strip_suffix(end)?, unit)))?;
+        units.iter().find_map(|(end, unit)| Some((text.strip_suffix(end)?, unit)))?;
     Some(digits.parse::<u32>().ok()? as usize * unit)
 }
 
+/// `text` is the builder as `Debug` shows it.
 fn exercise(pool: &Pool, text: &str) {
     let is = |name, word: &str| value(text, name).is_some_and(|it| it.eq_ignore_ascii_case(word));
     let passes_through = is("passthrough", "true");

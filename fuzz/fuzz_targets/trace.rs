@@ -12,6 +12,10 @@ use streampool_cli::trace::{Operation, Trace, TraceError};
 const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0];
 
 fuzz_target!(|bytes: &[u8]| {
+    // These may begin a pickle, and those have a target of their own.
+    if matches!(bytes, [0x80 | b'(' | b'}' | b']', ..]) {
+        return;
+    }
     let is_gzip = bytes.starts_with(&GZIP_HEADER[..2]);
     let trace = match Trace::read(bytes) {
         Ok(trace) => trace,
@@ -19,21 +23,30 @@ fuzz_target!(|bytes: &[u8]| {
             assert!(!error.to_string().contains(char::is_control), "{error:?}");
             if let (TraceError::Row { line, .. }, false) = (error, is_gzip) {
                 assert!(
-                    (1..=bytes.split(|&byte| byte == b'\n').count()).contains(&(line as usize))
+                    (1..=bytes.split(|byte| b"\r\n".contains(byte)).count())
+                        .contains(&(line as usize))
                 );
             }
             return;
         }
     };
-    let again = Trace::read(checked_rows(&trace).as_bytes()).unwrap();
+    let rows = checked_rows(&trace);
+    let again = Trace::read(rows.as_bytes()).unwrap();
     assert_eq!(again.operations().len(), trace.operations().len());
     let figures = |trace: &Trace| (trace.slots(), trace.events(), trace.peak_live_bytes());
     assert_eq!(figures(&again), figures(&trace));
 
+    let titled = format!("A \"title, {}\n{rows}", bytes.len()).replace('\n', "\r");
+    assert_eq!(Trace::read(titled.as_bytes()).unwrap(), again);
+    match Trace::read(&rows.as_bytes()[..rows.len() - bytes.len() % 12]) {
+        Ok(cut) => assert!(cut.operations().len() + 1 >= again.operations().len()),
+        Err(error) => assert!(matches!(error, TraceError::Empty), "{error}"),
+    }
+
     let is_the_same = |source: &mut dyn Read| assert_eq!(Trace::read(source).unwrap(), trace);
     match (bytes.len() % 4, str::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}'))) {
         (0, _) if !is_gzip => is_the_same(&mut &gzip(bytes)[..]),
-        (1, Ok(text)) if !text.contains('"') => {
+        (1, Ok(text)) if !text.contains(['"', '\r']) && text.ends_with('\n') => {
             is_the_same(&mut format!("\u{feff}{}\r\n", text.replace('\n', "\r\n")).as_bytes());
         }
         (2, Ok(text)) => {

@@ -85,13 +85,13 @@ def resnet_training() -> Workload:
     return lambda _: [train(forward) for _ in range(3)]
 
 
-def bert_serving(in_flight: int | None = None) -> Workload:
+def bert_serving(in_flight: int | None = None, one_stream: bool = False) -> Workload:
     """32 requests to BERT-base round four streams: 1 to 128 sequences of 32 to 512 tokens.
 
     The host runs ahead freely, unless it waits for answers to keep at most `in_flight` open.
     """
     model = transformers.BertModel(transformers.BertConfig()).to(torch.bfloat16).eval()
-    streams = [torch.cuda.Stream() for _ in range(4)]
+    streams = [torch.cuda.current_stream() if one_stream else torch.cuda.Stream() for _ in range(4)]
 
     @torch.inference_mode()
     def run(seed: int) -> list[torch.Tensor]:

@@ -13,6 +13,8 @@ def main() -> int:
         return run(arguments[1:])
     if arguments[:1] == ["check-gpus"]:
         return _check_gpus.main(arguments[1:])
+    if arguments[:1] == ["doctor"] or arguments[:2] == ["--json", "doctor"]:
+        arguments.insert(arguments.index("doctor") + 1, f"--python={sys.executable}")
     # Python's own handler would not run until the command was over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
