@@ -218,15 +218,21 @@ pub fn relative_limit(trace: &Trace, factor: f64) -> usize {
     (steps as usize).saturating_mul(STEP)
 }
 
-/// A limit up to `most` that `fits` while one step less does not, near the peak of live bytes.
+/// One pass, untimed.
+pub(crate) fn play_once(mut player: Player, trace: &Trace, played: impl Fn(u64)) -> Result<()> {
+    let mut play = |chunk: &[_]| player.play(chunk).map(|()| played(chunk.len() as u64));
+    trace.operations().chunks(CHUNK).try_for_each(&mut play)
+}
+
+/// A limit from `least` to `most` that `fits` while one step less does not. The first try is
+/// `margin` above `least`.
 pub(crate) fn smallest_limit<E>(
-    trace: &Trace,
-    most: usize,
+    (least, most): (usize, usize),
+    margin: usize,
     mut fits: impl FnMut(usize) -> Result<bool, E>,
 ) -> Result<Option<usize>, E> {
-    let (mut fails, most) = (trace.peak_live_bytes().div_ceil(STEP).saturating_sub(1), most / STEP);
-    // The answer is seldom more than a hundredth above the peak.
-    let mut stride = fails / 256 + 1;
+    let (mut fails, most) = (least.div_ceil(STEP).saturating_sub(1), most / STEP);
+    let mut stride = margin / STEP + 1;
     let mut enough = loop {
         if fails >= most {
             return Ok(None);

@@ -12,7 +12,7 @@ use streampool::internal::Size;
 
 use super::setup::{Place, Purpose, Setup, Target, parse_bound};
 use super::{Failure, print, progress, size};
-use crate::replay::{PASSES, Player, Summary, relative_limit, replay, smallest_limit};
+use crate::replay::{PASSES, Player, Summary, play_once, relative_limit, replay, smallest_limit};
 use crate::report::{Holder, Holders, Picture};
 use crate::trace::{Job, Trace, TraceError};
 
@@ -173,20 +173,32 @@ fn warnings(trace: &Trace) -> Vec<String> {
 
 /// The smallest limit under which the replay completes, with a fresh pool for each try.
 fn search(setup: &Setup, trace: &Trace, most: usize) -> Result<Option<usize>, Failure> {
-    smallest_limit(trace, most, |limit| {
+    let fits = |limit, warm: bool| {
         let Target { pool, sim, .. } = match setup.open(Some(Size::Bytes(limit)), purpose(trace)) {
             // The same settings have made a pool already, so they ask for more than this limit.
             Err(Failure::Input(_)) => return Ok(false),
             target => target?,
         };
-        let bar = progress("trying a limit", (PASSES * trace.operations().len()) as u64);
+        let passes = if warm { PASSES } else { 1 };
+        let bar = progress("trying a limit", (passes * trace.operations().len()) as u64);
         let player = Player::new(&pool, sim.as_ref().filter(|_| setup.lags()), trace)?;
-        match replay(player, trace, |count| bar.inc(count)) {
-            Ok(_) => Ok(true),
+        let played = |count| bar.inc(count);
+        let outcome = match warm {
+            true => replay(player, trace, played).map(drop),
+            false => play_once(player, trace, played),
+        };
+        match outcome {
+            Ok(()) => Ok(true),
             Err(Error::OutOfMemory(_)) => Ok(false),
             Err(error) => Err(error.into()),
         }
-    })
+    };
+    // One pass finds the place cheaply, and the warm ones seldom need more.
+    let live = trace.peak_live_bytes();
+    let Some(once) = smallest_limit((live, most), live / 256, |limit| fits(limit, false))? else {
+        return Ok(None);
+    };
+    smallest_limit((once, most), 0, |limit| fits(limit, true))
 }
 
 /// A limit, with the exact setting that gives it.
