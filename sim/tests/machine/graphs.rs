@@ -59,13 +59,13 @@ impl Machine<'_> {
             },
         };
 
-        self.capturing = true;
         let mut inputs = Vec::new();
         for step in body {
             if let Step::Input { pool, size, .. } = *step {
                 inputs.insert(0, self.take(pool, &origin, size));
             }
         }
+        self.capturing = true;
         let allocated = (!inputs.is_empty()).then(|| {
             let allocated = origin.record();
             // Work from before the capture, which only the pool can make another queue's free await.

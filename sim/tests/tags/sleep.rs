@@ -165,10 +165,8 @@ fn several_pools_wake_together_or_not_at_all() {
     let (rigs, len) = ([plain(), plain()], 6 * MIB);
     let blocks = rigs.each_ref().map(|(rig, queue)| rig.tagged(queue, TAG, len, 9));
     // SAFETY: no other test has this tag.
-    assert_eq!(
-        unsafe { streampool_pool::sleep(&[TAG], SleepOptions::new()) }.unwrap().saved,
-        2 * len
-    );
+    let slept = unsafe { streampool_pool::sleep(&[TAG], SleepOptions::new()) };
+    assert_eq!(slept.unwrap().saved, 2 * len);
     rigs[1].0.pool.set_limit(Some(len / 2)).unwrap();
     assert!(matches!(wake(&[TAG], WakeOptions::new()), Err(Error::OutOfMemory(_))));
     assert!(blocks.iter().all(is_asleep) && rigs[0].0.on_device() == 0);
