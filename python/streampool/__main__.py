@@ -5,6 +5,7 @@ import sys
 
 from . import _check_gpus, _native
 from ._run import USAGE, run
+from ._torch import _build
 
 
 def main() -> int:
@@ -13,6 +14,8 @@ def main() -> int:
         return run(arguments[1:])
     if arguments[:1] == ["check-gpus"]:
         return _check_gpus.main(arguments[1:])
+    if arguments[:1] == ["build-torch-layer"]:
+        return _build.main(arguments[1:])
     if arguments[:1] == ["doctor"] or arguments[:2] == ["--json", "doctor"]:
         arguments.insert(arguments.index("doctor") + 1, f"--python={sys.executable}")
     # Python's own handler would not run until the command was over.
@@ -23,6 +26,7 @@ def main() -> int:
         stream = sys.stderr if status else sys.stdout
         print(f"\nTo run Python with streampool installed:\n  {USAGE}", file=stream)
         print(f"To check PyTorch on several GPUs:\n  {_check_gpus.USAGE}", file=stream)
+        print(f"To compile PyTorch's layer ahead of time:\n  {_build.USAGE}", file=stream)
     return status
 
 

@@ -17,7 +17,7 @@ def advice(findings, words):
 
 @pytest.mark.parametrize(
     ("version", "cuda", "expected"),
-    [("2.9.1", "12.8", "PyTorch 2.11 or later"), ("2.11.0", None, "CUDA or ROCm build")],
+    [("2.8.0", "12.8", "PyTorch 2.9 or later"), ("2.11.0", None, "CUDA or ROCm build")],
 )
 def test_a_pytorch_that_gets_no_layer_is_named(python, tmp_path, version, cuda, expected):
     torch = tmp_path / "packages/torch"

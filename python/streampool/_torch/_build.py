@@ -1,10 +1,12 @@
 """Compiles the C++ layer against the installed PyTorch, once for each version of either."""
 
+import argparse
 import ctypes
 import fcntl
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,8 @@ from pathlib import Path
 from .. import _library
 
 _SOURCES = Path(__file__).with_name("layer")
-_OLDEST = (2, 11)
+_OLDEST = (2, 9)
+USAGE = "python -m streampool build-torch-layer"
 
 
 class BuildError(Exception):
@@ -56,26 +59,40 @@ def _cached(version: str) -> Path:
     return Path(cache, "streampool", f"torch-{version}-{digest.hexdigest()[:16]}.so")
 
 
-def _build(torch_dir: Path, layer: Path) -> None:
+def _attempt(arguments: list[str]) -> str:
+    """A line that changes with the command, and with the compiler that it would run."""
+    compiler = shutil.which(arguments[0])
+    if compiler is None:
+        raise BuildError(f"there is no compiler `{arguments[0]}`; install one, or set CXX")
+    return f"{shlex.join(arguments)}  # {compiler}, of {os.stat(compiler).st_mtime_ns}\n"
+
+
+def _build(torch_dir: Path, layer: Path, *, retry: bool = False) -> None:
     layer.parent.mkdir(parents=True, exist_ok=True)
     # Ranks that start together wait for one compiler. The lock goes with a process that dies.
     with open(layer.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if layer.exists():
             return
+        log, attempt = layer.with_suffix(".log"), _attempt(command(torch_dir, layer))
+        failure = BuildError(f"the compiler failed, as {log} shows. `{USAGE}` tries again")
+        if not retry and log.exists() and log.read_text().startswith(attempt):
+            raise failure
         # Machines may share the folder but not the lock, so each writes a file of its own.
         partial = layer.with_suffix(f".{os.uname().nodename}.part")
         arguments = command(torch_dir, partial)
         result = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        if result.returncode < 0:
+            raise BuildError(f"the compiler was killed by signal {-result.returncode}")
         if result.returncode != 0:
-            log = layer.with_suffix(".log")
-            log.write_text(f"{shlex.join(arguments)}\n{result.stderr}")
-            raise BuildError(f"{arguments[0]} failed; its output is in {log}")
+            log.write_text(attempt + result.stderr)
+            raise failure
         partial.replace(layer)
+        log.unlink(missing_ok=True)
 
 
-def load() -> ctypes.CDLL:
-    """The layer, which is built first unless it is in the cache."""
+def load(*, retry: bool = False) -> ctypes.CDLL:
+    """The layer, which is built first unless it is in the cache or that has failed before."""
     import torch
 
     if not torch.version.cuda:
@@ -85,7 +102,19 @@ def load() -> ctypes.CDLL:
     try:
         layer = _cached(f"{torch.__version__}-{torch.version.git_version[:12]}")
         if not layer.exists():
-            _build(Path(torch.__file__).parent, layer)
+            _build(Path(torch.__file__).parent, layer, retry=retry)
         return ctypes.CDLL(str(layer))
     except OSError as error:
         raise BuildError(error) from error
+
+
+def main(arguments: list[str]) -> int:
+    """Builds the layer ahead of time, and prints its path."""
+    about = "Compiles the layer for the installed PyTorch into the cache. It needs no GPU."
+    argparse.ArgumentParser(USAGE, description=about).parse_args(arguments)
+    try:
+        print(load(retry=True)._name)
+    except (BuildError, ImportError) as error:
+        print(f"streampool: PyTorch's layer could not be built: {error}", file=sys.stderr)
+        return 1
+    return 0

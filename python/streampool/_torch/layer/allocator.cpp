@@ -1,15 +1,19 @@
 // PyTorch's `CUDAAllocator`, on streampool. This is the layer's one translation unit.
 
 #include <c10/core/impl/GPUTrace.h>
-#include <torch/headeronly/version.h>
 
-#include "pinned.hpp"
+#include "older.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
 
+// Earlier releases do not say when a capture pins memory, so they keep their own allocator for it.
+#if SINCE_TORCH(11)
+#include "pinned.hpp"
+#endif
+
 // A method that newer releases declare overrides theirs without saying so. Where it is known to be
 // there, saying so catches a change of signature.
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+#if SINCE_TORCH(16)
 #define NEWER override
 #else
 #define NEWER
@@ -69,7 +73,7 @@ struct Checkpoint : AllocatorState {
     Blocks blocks;
 };
 
-struct Allocator : CUDAAllocator {
+struct Allocator : AllocatorBase {
     std::string name() override { return "streampool"; }
     void init(int count) override { devices.init(count); }
     bool initialized() override { return devices.count() > 0; }
@@ -295,11 +299,13 @@ struct Allocator : CUDAAllocator {
 }  // namespace
 }  // namespace streampool_torch
 
+#if SINCE_TORCH(11)
 // These are in a library that the layer's tests do without.
 namespace at {
 [[gnu::weak]] void setHostAllocator(DeviceType, HostAllocator *, uint8_t);
 [[gnu::weak]] HostAllocator *getHostAllocator(DeviceType);
 }  // namespace at
+#endif
 
 // Makes the layer PyTorch's allocator, unless the present one has started. Calls no driver.
 extern "C" C10_EXPORT bool streampool_torch_layer_install() {
@@ -309,9 +315,11 @@ extern "C" C10_EXPORT bool streampool_torch_layer_install() {
     allocator.store(ours);
     // `torch.accelerator` and storages look here instead, where the highest priority wins.
     c10::SetAllocator(c10::kCUDA, ours, UINT8_MAX);
+#if SINCE_TORCH(11)
     if (at::getHostAllocator) {
         static auto *pinned = new PinnedAllocator(devices, *at::getHostAllocator(c10::kCUDA));
         at::setHostAllocator(c10::kCUDA, pinned, UINT8_MAX);
     }
+#endif
     return true;
 }

@@ -165,8 +165,10 @@ class Devices {
         if (index == c10::cuda::current_device()) C10_CUDA_CHECK(cudaSetDevice(index));
         // Never destroyed, since the pool may call it back.
         Device *device = new Device(index, history);
+#if SINCE_TORCH(10)
         const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
         if (fraction < 1) device->set_fraction(fraction);
+#endif
         device->ledger.note_segments(true);
         devices_[index] = device;
         return *device;

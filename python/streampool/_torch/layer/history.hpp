@@ -19,12 +19,12 @@ class History {
     bool is_heard() const { return heard_.load(std::memory_order_relaxed); }
 
     void configure(bool enabled, CreateContextFn recorder, size_t most, RecordContext when,
-                   bool clear, const std::vector<std::string> &skipped) {
+                   bool clear, [[maybe_unused]] const std::vector<std::string> &skipped) {
         TORCH_CHECK(when == RecordContext::NEVER || recorder, "stacks need a recorder");
         uint32_t skip = 0;
-        for (const auto &name : skipped) {
-            skip |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(name);
-        }
+#if SINCE_TORCH(11)
+        for (const auto &name : skipped) skip |= 1u << parseTraceEntryAction(name);
+#endif
         std::lock_guard lock(mutex_);
         skipped_ = skip;
         most_ = std::max<size_t>(most, 1);
@@ -52,18 +52,22 @@ class History {
     }
 
     void note(Action action, DeviceIndex device, Span span, cudaStream_t stream, MempoolId_t pool,
-              const Context &context, const std::string &metadata = user_metadata) {
+              const Context &context,
+              [[maybe_unused]] const std::string &metadata = user_metadata) {
         TraceEntry entry(action, device, span.base, span.size, stream, pool,
                          c10::getApproximateTime(),
                          when_ >= RecordContext::ALLOC ? context : nullptr,
-                         compile_contexts.empty() ? "N/A" : compile_contexts.back(), metadata);
+                         compile_contexts.empty() ? "N/A" : compile_contexts.back());
+#if SINCE_TORCH(10)
+        entry.user_metadata_ = metadata;
+#endif
         std::lock_guard lock(mutex_);
         for (const auto &tracker : trackers_) tracker(entry);
         if (enabled_ && !(skipped_ >> action & 1)) keep(traces_[device], std::move(entry));
     }
 
     void annotate(DeviceIndex device, const std::vector<std::pair<std::string, std::string>> &all) {
-        c10::CachingDeviceAllocator::AnnotationEntry entry(device, c10::getApproximateTime());
+        AnnotationEntry entry(device, c10::getApproximateTime());
         for (const auto &[name, value] : all) entry.recordUserMetadata(name, value);
         std::lock_guard lock(mutex_);
         keep(annotations_, std::move(entry));
@@ -97,7 +101,7 @@ class History {
     uint32_t skipped_ = 0;
     std::vector<AllocatorTraceTracker> trackers_;
     std::map<DeviceIndex, std::deque<TraceEntry>> traces_;
-    std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
+    std::deque<AnnotationEntry> annotations_;
 };
 
 }  // namespace streampool_torch

@@ -18,7 +18,9 @@ inline SegmentInfo describe(DeviceIndex device, size_t base, const Segment &segm
     info.is_large = !segment.small;
     info.is_expandable = !segment.foreign;
     info.owner_private_pool_id = segment.pool;
+#if SINCE_TORCH(11)
     info.registration_counter = segment.number;
+#endif
     info.context_when_allocated = segment.context;
 
     size_t at = base;

@@ -1,8 +1,10 @@
 // Names and status checks that the whole layer uses.
 #pragma once
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <algorithm>
 #include <deque>
@@ -14,9 +16,13 @@
 
 #include "framework.h"
 
+// Whether PyTorch is release 2.`minor` or a later one.
+#define SINCE_TORCH(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= minor)
+
 namespace streampool_torch {
 
 using namespace c10::cuda::CUDACachingAllocator;
+using namespace c10::CachingDeviceAllocator;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
 using c10::cuda::CUDAStream;
