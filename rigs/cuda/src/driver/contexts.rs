@@ -58,7 +58,7 @@ pub fn current() -> Outcome<Context> {
     context(top.ok_or(refusal(CUDA_ERROR_INVALID_CONTEXT, "no context is current"))?)
 }
 
-fn primary(device: usize) -> usize {
+pub fn primary(device: usize) -> usize {
     let handle = 0xC000 + 16 * device;
     let context = Context { handle, device, family: handle, default_stream: LEGACY };
     tables().contexts.insert(handle, context);
@@ -75,6 +75,7 @@ fn create(device: usize, family: Option<usize>) -> usize {
 
 unsafe fn destroy(context: Context) -> Outcome {
     require(context.default_stream != LEGACY, "a primary context cannot be destroyed")?;
+    super::allocations::free_all(context.handle)?;
     tables().contexts.remove(&context.handle);
     stack(|stack| stack.pop_if(|top| *top == context.handle));
     Ok(driver(context.device).destroy_queue(context.default_stream)?)

@@ -5,12 +5,15 @@
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
+mod allocations;
 mod captures;
 mod contexts;
 mod devices;
+mod entry_points;
 mod events;
 mod graphs;
 mod hints;
+mod mempools;
 mod pages;
 mod pointers;
 mod sharing;

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use cudarc::driver::sys::CUmemorytype::*;
 use cudarc::driver::sys::CUpointer_attribute::*;
 
+use super::allocations::Details;
 use super::contexts::current;
 use super::slabs::{Kind, Place};
 use super::state::*;
@@ -21,6 +22,7 @@ struct Attributes {
     range: (usize, usize),
     legacy_ipc: bool,
     rdma_capable: bool,
+    details: Details,
 }
 
 fn attributes(addr: usize) -> Option<Attributes> {
@@ -28,12 +30,13 @@ fn attributes(addr: usize) -> Option<Attributes> {
     let memory_type = |host| if host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE } as c_uint;
     if let Some((base, slab)) = tables.slab_at(addr) {
         return Some(Attributes {
-            context: slab.context.family,
+            context: if slab.details.pool == 0 { slab.context.family } else { 0 },
+            details: slab.details,
             memory_type: memory_type(matches!(slab.kind, Kind::Pinned | Kind::Registered)),
             managed: slab.kind == Kind::Managed,
             device: Some(slab.context.device),
             range: (base, slab.size),
-            legacy_ipc: slab.kind == Kind::Device,
+            legacy_ipc: slab.kind == Kind::Device && slab.details.pool == 0,
             rdma_capable: slab.kind == Kind::Device,
         });
     }
@@ -54,10 +57,13 @@ impl Attributes {
             (CU_POINTER_ATTRIBUTE_CONTEXT, self.context),
             (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, self.range.0),
             (CU_POINTER_ATTRIBUTE_RANGE_SIZE, self.range.1),
+            (CU_POINTER_ATTRIBUTE_BUFFER_ID, self.details.id),
+            (CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, self.details.pool),
         ];
         let numbers: [(_, c_int); _] = [
             (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, self.memory_type as _),
             (CU_POINTER_ATTRIBUTE_IS_MANAGED, self.managed.into()),
+            (CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, self.details.sync_memops.into()),
             (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, self.device.map_or(-2, |device| device as _)),
             (CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, self.legacy_ipc.into()),
             (CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE, self.rdma_capable.into()),

@@ -129,6 +129,7 @@ api! {
         current()?;
         let mut tables = tables();
         let own = tables.slab_at(ptr).filter(|(_, slab)| slab.kind == Kind::Device);
+        let own = own.filter(|(_, slab)| slab.details.pool == 0);
         let (base, serial) = (own.ok_or(status(CUDA_ERROR_INVALID_VALUE))?.0, tables.new_handle());
         let slab = tables.slabs.get_mut(&base).expect("it was just found");
         let (extent, place) = (Extent::Slab(slab.simulated), Place::Gpu(GPUS[slab.context.device]));

@@ -5,6 +5,7 @@ use std::ffi::c_uint;
 use streampool_pool::backend::Extent;
 use streampool_pool::{DevicePtr, MemoryKind};
 
+use super::allocations::Details;
 use super::captures::forbid_by_mode;
 use super::contexts::{Context, current};
 use super::hints::host_pages;
@@ -38,11 +39,12 @@ pub struct Slab {
     /// Its address in the simulator, which differs only for registered memory.
     pub simulated: DevicePtr,
     pub shared: Option<Shared>,
+    pub details: Details,
 }
 
 impl Slab {
     /// Managed memory that migrates takes no room until it is touched, and can always be evicted.
-    fn place(kind: Kind, context: Context) -> Option<Place> {
+    pub fn place(kind: Kind, context: Context) -> Option<Place> {
         match kind {
             Kind::Pinned | Kind::Registered => Some(Place::Host),
             Kind::Managed if !SWITCHES.no_migration => None,
@@ -104,12 +106,13 @@ impl Tables {
         let simulated =
             self.take(Slab::place(kind, context), size, || Ok(provider.alloc(size)?))?;
         let base = at.unwrap_or(simulated.addr());
-        self.slabs.insert(base, Slab { size, kind, context, simulated, shared: None });
+        let details = Details::new(self.new_handle());
+        self.slabs.insert(base, Slab { size, kind, context, simulated, shared: None, details });
         Ok(base)
     }
 }
 
-fn alloc(kind: Kind, size: usize) -> Outcome<usize> {
+pub fn alloc(kind: Kind, size: usize) -> Outcome<usize> {
     let context = current()?;
     forbid_by_mode()?;
     tables().add_slab(context, kind, size, None)
@@ -159,6 +162,7 @@ api! {
     fn cuMemHostAlloc(ptr: *mut usize, size: usize, flags: c_uint) {
         require(flags < 8, "unknown flags")?;
         *ptr = alloc(Kind::Pinned, size)?;
+        tables().slabs.entry(*ptr).and_modify(|slab| slab.details.host_flags = flags);
     }
 
     fn cuMemFreeHost(ptr: usize) {

@@ -115,8 +115,11 @@ pub fn start() {
 pub fn run(name: &str, body: impl FnOnce() -> Outcome) -> u32 {
     let outcome = match STARTED.get() {
         _ if ["cuDriverGetVersion", "cuGetErrorName"].contains(&name) => body(),
+        _ if name.starts_with("cuGetProcAddress") => body(),
         _ if EXITING.load(SeqCst) => Err(status(CUDA_ERROR_DEINITIALIZED)),
         None if name == "cuInit" => body(),
+        // This is how a library asks whether anyone has started the driver.
+        None if name == "cuDeviceGetCount" => Err(status(CUDA_ERROR_NOT_INITIALIZED)),
         Some(&process) if process == std::process::id() => {
             let outcome = body();
             sim().take_violations().iter().for_each(|found| report(&format!("{name}: {found}")));
