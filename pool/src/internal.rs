@@ -12,3 +12,4 @@ pub use crate::debug::describe_origins_with;
 pub use crate::order::Guest;
 pub use crate::share::check_message;
 pub use crate::space::Segment;
+pub use crate::sync::Lock;

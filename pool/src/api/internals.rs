@@ -44,6 +44,9 @@ pub trait DeviceInternals {
     /// Fails if `ptr` is in a block that is asleep.
     fn check_awake(&self, ptr: DevicePtr) -> Result<()>;
 
+    /// Waits for the device, and destroys the events that are kept for reuse, as a reset would.
+    fn destroy_events(&self) -> Result<()>;
+
     /// A bare stream as `guest` uses it. Its frees may have undeclared uses, unless the
     /// `STREAMPOOL` variable says otherwise.
     ///
@@ -74,6 +77,14 @@ impl DeviceInternals for Device {
 
     fn check_awake(&self, ptr: DevicePtr) -> Result<()> {
         self.link().enter(|| self.platform().check_awake(ptr))
+    }
+
+    fn destroy_events(&self) -> Result<()> {
+        self.synchronize()?;
+        self.link().enter(|| {
+            self.timelines().destroy_events(self.link());
+            Ok(())
+        })
     }
 
     #[inline]

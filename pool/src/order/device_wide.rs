@@ -103,6 +103,15 @@ impl Timelines {
         expects_unannounced_captures() || link.unannounced.load(Ordering::SeqCst) != 0
     }
 
+    /// Destroys the device's events, but for those that have yet to finish.
+    pub fn destroy_events(&self, link: &Link) {
+        for timeline in self.all().filter(|timeline| timeline.link.ordinal == link.ordinal) {
+            let marks = &mut timeline.state.lock().marks;
+            marks.forget(timeline.completed());
+            marks.destroy_spare();
+        }
+    }
+
     /// Whether the device is known to have no work, with no wait and no risk to a capture.
     pub fn is_device_idle(&self, link: &Arc<Link>) -> bool {
         // Even on an idle device, an event takes some microseconds to finish.

@@ -122,6 +122,11 @@ impl Marks {
         }
     }
 
+    /// Destroys the events that wait to be used again.
+    pub fn destroy_spare(&mut self) {
+        self.spare.clear();
+    }
+
     #[inline]
     pub fn is_crowded(&self) -> bool {
         self.marks.len() >= MOST_MARKS && self.marks.len().is_multiple_of(MOST_MARKS)

@@ -25,7 +25,7 @@ pub(crate) const STREAK: usize = cfg_select! {
 /// Nobody is woken on release, so waiters poll: they spin, then yield, then sleep.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Lock<T> {
+pub struct Lock<T> {
     /// The favourite thread plus its seat's index, or 0. Written only under `held`.
     favourite: AtomicUsize,
     seats: [AtomicBool; SEATS],
@@ -41,11 +41,13 @@ pub(crate) struct Lock<T> {
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
+    /// An open lock.
     pub fn new(value: T) -> Self {
         let (favourite, seats, held, last, streak, tenants) = Default::default();
         Self { favourite, seats, value: UnsafeCell::new(value), held, last, streak, tenants }
     }
 
+    /// Waits for it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.lock_as_favourite().unwrap_or_else(|| self.lock_as_anyone())
@@ -57,13 +59,13 @@ impl<T> Lock<T> {
     ///
     /// No thread of this process takes the lock. The parent may have been part of the way through a
     /// change, so the caller follows no pointer in the value.
-    pub unsafe fn inherited(&self) -> &T {
+    pub(crate) unsafe fn inherited(&self) -> &T {
         // SAFETY: nothing writes to it any more.
         unsafe { &*self.value.get() }
     }
 
     #[inline(always)]
-    pub fn lock_as_favourite(&self) -> Option<Guard<'_, T>> {
+    pub(crate) fn lock_as_favourite(&self) -> Option<Guard<'_, T>> {
         let favourite = self.favourite.load(Ordering::Relaxed);
         let seat = self.seats.get(favourite ^ barrier::this_thread())?;
         if seat.load(Ordering::Acquire) {
@@ -123,7 +125,7 @@ impl<T> Lock<T> {
     }
 }
 
-pub(crate) struct Guard<'a, T> {
+pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
     /// `held`, or the favourite's seat.
     flag: &'a AtomicBool,

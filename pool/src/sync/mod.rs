@@ -12,7 +12,8 @@ pub(crate) use std::sync::atomic::Ordering;
 pub(crate) use std::sync::{Arc, OnceLock};
 
 pub(crate) use barrier::prepare;
-pub(crate) use lock::{Guard, Lock};
+pub(crate) use lock::Guard;
+pub use lock::Lock;
 pub(crate) use mutex::Mutex;
 pub(crate) use primitives::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence, wait_until};
 pub(crate) use table::Table;
