@@ -10,5 +10,5 @@ mod report;
 pub mod stress;
 pub mod trace;
 
-pub use command::run;
 use command::size;
+pub use command::{run, run_from};

@@ -13,6 +13,8 @@ use crate::queue::streampool_queue_t;
 use crate::status::{Outcome, boundary, streampool_status_t};
 
 /// cbindgen:ignore
+mod exec;
+/// cbindgen:ignore
 mod framework;
 /// cbindgen:ignore
 mod private;

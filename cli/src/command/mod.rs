@@ -2,6 +2,7 @@
 
 mod devices;
 mod doctor;
+mod exec;
 mod replay;
 mod setup;
 mod stress;
@@ -9,6 +10,7 @@ mod stress;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -37,6 +39,8 @@ enum Command {
     Devices,
     /// Check the driver, the limits and the settings here, and say what to do about each fault
     Doctor(doctor::Arguments),
+    /// Run an unmodified CUDA program, and its children, on the pool
+    Exec(exec::Arguments),
     /// Replay an allocation trace or a PyTorch snapshot, and report its memory and time
     Replay(replay::Arguments),
     /// Run random work on many queues and threads, and check every block's contents
@@ -52,6 +56,10 @@ enum Failure {
     Input(String),
     #[error("{0}")]
     Unavailable(String),
+    #[error("{0}")]
+    NotRun(String),
+    #[error("{0}")]
+    NotFound(String),
 }
 
 impl From<Error> for Failure {
@@ -66,6 +74,14 @@ impl From<Error> for Failure {
 
 /// Runs the command and returns its exit status. The first argument is the program's name.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    run_from(None, arguments)
+}
+
+/// As [`run`], for a command whose files are in the folder `home`.
+pub fn run_from(
+    home: Option<&Path>,
+    arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> u8 {
     // A failure to write to standard error has nowhere to be reported.
     let Arguments { command, json } = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments,
@@ -77,6 +93,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     let outcome = match command {
         Command::Devices => devices::run(json),
         Command::Doctor(arguments) => doctor::run(&arguments, json),
+        Command::Exec(arguments) => exec::run(&arguments, home),
         Command::Replay(arguments) => replay::run(&arguments, json),
         Command::Stress(arguments) => stress::run(&arguments, json),
     };
@@ -86,6 +103,9 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Failure::Run(_) => 1,
         Failure::Input(_) => 2,
         Failure::Unavailable(_) => 3,
+        // As a shell has them.
+        Failure::NotRun(_) => 126,
+        Failure::NotFound(_) => 127,
     }
 }
 
