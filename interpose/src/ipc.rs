@@ -1,6 +1,6 @@
 //! Legacy IPC, over the pool's own sharing.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::c_uint;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -59,11 +59,11 @@ pub(crate) unsafe fn export(handle: *mut IpcHandle, ptr: usize) -> Outcome {
     };
     block.expect_notes();
     let mut exported = lock(&EXPORTED);
-    if !exported.contains_key(&block.base) {
+    if let Entry::Vacant(first) = exported.entry(block.base) {
         // The driver's handles order nothing, so an open must not wait for this process's work.
         let idle = block.gpu.device.create_queue().map_err(status_of)?;
         let made = block.gpu.pool.export_raw(&idle, DevicePtr::new(block.base));
-        exported.insert(block.base, IpcHandle::new(&made.map_err(status_of)?));
+        first.insert(IpcHandle::new(&made.map_err(status_of)?));
     }
     *handle = exported[&block.base];
     Ok(())

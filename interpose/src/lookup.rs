@@ -121,9 +121,9 @@ pub(crate) unsafe fn replace_entry_point(
     let Some(call) = call.filter(|_| *found != 0) else { return };
     let listed = |to| driver::cuGetProcAddress_v2(name, to, NEWEST_VERSION, flags, &mut 0);
     if version > NEWEST_VERSION && ask(listed) != Ok(*found) {
-        // A call that we miss could free or reset what the pool holds.
-        say(format_args!("CUDA {version} has a {} that this release does not know", call.name()));
-        std::process::abort();
+        // Its arguments may differ. A runtime looks up all calls, so this one may never be made.
+        let name = call.name();
+        return say(format_args!("{name} of CUDA {version} is new to us, and bypasses the pool"));
     }
     *found = call.replacement as usize;
 }

@@ -66,6 +66,11 @@ pub(super) fn run(arguments: &Arguments, home: Option<&Path>) -> Result<(), Fail
         prepend("STREAMPOOL_EXEC_EXCLUDE", arguments.exclude.join(",").as_ref(), ",");
     }
 
+    // NCCL would register a graph's buffers, and free pages move from under a registration.
+    if env::var_os("NCCL_GRAPH_REGISTER").is_none() {
+        command.env("NCCL_GRAPH_REGISTER", "0");
+    }
+
     let error = command.args(rest).exec();
     let why = format!("cannot run {}: {error}", program.display());
     Err(if error.kind() == ErrorKind::NotFound {

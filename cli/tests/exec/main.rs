@@ -73,6 +73,7 @@ fn the_drivers_answers_do_not_change() {
         ("dlsym", "no-register", ""),
         ("per-thread", "", ""),
         ("runtime", "no-pages", ""),
+        ("runtime", "", "check=true"),
     ] {
         let (expected, _, own_faults) = on_rig(switches, Command::new(&*QUESTIONS).arg(way));
         assert!(expected.lines().count() > 100 && expected.contains("a peer to ask about: 1"));

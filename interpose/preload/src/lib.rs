@@ -15,6 +15,7 @@ use streampool_interpose::{IpcHandle, PoolProperties, with_calls};
 extern "C" fn streampool_is_preloaded() {}
 
 // A jump keeps the caller's return address, from which `dlsym` learns where to search.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
