@@ -14,6 +14,7 @@ mod memory;
 mod plugin;
 mod pool;
 mod queue;
+mod redirect;
 mod sleep;
 mod storage;
 
@@ -22,6 +23,7 @@ use pyo3::prelude::*;
 #[pymodule(name = "_native")]
 mod native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
     use pyo3::prelude::*;
 
@@ -42,6 +44,9 @@ mod native {
     };
 
     #[pymodule_export]
+    use crate::redirect::{pools_configured, redirect};
+
+    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
@@ -50,9 +55,9 @@ mod native {
         crate::errors::load_classes(module.py())
     }
 
-    /// Runs the `streampool` command, and returns its exit status.
+    /// Runs the `streampool` command, and returns its exit status. `home` is the package's folder.
     #[pyfunction]
-    fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| streampool_cli::run(arguments))
+    fn command(py: Python<'_>, arguments: Vec<OsString>, home: PathBuf) -> u8 {
+        py.detach(|| streampool_cli::run_from(Some(&home), arguments))
     }
 }

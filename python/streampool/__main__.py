@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 from . import _check_gpus, _native
 from ._run import USAGE, run
@@ -21,7 +22,10 @@ def main() -> int:
     # Python's own handler would not run until the command was over.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    status = _native.command(["streampool", *arguments])
+    if arguments[:1] == ["exec"]:
+        # Python ignores this from its start, and the program would inherit that.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    status = _native.command(["streampool", *arguments], Path(__file__).parent)
     if arguments in ([], ["-h"], ["--help"], ["help"]):
         stream = sys.stderr if status else sys.stdout
         print(f"\nTo run Python with streampool installed:\n  {USAGE}", file=stream)

@@ -13,7 +13,7 @@ from . import _library
 from ._captures import look_out_for_other_captures
 from ._imports import after_import
 
-Library = Literal["torch", "cupy", "numba", "rmm"]
+Library = Literal["torch", "cupy", "numba", "rmm", "jax"]
 
 # The module that each plug-in needs. PyTorch's is the likeliest to fail, so it comes first.
 _MODULES: dict[Library, str] = {
@@ -21,13 +21,14 @@ _MODULES: dict[Library, str] = {
     "cupy": "cupy",
     "numba": "numba.cuda",
     "rmm": "rmm",
+    "jax": "jax._src.xla_bridge",
 }
 _installed: set[Library] = set()
 _strict: set[Library] = set()
 
 
 def install(*libraries: Library, strict: bool = False) -> None:
-    """Makes PyTorch, CuPy, Numba and RMM, or only the `libraries` named, use the default pools.
+    """Makes PyTorch, CuPy, Numba, RMM and JAX, or the `libraries` named, use the default pools.
 
     Those that have been imported are taken over now, and the others when they are. It makes no
     driver call, and calling it again does no harm. If one of them already uses another
@@ -35,6 +36,8 @@ def install(*libraries: Library, strict: bool = False) -> None:
 
     With `strict`, it fails rather than falls back: PyTorch gets the full allocator or raises
     `UnsupportedError`, and a library that cannot be taken over at its import fails that import.
+
+    Unless JAX is named, a failure to take it over is only ever a warning.
     """
     for library in libraries:
         if library not in _MODULES:
@@ -42,6 +45,10 @@ def install(*libraries: Library, strict: bool = False) -> None:
     wanted = [name for name in _MODULES if name in (libraries or _MODULES)]
     named, wanted = wanted, [name for name in wanted if name not in _installed]
     imported = [name for name in wanted if sys.modules.get(_MODULES[name]) is not None]
+    # Programs that ran before JAX was among them must not begin to fail.
+    optional = [] if libraries else ["jax"]
+    attempted = [name for name in imported if name in optional]
+    imported = [name for name in imported if name not in optional]
 
     _library.check()
     for library in imported:
@@ -49,7 +56,7 @@ def install(*libraries: Library, strict: bool = False) -> None:
     if strict:
         if "torch" in named and sys.modules.get("torch") is not None:
             _plug_in("torch").refuse_fallback()
-        _strict.update(named)
+        _strict.update(name for name in named if name not in optional)
     # NCCL would register a graph's buffers, and free pages move from under a registration.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
@@ -62,7 +69,9 @@ def install(*libraries: Library, strict: bool = False) -> None:
     for library in imported:
         _take_over(library)
     for library in wanted:
-        if library not in imported:
+        if library in attempted:
+            _take_over_on_import(library)
+        elif library not in imported:
             after_import(_MODULES[library], partial(_take_over_on_import, library))
 
 
@@ -82,8 +91,13 @@ def _take_over_on_import(library: Library) -> None:
             _plug_in(library).refuse_fallback()
         _take_over(library)
     except Exception as error:
-        if library in _strict:
-            raise
         # Raising would fail an import that has worked, and these libraries survive no second one.
-        message = f"{library} keeps its own allocator, as streampool could not replace it: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        leave_alone(library, error)
+
+
+def leave_alone(library: Library, cause: Exception) -> None:
+    """Warns that a library was not taken over, or raises `cause` if `install` was strict."""
+    if library in _strict:
+        raise cause
+    message = f"{library} keeps its own allocator, as streampool could not replace it: {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -158,8 +158,8 @@ def test_others_captures_keep_a_free_with_its_owner(python, tmp_path, action, wi
 
 
 def test_an_unknown_library_is_named():
-    with pytest.raises(ValueError, match="'jax' is not one of torch, cupy, numba, rmm"):
-        streampool.install("jax")
+    with pytest.raises(ValueError, match="'warp' is not one of torch, cupy, numba, rmm, jax"):
+        streampool.install("warp")
 
 
 @pytest.mark.parametrize(
