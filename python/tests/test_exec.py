@@ -1,5 +1,6 @@
 """The wheel's ``exec``, JAX's plug-in and the example for ONNX Runtime, on the CUDA rig."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -7,10 +8,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import ENVIRONMENT
 
 RIG = Path(__file__).parents[2] / "target/debug/streampool-cuda-rig"
 EXEC = [sys.executable, "-m", "streampool", "exec"]
+# Taken before any test changes it.
+ENVIRONMENT = dict(os.environ)
 
 
 @pytest.fixture
