@@ -10,6 +10,7 @@
 #define MIB ((size_t)1 << 20)
 
 #define FUNCTIONS(X)                                                                               \
+    X(cuMemcpyAsync)                                                                               \
     X(cuInit) X(cuDeviceGetCount) X(cuDeviceCanAccessPeer) X(cuDevicePrimaryCtxRetain)             \
     X(cuDevicePrimaryCtxReset) X(cuCtxSetCurrent) X(cuCtxEnablePeerAccess) X(cuStreamCreate)       \
     X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamQuery) X(cuStreamWaitValue32)              \

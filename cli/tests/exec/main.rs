@@ -59,7 +59,7 @@ fn on_rig(switches: &str, command: &mut Command) -> (String, String, BTreeSet<St
 fn user(settings: &str, words: &str) -> (String, String) {
     let mut command = exec(&[&USER]);
     let (out, err, findings) =
-        on_rig("", command.args(words.split(' ')).env("STREAMPOOL", settings));
+        on_rig("gpus=2", command.args(words.split(' ')).env("STREAMPOOL", settings));
     assert!(findings.is_empty(), "{findings:?}");
     (out, err)
 }
@@ -68,12 +68,13 @@ fn user(settings: &str, words: &str) -> (String, String) {
 #[ignore = "needs CUDA's headers"]
 fn the_drivers_answers_do_not_change() {
     for (way, switches, settings) in [
-        ("runtime", "", ""),
-        ("linked", "", ""),
-        ("dlsym", "no-register", ""),
-        ("per-thread", "", ""),
-        ("runtime", "no-pages", ""),
-        ("runtime", "", "check=true"),
+        ("runtime", "gpus=2", ""),
+        ("linked", "gpus=2", ""),
+        ("dlsym", "gpus=2,no-register", ""),
+        ("per-thread", "gpus=2", ""),
+        ("runtime", "gpus=2,no-pages", ""),
+        ("runtime", "gpus=3,peers=2", ""),
+        ("runtime", "gpus=2", "check=true"),
     ] {
         let (expected, _, own_faults) = on_rig(switches, Command::new(&*QUESTIONS).arg(way));
         assert!(expected.lines().count() > 100 && expected.contains("a peer to ask about: 1"));

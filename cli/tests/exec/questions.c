@@ -389,6 +389,25 @@ static void ipc(const char *way) {
     OK(cu.cuMemFree(neighbour));
 }
 
+static void copies_between_devices(void) {
+    int count;
+    OK(cu.cuDeviceGetCount(&count));
+    CUdeviceptr source = plain(4 * MIB);
+    ASK("a block for other devices to copy", keeps(source, 4 * MIB, 33, stream));
+    for (int device = 1; device < count; device++) {
+        CUcontext other;
+        OK(cu.cuDevicePrimaryCtxRetain(&other, device));
+        OK(cu.cuCtxSetCurrent(other));
+        CUdeviceptr target = plain(4 * MIB);
+        ASK("a plain copy with no peer access", cu.cuMemcpyAsync(target, source, 4 * MIB, NULL));
+        OK(cu.cuStreamSynchronize(NULL));
+        ASK("what it copied", byte_at(target + MIB));
+        OK(cu.cuMemFree(target));
+    }
+    OK(cu.cuCtxSetCurrent(primary));
+    OK(cu.cuMemFree(source));
+}
+
 static void peers(void) {
     int count, can = 0;
     OK(cu.cuDeviceGetCount(&count));
@@ -473,6 +492,7 @@ int main(int count, char **arguments) {
     ordered_blocks();
     captures();
     ipc(way);
+    copies_between_devices();
     peers();
     contexts();
     return 0;
