@@ -28,6 +28,9 @@ pub enum Command {
     Alloc(usize, usize),
     AllocIsolated(usize, usize),
     Fill(usize, u8),
+    /// Fills an import from the device with this ordinal, and waits for that.
+    FillFrom(usize, usize, u8),
+    AllowPeer(usize),
     /// Gives the distinct values of the bytes.
     Read(usize),
     Export(usize),
@@ -149,6 +152,18 @@ impl Actor {
                 Some(import) => import.fill(byte)?,
                 None => self.buffers.get_mut(&name).unwrap().fill(byte)?,
             }),
+            Command::FillFrom(ordinal, name, byte) => {
+                let (peer, import) =
+                    (self.device.platform().device(ordinal)?, &self.imports[&name]);
+                let queue = peer.create_queue()?;
+                queue.wait(&self.queue.record()?)?;
+                // SAFETY: the block is open until the fill has finished.
+                unsafe { queue.fill(import.ptr(), byte, import.size()) }?;
+                json!(queue.synchronize()?)
+            }
+            Command::AllowPeer(ordinal) => {
+                json!(self.pool().allow_peer(&self.device.platform().device(ordinal)?)?)
+            }
             Command::Read(name) => json!(self.read(name)?),
             Command::Export(name) => {
                 json!(self.buffers.get_mut(&name).unwrap().export()?.as_bytes()[..])

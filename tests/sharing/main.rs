@@ -12,6 +12,7 @@ mod actor;
 mod cases;
 mod costs;
 mod faults;
+mod gpus;
 mod kept;
 mod limits;
 mod local;
@@ -74,7 +75,7 @@ fn main() -> ExitCode {
     ] {
         trials.extend(cases.iter().map(|&(case, run)| plain(format!("{group}::{case}"), run)));
     }
-    trials.extend(strangers::trials().chain(limits::trials()));
+    trials.extend(strangers::trials().chain(limits::trials()).chain(gpus::trials()));
 
     // The stand-in drivers have one checker for the process, so cases run alone.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };

@@ -17,6 +17,8 @@ use crate::actor::{Actor, Command, Handle};
 /// Names the back end of a child.
 pub const CHILD: &str = "STREAMPOOL_SHARING_CHILD";
 
+const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+
 /// Far longer than anything that is not stuck takes.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -89,7 +91,7 @@ impl Stage {
     pub fn side_with(&self, settings: &str) -> Side {
         let here = |platform: Platform| Place::Here(Box::new(Actor::new(&platform)));
         let place = match self.venue {
-            Venue::Processes(backend) => Place::Apart(Process::start(backend)),
+            Venue::Processes(backend) => Place::Apart(Process::start(backend, None)),
             // SAFETY: it has one device.
             Venue::Sim => here(unsafe { Platform::new("sim", vec![self.sim.driver(0)]) }),
             Venue::HipRig(platform) => here(platform().unwrap()),
@@ -98,6 +100,21 @@ impl Stage {
                 here(unsafe { Platform::new("level-zero", level_zero_drivers()) })
             }
         };
+        self.with_pool(place, settings)
+    }
+
+    /// A process that sees only these of our CUDA devices, and works on the first of them.
+    pub fn side_seeing(&self, ordinals: &[usize]) -> Side {
+        let ours = std::env::var(VISIBLE).ok();
+        let name = |&ordinal: &usize| match &ours {
+            Some(list) => list.split(',').nth(ordinal).unwrap().to_owned(),
+            None => ordinal.to_string(),
+        };
+        let visible = ordinals.iter().map(name).collect::<Vec<_>>().join(",");
+        self.with_pool(Place::Apart(Process::start("cuda", Some(visible))), "")
+    }
+
+    fn with_pool(&self, place: Place, settings: &str) -> Side {
         let side = Side(RefCell::new(place));
         side.tell(Command::Pool(format!("shareable=true,backing={},{settings}", self.backing)));
         side
@@ -118,10 +135,10 @@ struct Process {
 }
 
 impl Process {
-    fn start(backend: &str) -> Self {
+    fn start(backend: &str, visible: Option<String>) -> Self {
         let mut command = std::process::Command::new(std::env::current_exe().unwrap());
         let command = command.env(CHILD, backend).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.spawn().unwrap();
+        let mut child = command.envs(visible.map(|list| (VISIBLE, list))).spawn().unwrap();
         let (output, (forward, answers)) = (child.stdout.take().unwrap(), mpsc::channel());
         let mut lines = BufReader::new(output).lines().map_while(Result::ok);
         std::thread::spawn(move || lines.try_for_each(|line| forward.send(line)));

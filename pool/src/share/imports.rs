@@ -154,11 +154,15 @@ impl Exchange {
             }
             Some(hold) => hold,
         };
+        let unreachable = |cause| ShareError::Unreachable {
+            exported: handle.device(),
+            offered: here.device(),
+            cause,
+        };
         hold.map_err(|error| match error {
-            Error::Driver(cause) if is_remote && matches!(cause.kind, Unsupported | Other) => {
-                let (exported, offered, cause) =
-                    (handle.device(), here.device(), cause.to_string());
-                ShareError::Unreachable { exported, offered, cause }.into()
+            Error::Unsupported(cause) if is_remote => unreachable(cause).into(),
+            Error::Driver(cause) if is_remote && cause.kind == Other => {
+                unreachable(cause.to_string()).into()
             }
             other => other,
         })
