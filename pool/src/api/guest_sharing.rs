@@ -27,6 +27,7 @@ pub const GUEST_HANDLE_LEN: usize = ShareHandle::LEN + 48;
 pub unsafe fn export_for_guest(pool: &Pool, ptr: DevicePtr) -> Result<GuestExport> {
     let core = &pool.core;
     core.enter(|| {
+        core.check_exportable(ptr)?;
         let block = core.locate_start(ptr, None)?.2;
         let (home, paged) = core.heap().spaces.home_of(&(block.addr..block.addr + 1), false);
         match paged {

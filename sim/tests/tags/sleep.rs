@@ -233,6 +233,8 @@ fn calls_on_a_sleeping_block_are_errors() {
         block.copy_from(&awake),
         awake.copy_from(&block),
         block.export().map(drop),
+        // SAFETY: it is refused.
+        unsafe { streampool_pool::internal::export_for_guest(&rig.pool, block.ptr()) }.map(drop),
         rig.pool.pin(block.ptr()).map(drop),
         // SAFETY: it is refused.
         unsafe { queue.fill(block.ptr().offset(9), 0, 1) },

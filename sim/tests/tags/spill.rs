@@ -114,6 +114,10 @@ fn what_would_stay_slow_or_cannot_be_mapped_is_refused() {
     let [queue] = rig.queues();
     let mut spilled = rig.pool.alloc(&queue, 16 * MIB).unwrap();
     assert!(matches!(spilled.export(), Err(Error::Unsupported(why)) if why.contains("spilled")));
+    // SAFETY: it is refused.
+    let for_guest =
+        unsafe { streampool_pool::internal::export_for_guest(&rig.pool, spilled.ptr()) };
+    assert!(matches!(for_guest, Err(Error::Unsupported(why)) if why.contains("spilled")));
     let pools = PrivatePools::new(&rig.pool, || false);
     pools.retain((0, 1), None).unwrap();
     assert!(matches!(pools.alloc((0, 1), queue.raw(), 16 * MIB), Err(Error::OutOfMemory(_))));

@@ -7,6 +7,13 @@
 
 namespace streampool_torch {
 
+inline bool is_shareable(const streampool_pool_t *pool) {
+    streampool_pool_info_t info{};
+    info.struct_size = sizeof info;
+    check(streampool_pool_info(pool, &info));
+    return info.shareable;
+}
+
 inline ShareableHandle export_block(Devices &devices, void *ptr) {
     Device &device = devices.with_block(ptr, [](Block &) {});
     const auto [home, foreign] = device.ledger.home_of(ptr);
@@ -15,7 +22,7 @@ inline ShareableHandle export_block(Devices &devices, void *ptr) {
         exported.slab = pointer(home.base);
     } else {
         const auto status = streampool_framework_export(device.source.device, ptr, &exported);
-        TORCH_CHECK(status != STREAMPOOL_UNSUPPORTED,
+        TORCH_CHECK(status != STREAMPOOL_UNSUPPORTED || is_shareable(device.source.pool),
                     "streampool: the pool is not shareable; call streampool.install() before "
                     "its first use, and leave `shareable` unset");
         check(status);
