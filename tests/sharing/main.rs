@@ -18,6 +18,7 @@ mod limits;
 mod local;
 mod peers;
 mod processes;
+mod races;
 mod side;
 mod strangers;
 
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         ("faults", faults::ALL),
         ("costs", costs::ALL),
         ("peers", peers::ALL),
+        ("races", races::ALL),
     ] {
         trials.extend(cases.iter().map(|&(case, run)| plain(format!("{group}::{case}"), run)));
     }
