@@ -19,6 +19,7 @@ LAYERS = [
     ["cache"],
     ["pool"],
     ["debug", "hint", "share"],
+    ["top"],
     ["api"],
 ]
 HEIGHT = {layer: height for height, layers in enumerate(LAYERS) for layer in layers}

@@ -412,6 +412,11 @@ typedef struct streampool_event_t streampool_event_t;
 typedef struct streampool_graph_memory_t streampool_graph_memory_t;
 
 /**
+ * Who held the memory at one moment. The caller destroys it.
+ */
+typedef struct streampool_holders_t streampool_holders_t;
+
+/**
  * Keeps a block's pages or slab at their addresses, through trims and moves.
  */
 typedef struct streampool_pin_t streampool_pin_t;
@@ -738,6 +743,30 @@ typedef struct streampool_stats_t {
      */
     size_t spilled;
 } streampool_stats_t;
+
+/**
+ * One figure of an answer. Its strings are valid until the answer is destroyed.
+ */
+typedef struct streampool_holder_t {
+    /**
+     * The size of this struct, which the caller sets.
+     */
+    size_t struct_size;
+    /**
+     * "line", "library", "tag" or "graph_pool", each with its largest holder first. Then come the
+     * totals: "used", "unattributed" and "other_pools", and where the driver can tell,
+     * "elsewhere", "outside_pools" and "other_processes". Later versions may add groups.
+     */
+    const char *group;
+    /**
+     * Such as "train.py:12". It is empty for a total.
+     */
+    const char *name;
+    /**
+     * In bytes.
+     */
+    size_t size;
+} streampool_holder_t;
 
 /**
  * An adapter-specific warning: a hint that had no effect.
@@ -1443,6 +1472,49 @@ streampool_status_t streampool_pool_stats(const struct streampool_pool_t *pool,
  * Sets a pool's peaks to the present values.
  */
 streampool_status_t streampool_pool_reset_peaks(const struct streampool_pool_t *pool);
+
+/**
+ * Finds who holds a pool's memory: by source line, library, tag and graph pool, and on the rest of
+ * the device. Native callers have lines only with the setting `stacks=true`.
+ */
+streampool_status_t streampool_pool_holders(const struct streampool_pool_t *pool,
+                                            struct streampool_holders_t **holders);
+
+/**
+ * The same for all this process's pools, on all devices. Host memory is left out.
+ */
+streampool_status_t streampool_process_holders(struct streampool_holders_t **holders);
+
+/**
+ * Finds what has grown between two answers, and by how much.
+ */
+streampool_status_t streampool_holders_since(const struct streampool_holders_t *holders,
+                                             const struct streampool_holders_t *earlier,
+                                             struct streampool_holders_t **growth);
+
+/**
+ * Gets an answer as text for people, which is valid until the answer is destroyed.
+ */
+streampool_status_t streampool_holders_text(const struct streampool_holders_t *holders,
+                                            const char **text);
+
+/**
+ * Counts an answer's figures.
+ */
+streampool_status_t streampool_holders_count(const struct streampool_holders_t *holders,
+                                             size_t *count);
+
+/**
+ * Gets one of an answer's figures.
+ */
+streampool_status_t streampool_holders_get(const struct streampool_holders_t *holders,
+                                           size_t index,
+                                           struct streampool_holder_t *holder);
+
+/**
+ * Destroys an answer.
+ */
+streampool_status_t streampool_holders_destroy(struct streampool_holders_t *holders);
 
 /**
  * Starts to write a trace for `streampool replay`: every allocation, free, declared use, event

@@ -23,6 +23,8 @@ pub mod work;
 
 pub mod inspect;
 
+pub mod holders;
+
 pub mod record;
 
 pub mod hint;

@@ -17,6 +17,11 @@ fn a_c_program_is_recorded_and_its_live_blocks_are_listed_by_line() {
     let trace = std::fs::read_to_string(path).unwrap().replace("host:0/device/2", "P");
     assert_eq!(
         trace,
-        "op,id,bytes,stream,pool\nalloc,1,3000,0,P\nalloc,2,100,0,P\nfree,2,100,0,\n"
+        "op,id,bytes,stream,pool,line,tag\nalloc,1,3000,0,P,,\nalloc,2,100,0,P,,\nfree,2,100,0,,,\n"
     );
+}
+
+#[test]
+fn a_c_program_learns_who_holds_its_memory() {
+    run(&mut Program::new("capi/tests/c/holders.c").build());
 }

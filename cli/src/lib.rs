@@ -8,6 +8,7 @@ mod doctor;
 pub mod replay;
 mod report;
 pub mod stress;
+mod top;
 pub mod trace;
 
 use command::size;

@@ -24,6 +24,7 @@ mod share;
 mod space;
 mod store;
 mod sync;
+mod top;
 
 pub use api::{
     BlockInfo, Buffer, Capture, Device, Event, GraphMemory, Hinted, Import, Native, On, Ownership,
@@ -31,8 +32,8 @@ pub use api::{
     sleep, tag, wake,
 };
 pub use base::{
-    Advice, Backing, Destination, DevicePtr, Error, Hint, MemoryKind, Misuse, Order, OutOfMemory,
-    PoolId, Reason, Result, ShareError, ShareHandle, Warning,
+    Advice, Backing, Destination, DevicePtr, Error, Hint, Holder, Holders, MemoryKind, Misuse,
+    Order, OutOfMemory, PoolId, Reason, Result, ShareError, ShareHandle, Warning,
 };
 pub use debug::{start_recording, stop_recording};
-pub use pool::{Request, Slept, Stats, TagStats};
+pub use pool::{Request, Slept, Stats, TagStats, holders};

@@ -9,7 +9,10 @@ mod device;
 mod dlpack;
 mod errors;
 mod event;
+mod frames;
 mod gil;
+mod holders;
+mod lines;
 mod memory;
 mod plugin;
 mod pool;
@@ -33,6 +36,8 @@ mod native {
         debug::{start_recording, stop_recording},
         device::{Device, default_device, devices},
         event::Event,
+        holders::{Holders, holders, metrics, show_in_top},
+        lines::{skip_lines_in, start_finding_lines, stop_finding_lines},
         memory::Memory,
         plugin::{
             Announcement, Block, empty_cache, expect_legacy_ipc, expect_plain_copies,

@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, PoolInternals};
+use streampool::internal::{DeviceInternals, Guest, Library, PoolInternals, attribute};
 use streampool::{Capture, DevicePtr, Error, GraphMemory, On, Result};
 
 use crate::device::Device;
@@ -79,9 +79,15 @@ impl Stream {
 }
 
 impl Block {
-    fn alloc(py: Python<'_>, pool: &Pool, size: usize, mut after: After) -> PyResult<Self> {
+    fn alloc(
+        py: Python<'_>,
+        pool: &Pool,
+        size: usize,
+        mut after: After,
+        library: Library,
+    ) -> PyResult<Self> {
         let pool = pool.get().clone();
-        let ptr = call(py, || {
+        let mut alloc = || {
             adopt_orphans();
             let After::Stream(stream) = &mut after else {
                 return pool.alloc_raw(On::no_queue(), size);
@@ -93,7 +99,8 @@ impl Block {
             }
             // SAFETY: as above.
             pool.alloc_raw(unsafe { device.guest_stream(raw, stream.guest) }, size)
-        })?;
+        };
+        let ptr = call(py, || alloc().inspect(|&ptr| attribute(&pool, None, ptr, size, library)))?;
         Ok(Self { pool, ptr, after })
     }
 
@@ -144,18 +151,21 @@ impl Block {
         current: Option<Py<PyAny>>,
         rmm: bool,
     ) -> PyResult<Self> {
-        let guest = if rmm { Guest::Rmm } else { Guest::CuPy };
+        let (guest, library) =
+            if rmm { (Guest::Rmm, Library::Rmm) } else { (Guest::CuPy, Library::CuPy) };
         let (identity, thread) = (Identity::Unknown, thread::current().id());
         let stream = Stream { raw: stream, guest, identity, thread, keeper, current };
-        Self::alloc(py, pool, size, After::Stream(stream))
+        Self::alloc(py, pool, size, After::Stream(stream), library)
     }
 
-    /// Allocates for any stream. The free follows all work on the device, unless the library
-    /// keeps the block until it is `idle`.
+    /// Allocates for any stream. The free follows all work on the device, as Numba needs, unless
+    /// the block is kept until it is `idle`, as CuPy keeps its pinned ones.
     #[staticmethod]
     #[pyo3(signature = (pool, size, *, idle = false))]
     fn synchronous(py: Python<'_>, pool: &Pool, size: usize, idle: bool) -> PyResult<Self> {
-        Self::alloc(py, pool, size, if idle { After::Nothing } else { After::Device })
+        let (after, library) =
+            if idle { (After::Nothing, Library::CuPy) } else { (After::Device, Library::Numba) };
+        Self::alloc(py, pool, size, after, library)
     }
 
     #[getter]

@@ -4,13 +4,14 @@ use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use streampool::internal::Size;
+use streampool::internal::{Library, Size, attribute};
 use streampool::{DevicePtr, Error, MemoryKind, Request, Result, ShareHandle, TagStats};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::errors::{class, exception, report};
 use crate::gil::{Detached, call};
+use crate::holders::Holders;
 use crate::queue::Queue;
 
 /// Queue-ordered allocation of one kind of one device's memory, from any thread.
@@ -38,6 +39,20 @@ impl Pool {
         let total = || self.0.device().info().total_memory;
         let bytes = call(value.py(), || size?.bytes(name, self.0.kind(), total))?;
         Ok(Some(bytes).filter(|&bytes| bytes != usize::MAX))
+    }
+
+    /// Runs an allocation, and puts its buffer down to the caller's line.
+    fn buffer(
+        &self,
+        py: Python<'_>,
+        queue: Option<&Queue>,
+        alloc: impl FnOnce() -> Result<streampool::Buffer> + Send,
+    ) -> PyResult<Py<Buffer>> {
+        let home = queue.map(Queue::get);
+        let note = |it: &streampool::Buffer| {
+            attribute(&self.0, home, it.ptr(), it.size(), Library::Python)
+        };
+        Buffer::create(py, call(py, || alloc().inspect(note))?, queue)
     }
 }
 
@@ -147,9 +162,8 @@ impl Pool {
         zeroed: bool,
         isolated: bool,
     ) -> PyResult<Py<Buffer>> {
-        let buffer =
-            call(py, || self.0.alloc(queue.get(), request(size, alignment, zeroed, isolated)));
-        Buffer::create(py, buffer?, Some(queue))
+        let request = request(size, alignment, zeroed, isolated);
+        self.buffer(py, Some(queue), || self.0.alloc(queue.get(), request))
     }
 
     /// Allocates a buffer that anything can use at once, and that is freed after all work then on
@@ -163,8 +177,7 @@ impl Pool {
         zeroed: bool,
         isolated: bool,
     ) -> PyResult<Py<Buffer>> {
-        let buffer = call(py, || self.0.alloc_sync(request(size, alignment, zeroed, isolated)));
-        Buffer::create(py, buffer?, None)
+        self.buffer(py, None, || self.0.alloc_sync(request(size, alignment, zeroed, isolated)))
     }
 
     /// Makes a buffer of size 0 that `resize` can take up to `capacity`, with no copy and no change
@@ -175,7 +188,7 @@ impl Pool {
         queue: &Queue,
         capacity: usize,
     ) -> PyResult<Py<Buffer>> {
-        Buffer::create(py, call(py, || self.0.alloc_growable(queue.get(), capacity))?, Some(queue))
+        self.buffer(py, Some(queue), || self.0.alloc_growable(queue.get(), capacity))
     }
 
     /// Declares that `queue` uses the block that holds `ptr`, whichever library allocated it. Its
@@ -222,6 +235,11 @@ impl Pool {
             all.set_item(tag, class(py, "TagStats")?.call((), Some(&fields.into_py_dict(py)?))?)?;
         }
         Ok(all)
+    }
+
+    /// Who holds its memory: by source line, library, tag and graph pool, and on the rest of the device.
+    fn holders(&self, py: Python<'_>) -> Holders {
+        Holders(py.detach(|| self.0.holders()))
     }
 
     /// Sets the peaks to the present values.

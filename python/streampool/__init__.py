@@ -4,7 +4,7 @@
 way in to pools, queues and buffers of your own.
 """
 
-from . import _native
+from . import _lines, _native
 from ._errors import (
     AdapterSpecificError,
     AdapterSpecificWarning,
@@ -26,11 +26,14 @@ from ._native import (
     Buffer,
     Device,
     Event,
+    Holders,
     Import,
     Pool,
     Queue,
     default_device,
     devices,
+    holders,
+    metrics,
     start_recording,
     stop_recording,
 )
@@ -47,6 +50,7 @@ __all__ = [
     "Error",
     "Event",
     "ForkedError",
+    "Holders",
     "Import",
     "MisuseError",
     "OutOfMemoryError",
@@ -62,9 +66,11 @@ __all__ = [
     "UnsupportedError",
     "default_device",
     "devices",
+    "holders",
     "include_dir",
     "install",
     "library_path",
+    "metrics",
     "sleep",
     "start_recording",
     "stop_recording",
@@ -72,6 +78,8 @@ __all__ = [
     "wake",
 ]
 __version__ = _native.VERSION
+
+_lines.start()
 
 # Tracebacks and pickles then show the public names.
 for _public in map(globals().get, __all__):

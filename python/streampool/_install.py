@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Literal
 
-from . import _library
+from . import _library, _lines, _native
 from ._captures import look_out_for_other_captures
 from ._imports import after_import
 
@@ -66,6 +66,7 @@ def install(*libraries: Library, strict: bool = False) -> None:
     if "torch" in wanted:
         after_import("torch_memory_saver", lambda: _plug_in("torch").take_over_memory_saver())
     look_out_for_other_captures()
+    _native.show_in_top()
     for library in imported:
         _take_over(library)
     for library in wanted:
@@ -81,6 +82,7 @@ def _plug_in(library: Library) -> ModuleType:
 
 def _take_over(library: Library) -> None:
     _plug_in(library).install()
+    _lines.skip(sys.modules.get(library))
     _installed.add(library)
 
 

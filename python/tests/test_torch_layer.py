@@ -16,6 +16,7 @@ import ctypes, sys, streampool
 layer.streampool_torch_layer_install.restype = ctypes.c_bool
 assert layer.streampool_torch_layer_install()
 """
+HOLDERS = f"import runpy; runpy.run_path({str(Path(__file__).parent / 'layer/holders.py')!r})"
 
 
 def libraries_for(torch, monkeypatch):
@@ -73,16 +74,17 @@ def on_the_simulator(tests, tmp_path, monkeypatch):
         command[command.index("-o") - 1] = sources / source
         subprocess.run([*command, "-fvisibility=default"], check=True)
 
-    def run(argument="", settings=""):
-        program = [sys.executable, "-c", LOAD + f"layer.run_tests({argument})", *libraries, layer]
+    def run(argument="", settings="", then=""):
+        script = f"{LOAD}layer.run_tests({argument})\n{then}"
+        program = [sys.executable, "-c", script, *libraries, layer]
         environment = {"LD_PRELOAD": str(runtime), "STREAMPOOL": settings}
-        subprocess.run(program, check=True, env=environment)
+        subprocess.run(program, check=True, env=environment, timeout=600)
 
     return run
 
 
 def test_private_pools_on_the_simulator(tmp_path, monkeypatch):
-    on_the_simulator("on_sim.cpp", tmp_path, monkeypatch)()
+    on_the_simulator("on_sim.cpp", tmp_path, monkeypatch)(then=HOLDERS)
 
 
 def test_pytorchs_allocator_opens_tensors_from_slabs_alone(tmp_path, monkeypatch):

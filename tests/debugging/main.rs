@@ -3,6 +3,7 @@
 mod checking;
 mod environment;
 mod forks;
+mod holders;
 mod leaks;
 mod limits;
 mod passthrough;

@@ -8,14 +8,14 @@ use streampool::{GraphMemory, MemoryKind, On, Pool, start_recording, stop_record
 
 use crate::{Rig, apart};
 
-const HEADER: &str = "op,id,bytes,stream,pool\n";
+const HEADER: &str = "op,id,bytes,stream,pool,line,tag\n";
 
 /// Runs `body` apart, and compares the rows of `run.csv`, where `P` is the first pool.
 #[track_caller]
 fn expect(settings: &str, rows: &str, body: impl FnOnce()) {
     let Some(ended) = apart(settings, body) else { return };
     assert_eq!(ended.said(), "");
-    let rows = rows.split_whitespace().map(|row| row.replace('P', "sim:0/device/1") + "\n");
+    let rows = rows.split_whitespace().map(|row| row.replace('P', "sim:0/device/1") + ",,\n");
     assert_eq!(ended.file("run.csv"), HEADER.to_owned() + &rows.collect::<String>());
 }
 
@@ -128,7 +128,10 @@ fn a_killed_process_leaves_every_row() {
         return;
     };
     assert_eq!(ended.output.status.code(), None);
-    assert_eq!(ended.file("run.csv"), format!("{HEADER}alloc,1,8,0,sim:0/device/1\nfree,1,8,0,\n"));
+    assert_eq!(
+        ended.file("run.csv"),
+        format!("{HEADER}alloc,1,8,0,sim:0/device/1,,\nfree,1,8,0,,,\n")
+    );
 }
 
 #[test]
@@ -155,7 +158,9 @@ fn a_forked_child_writes_a_file_of_its_own() {
     };
     assert!(ended.said().starts_with("streampool: run.csv exists, so recording to run."));
     let file = |size, stream, pool| {
-        format!("{HEADER}alloc,1,{size},{stream},sim:0/device/{pool}\nfree,1,{size},{stream},\n")
+        format!(
+            "{HEADER}alloc,1,{size},{stream},sim:0/device/{pool},,\nfree,1,{size},{stream},,,\n"
+        )
     };
     assert_eq!(ended.file("run.csv"), file(8, "none", 1));
     assert_eq!(ended.file("child.csv"), file(16, "0", 2));

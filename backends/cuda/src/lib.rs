@@ -20,6 +20,7 @@ mod host;
 mod library;
 mod memory;
 mod natives;
+mod nvml;
 mod pages;
 mod pinned;
 mod sharing;

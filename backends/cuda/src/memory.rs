@@ -100,6 +100,11 @@ unsafe impl Provider for CudaProvider {
         Ok(MemoryInfo::new(free, total))
     }
 
+    fn used_by_process(&self) -> Option<usize> {
+        let uuid = self.driver.context.info.uuid.filter(|_| self.kind == MemoryKind::Device);
+        uuid.and_then(crate::nvml::used_by_process)
+    }
+
     /// Memory that migrates on demand takes no room until it is touched.
     fn overcommits(&self) -> bool {
         self.evictable

@@ -5,13 +5,14 @@ use std::ffi::c_void;
 
 use streampool::DevicePtr;
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, PoolInternals};
+use streampool::internal::{DeviceInternals, Guest, Library, PoolInternals, attribute};
 
 use super::torch::pytorchs;
 use crate::args::need;
 use crate::block::unless_too_late;
 use crate::device::streampool_device_t;
 use crate::pool::streampool_pool_t;
+use crate::queue::streampool_queue_t;
 use crate::status::{boundary, streampool_status_t};
 
 /// The layer's numbers for streams that have no id of their own.
@@ -53,6 +54,20 @@ pub unsafe extern "C" fn streampool_framework_alloc_bare(
         // SAFETY: the layer's stream is alive for this call.
         let on = unsafe { pytorchs(pool.device, stream) };
         *ptr = pool.pool.alloc_raw(on, size)?.as_ptr();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn streampool_framework_attribute(
+    pool: &streampool_pool_t,
+    queue: Option<&streampool_queue_t>,
+    ptr: *mut c_void,
+    size: usize,
+) -> streampool_status_t {
+    boundary(|| {
+        let queue = queue.map(streampool_queue_t::registered).transpose()?;
+        attribute(&pool.pool, queue, DevicePtr::from_ptr(ptr), size, Library::PyTorch);
         Ok(())
     })
 }

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, PoolInternals, expect_plain_copies};
+use streampool::internal::{
+    DeviceInternals, Guest, Library, PoolInternals, attribute, expect_plain_copies,
+};
 use streampool::{Backend, DevicePtr, Error, MemoryKind, On, OutOfMemory, Result};
 
 use super::on_stream;
@@ -111,6 +113,7 @@ pub unsafe extern "C-unwind" fn streampool_torch_alloc(
             Error::OutOfMemory(figures) => out_of_memory(device, &figures),
             other => other.into(),
         })?;
+        attribute(pool, None, block, size, Library::PyTorch);
         let stream = identity.filter(|&it| it != Identity::Unknown).map(|it| (raw.0, it));
         // This replaces any entry of an earlier block here, which a tensor viewed and another
         // library then freed.

@@ -6,6 +6,7 @@ mod exec;
 mod replay;
 mod setup;
 mod stress;
+mod top;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -45,6 +46,8 @@ enum Command {
     Replay(replay::Arguments),
     /// Run random work on many queues and threads, and check every block's contents
     Stress(stress::Arguments),
+    /// Watch the pools of this user's running processes
+    Top(top::Arguments),
 }
 
 /// Why the command stops, by exit status.
@@ -96,6 +99,7 @@ pub fn run_from(
         Command::Exec(arguments) => exec::run(&arguments, home),
         Command::Replay(arguments) => replay::run(&arguments, json),
         Command::Stress(arguments) => stress::run(&arguments, json),
+        Command::Top(arguments) => top::run(&arguments, json),
     };
     let Err(failure) = outcome else { return 0 };
     let _ = writeln!(io::stderr(), "error: {failure}");

@@ -192,6 +192,9 @@ impl PoolBuilder {
         let link = device.link();
         let environment = Settings::from_environment()?;
         environment.record.as_deref().map_or(Ok(()), record_from_environment)?;
+        let stacks = settings.stacks.or(environment.stacks);
+        // Whoever runs the program has the last word on turning it off.
+        let top = environment.top.filter(|&shown| !shown).or(settings.top).or(environment.top);
         if matches!(origin, Origin::Device) {
             let Settings { check, passthrough, .. } = environment;
             let for_any_kind = Settings { check, passthrough, ..Settings::default() };
@@ -285,9 +288,12 @@ impl PoolBuilder {
             closed: false.into(),
             passes_through: passthrough,
             guard_bytes: checker.as_ref().map_or(0, Checker::guard_bytes),
-            _diversion: (passthrough || checker.is_some()).then(Diversion::new),
+            _diversion: (passthrough || stacks == Some(true) || checker.is_some())
+                .then(Diversion::new),
             watcher: checker.map(|checker| Box::new(checker) as _),
             driver_calls: Default::default(),
+            stacks,
+            last_attributed: Default::default(),
         });
         let prefilled = (core.start_trimmer())
             .map_err(|error| Error::setting("release_threshold", format!("no thread: {error}")))
@@ -303,6 +309,7 @@ impl PoolBuilder {
             core.ask_for_visits();
         }
         device.state().registry.add(core.clone());
+        crate::top::note_pool(top);
         Ok(core)
     }
 }
@@ -361,7 +368,7 @@ impl Core {
             return Ok(());
         }
         self.link.note(self.heap().spaces.trim(0));
-        Err(filled.err().unwrap_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(bytes)))))
+        Err(filled.err().unwrap_or_else(|| self.refusal(bytes)))
     }
 }
 

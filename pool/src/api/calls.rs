@@ -74,7 +74,16 @@ fn free_indirect(core: &Core, on: On, ptr: DevicePtr) -> Result<()> {
         return Ok(());
     }
     let bare = on.bare_on(&core.link).and_then(|(raw, guest)| core.free_bare(raw, guest, ptr));
-    bare.unwrap_or_else(|| free_general(core, Some(on), ptr)).or_else(Error::unless_after_the_end)
+    bare.unwrap_or_else(|| free_refused(core, on, ptr)).or_else(Error::unless_after_the_end)
+}
+
+/// Frees a block that the fast paths have refused, perhaps only for its attribution.
+#[inline(never)]
+fn free_refused(core: &Core, on: On, ptr: DevicePtr) -> Result<()> {
+    match on.direct(&core.link).is_some_and(|queue| core.drop_attribution(queue.home(), ptr)) {
+        true => free(core, on, ptr),
+        false => free_general(core, Some(on), ptr),
+    }
 }
 
 /// With no `on`, no work can touch the block, unless through a graph or a declared use.

@@ -25,7 +25,8 @@ impl Pool {
         let (core, on) = (&self.core, on.into());
         core.enter(|| {
             check_request(core, on, Request::new(capacity))?;
-            core.alloc_growable(&on.site(&core.timelines, &core.link)?, capacity)
+            let site = on.site(&core.timelines, &core.link)?;
+            core.alloc_growable(&site, capacity).inspect(|&ptr| _ = core.take_stack(&site, ptr))
         })
     }
 

@@ -8,7 +8,7 @@ use super::internals::PoolInternals;
 use super::on::On;
 use super::pool::Pool;
 use crate::backend::RawQueue;
-use crate::base::{DevicePtr, Error, Misuse, Result, is_diverted};
+use crate::base::{DevicePtr, Error, Library, Misuse, Result, is_diverted};
 use crate::order::Site;
 use crate::placement::Tuning;
 use crate::pool::{Attempt, PrivateSpace, Request};
@@ -151,7 +151,7 @@ impl PrivatePools {
                 (Some(space), _) => space.clone(),
                 (None, Some(at)) => return Err(Misuse::ForeignPointer(DevicePtr::new(at)).into()),
                 (None, None) => {
-                    let space = Arc::new(PrivateSpace::new(&pool.core, tag, entry.undivided)?);
+                    let space = Arc::new(PrivateSpace::new(&pool.core, id, tag, entry.undivided)?);
                     entry.spaces.push(space.clone());
                     space
                 }
@@ -160,7 +160,12 @@ impl PrivatePools {
         })??;
         space.core.enter(|| {
             let (site, supplier) = (space.site(stream), supplier.as_ref().map(|(it, _)| &**it));
-            space.core.recording_alloc(&site, size, || alloc(&space, &site, supplier))
+            let block =
+                space.core.recording_alloc(&site, size, || alloc(&space, &site, supplier))?;
+            Ok(block.inspect(|block| {
+                let ptr = DevicePtr::new(block.start);
+                space.core.attribute_here(ptr, Some(site.home()), size, Library::PyTorch);
+            }))
         })
     }
 

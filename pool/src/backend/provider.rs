@@ -69,6 +69,12 @@ pub unsafe trait Provider: Any + Send + Sync {
     /// Free and total bytes. Must not disturb a graph capture.
     fn memory_info(&self) -> DriverResult<MemoryInfo>;
 
+    /// The bytes of this memory that the calling process holds, in pools or not, if the driver can
+    /// tell. Must not disturb a graph capture.
+    fn used_by_process(&self) -> Option<usize> {
+        None
+    }
+
     /// Whether [`free`](Self::free) waits for unrelated work, as `cuMemFree` does.
     fn free_waits(&self) -> bool {
         false

@@ -5,6 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 
 use super::driver_error::{DriverError, DriverErrorKind};
+use super::holders::Holders;
 use super::share_error::ShareError;
 use super::types::{Advice, DevicePtr, MemoryKind};
 use super::warning::{Hint, Warning};
@@ -246,7 +247,13 @@ pub struct OutOfMemory {
     pub spilled: usize,
     /// Whether it was host memory that ran out, for the backup of a [sleep](crate::sleep).
     pub for_backup: bool,
+    /// Who holds the memory. It is empty for a [handler](crate::PoolBuilder::on_out_of_memory).
+    pub holders: Holders,
 }
+
+/// The lines, the other holders and the characters of a name that a message has, so that it fits C's
+/// 1,024 bytes. The holders come last, with the lines first, so a cut loses the least.
+const SHOWN: (usize, usize, usize) = (4, 3, 60);
 
 impl OutOfMemory {
     fn remedies(&self) -> Vec<&'static str> {
@@ -299,7 +306,12 @@ impl fmt::Display for OutOfMemory {
             self.limit.map_or("none".to_owned(), size),
             self.device_free.map_or("unknown".to_owned(), size),
             self.remedies().join("; "),
-        )
+        )?;
+        if self.holders == Holders::default() {
+            return Ok(());
+        }
+        writeln!(f)?;
+        self.holders.write(f, SHOWN)
     }
 }
 

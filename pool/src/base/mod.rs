@@ -1,10 +1,12 @@
 //! Plain values, errors and settings, and what tells a forked child from its parent.
 
 mod advice;
+mod attribution;
 mod driver_error;
 mod error;
 mod fork;
 mod handle;
+mod holders;
 mod settings;
 mod share_error;
 mod spelling;
@@ -12,11 +14,14 @@ mod tag;
 mod types;
 mod warning;
 
+pub(crate) use attribution::Attribution;
+pub use attribution::{Library, Line, find_lines_with};
 pub use driver_error::{DriverError, DriverErrorKind, DriverResult};
 pub use error::{Error, Misuse, OutOfMemory, Result};
 pub(crate) use fork::{Diversion, PerProcess, Process, is_diverted};
 pub use handle::ShareHandle;
 pub(crate) use handle::random;
+pub use holders::{Holder, HolderRow, Holders, holder_rows, printable};
 pub use settings::{
     Backing, check_environment, expect_legacy_ipc, expect_plain_copies,
     expect_unannounced_captures, prefer_sharing,

@@ -105,7 +105,9 @@ settings! {
     shareable: bool = switch;
     slack: Option<f64> = fraction;
     spill: usize = bytes_or_none;
+    stacks: bool = switch;
     strict: bool = switch, OF_PLATFORMS;
+    top: bool = switch;
     unannounced_captures: bool = switch, OF_PROCESS;
     undeclared_uses: bool = switch, OF_QUEUES;
 }

@@ -6,6 +6,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::classes::Shape;
+use crate::base::Attribution;
 use crate::space::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +24,7 @@ pub(crate) struct Block {
     pub(super) word: u64,
     /// There is none while a growable block is empty.
     pub node: NodeId,
-    /// The next block in its bucket.
+    /// The next block in its bucket. While it is attributed or tied, its attribution if it has one.
     pub(super) next: BlockId,
     /// The next block with its hash, or the next vacant record.
     chain: BlockId,
@@ -34,6 +35,9 @@ pub(crate) struct Block {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     Live,
+    /// Live, and counted under an attribution. The fast path's free leaves it to the next step, so
+    /// that blocks with none pay nothing.
+    Attributed,
     /// Live, with an entry in `ties`.
     Tied,
     Bucketed,
@@ -49,6 +53,25 @@ impl Block {
 
     pub fn requested(&self) -> usize {
         self.word as usize
+    }
+
+    #[inline(always)]
+    pub fn is_untied(&self) -> bool {
+        matches!(self.status, Status::Live | Status::Attributed)
+    }
+
+    #[inline]
+    pub fn attribution(&self) -> Option<Attribution> {
+        let may_have = matches!(self.status, Status::Attributed | Status::Tied);
+        (may_have && self.next != BlockId::NONE).then_some(Attribution(self.next.0))
+    }
+
+    #[inline]
+    pub(super) fn set_attribution(&mut self, to: Attribution) {
+        self.next = BlockId(to.0);
+        if self.status == Status::Live {
+            self.status = Status::Attributed;
+        }
     }
 }
 

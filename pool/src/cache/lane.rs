@@ -4,10 +4,12 @@
 
 use hashbrown::HashMap;
 
+use super::attributed::Attributed;
 use super::blocks::{Block, BlockId, Blocks, Status};
 use super::classes::{CLASSES, LARGE, Shape};
 use super::lanes::{Figures, Shared};
 use super::ties::Ties;
+use crate::base::Attribution;
 use crate::order::{Fence, Timeline};
 use crate::placement::Heap;
 use crate::space::NodeId;
@@ -48,6 +50,8 @@ pub(crate) struct Books {
     /// Its figures when it was [parked](super::lanes), if it is. That counts as a `bypass` too.
     parked: Option<Box<Figures>>,
     pub ties: HashMap<usize, Ties>,
+    /// Boxed, to keep the fast path's fields close together.
+    attributed: Box<Attributed>,
     requested: usize,
     pub(super) peak_used: usize,
     frees: u64,
@@ -70,6 +74,7 @@ impl Lane {
             bypass: 1,
             parked: Some(Box::default()),
             ties: HashMap::new(),
+            attributed: Box::default(),
             requested: 0,
             peak_used: 0,
             frees: 0,
@@ -82,7 +87,8 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn untie(&self, ties: &mut HashMap<usize, Ties>, block: &Block) {
+    fn untie(&self, ties: &mut HashMap<usize, Ties>, attributed: &mut Attributed, block: &Block) {
+        attributed.remove(block);
         if let Some(born) = ties.remove(&block.addr).and_then(|ties| ties.born) {
             self.shared.roster.lock().note_death(born, block.size);
         }
@@ -161,8 +167,40 @@ impl OpenLane<'_> {
     pub fn tie(&mut self, id: BlockId) -> &mut Ties {
         let books = &mut *self.books;
         let block = &mut books.blocks[id];
+        if block.status == Status::Live {
+            block.next = NONE;
+        }
         block.status = Status::Tied;
         books.ties.entry(block.addr).or_default()
+    }
+
+    /// Attributes the live block that starts at `addr`, and says whether there is one.
+    #[inline]
+    pub fn attribute(&mut self, addr: usize, to: Attribution) -> bool {
+        let Books { blocks, attributed, .. } = &mut *self.books;
+        let live = blocks.find(addr).filter(|(_, block)| block.status != Status::Bucketed);
+        let Some((id, _)) = live else { return false };
+        let block = &mut blocks[id];
+        attributed.remove(block);
+        block.set_attribution(block.attribution().map_or(to, |earlier| to.or_line_of(earlier)));
+        attributed.add(block);
+        true
+    }
+
+    /// Makes the block at `addr` plain again if it is attributed and untied, and says whether it was.
+    #[inline]
+    pub fn drop_attribution(&mut self, addr: usize) -> bool {
+        let Books { blocks, attributed, .. } = &mut *self.books;
+        let found = blocks.find(addr).filter(|(_, block)| block.status == Status::Attributed);
+        let Some((id, block)) = found else { return false };
+        attributed.remove(block);
+        blocks[id].status = Status::Live;
+        true
+    }
+
+    /// The live bytes under each attribution.
+    pub fn attributed(&self) -> impl Iterator<Item = (Attribution, usize)> {
+        self.books.attributed.iter()
     }
 
     /// Changes a growable block. New memory counts as one allocation and one free.
@@ -172,6 +210,8 @@ impl OpenLane<'_> {
         let old = books.blocks[id];
         let block = &mut books.blocks[id];
         (block.size, block.word, block.node) = (shape.size, shape.requested as u64, node);
+        books.attributed.remove(&old);
+        books.attributed.add(block);
         let (used, grew) = (self.lane.used() - old.size + shape.size, shape.size > old.size);
         self.lane.used.store(used, Ordering::Relaxed);
         self.lane.allocs.store(self.lane.allocs() + u64::from(grew), Ordering::Relaxed);
@@ -186,8 +226,8 @@ impl OpenLane<'_> {
     pub fn retire(&mut self, id: BlockId) {
         let books = &mut *self.books;
         let block = &books.blocks[id];
-        if block.status == Status::Tied {
-            self.lane.untie(&mut books.ties, block);
+        if block.status != Status::Live {
+            self.lane.untie(&mut books.ties, &mut books.attributed, block);
         }
         books.requested -= block.requested();
         books.frees += 1;

@@ -1,5 +1,6 @@
 //! Each queue's own blocks, and its buckets of freed ones. Nothing here knows of pages.
 
+mod attributed;
 mod blocks;
 mod classes;
 mod lane;

@@ -3,15 +3,17 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
-use crate::base::PerProcess;
+use crate::base::{Line, PerProcess};
 use crate::sync::{Arc, Mutex};
 
 /// Frames that tell one origin from another, ours included.
 const MOST_FRAMES: usize = 64;
 /// The caller's frames that are shown.
 const SHOWN_FRAMES: usize = 12;
+/// Those that name a holder. One would often be a wrapper's, such as a container's allocator.
+const FRAMES_IN_A_LINE: usize = 6;
 
 static DESCRIBE: OnceLock<fn() -> Option<String>> = OnceLock::new();
 
@@ -38,6 +40,19 @@ impl Origin {
         let origin = described.map_or_else(|| Self::Native(return_addresses()), Self::Described);
         KNOWN.get().lock().get_or_insert(Arc::new(origin)).clone()
     }
+}
+
+/// The native stack of this call as one line, innermost frame first.
+pub(super) fn native_line() -> Option<Line> {
+    static LINES: PerProcess<Mutex<HashMap<Vec<usize>, Option<Line>>>> = PerProcess::new();
+    let addresses = return_addresses();
+    let known = LINES.get().lock().get(&addresses).copied();
+    known.unwrap_or_else(|| {
+        let frames: Vec<_> = callers(&addresses).into_iter().take(FRAMES_IN_A_LINE).collect();
+        let line = (!frames.is_empty()).then(|| Line::new(&frames.join(" < "))).flatten();
+        LINES.get().lock().insert(addresses, line);
+        line
+    })
 }
 
 fn return_addresses() -> Vec<usize> {

@@ -6,7 +6,9 @@ use std::path::Path;
 use hashbrown::HashMap;
 
 use super::trace_file::TraceFile;
-use crate::base::{DevicePtr, Diversion, Error, PerProcess, PoolId, Result, is_diverted, tell};
+use crate::base::{
+    DevicePtr, Diversion, Error, Line, PerProcess, PoolId, Result, Tag, is_diverted, tell,
+};
 use crate::order::{Site, Timeline};
 use crate::sync::Mutex;
 
@@ -150,14 +152,22 @@ impl Recording {
     }
 
     /// Writes the allocation of a block, in a pool that has been [met](Self::meet).
-    pub fn alloc(&mut self, pool: PoolId, ptr: DevicePtr, bytes: usize, on: Stream) -> Result<()> {
+    pub fn alloc(
+        &mut self,
+        pool: PoolId,
+        ptr: DevicePtr,
+        bytes: usize,
+        on: Stream,
+        (line, tag): (Option<Line>, Tag),
+    ) -> Result<()> {
         self.last += 1;
         // A free that was under way when the recording began has no row yet.
         if let Some(missed) = self.blocks.insert((pool, ptr), (self.last, bytes)) {
             self.free(missed, on)?;
         }
         let (id, pool) = (self.last - self.before, &self.pools[&pool]);
-        self.file.write(format_args!("alloc,{id},{bytes},{on},{pool}"))
+        let [id, bytes, on] = [id.to_string(), bytes.to_string(), on.to_string()];
+        self.file.write(["alloc", &id, &bytes, &on, pool, line.map_or("", Line::text), tag.name()])
     }
 
     /// Takes out a block that is about to be freed, as its address may be reused at once.
@@ -197,7 +207,15 @@ impl Recording {
     fn row(&mut self, op: &str, number: u64, bytes: &dyn fmt::Display, on: Stream) -> Result<()> {
         match number.saturating_sub(self.before) {
             0 => Ok(()),
-            id => self.file.write(format_args!("{op},{id},{bytes},{on},")),
+            id => self.file.write([
+                op,
+                &id.to_string(),
+                &bytes.to_string(),
+                &on.to_string(),
+                "",
+                "",
+                "",
+            ]),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The file of a recording. It has no buffer, so neither a crash nor a fork can lose or repeat rows.
 
-use std::fmt::{self, Write as _};
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,21 @@ pub(super) struct TraceFile {
     pub path: PathBuf,
     /// The bytes in whole rows.
     len: u64,
-    row: String,
+    rows: csv::Writer<Row>,
+}
+
+/// Where the CSV writer leaves a row, which it lends only by a shared reference.
+#[derive(Default)]
+struct Row(Cell<Vec<u8>>);
+
+impl io::Write for Row {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.get_mut().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl TraceFile {
@@ -40,16 +54,17 @@ impl TraceFile {
                 }
             }
         };
-        let mut made = Self { file, path, len: 0, row: String::new() };
-        made.write(format_args!("op,id,bytes,stream,pool"))?;
+        let mut made = Self { file, path, len: 0, rows: csv::Writer::from_writer(Row::default()) };
+        made.write(["op", "id", "bytes", "stream", "pool", "line", "tag"])?;
         Ok(made)
     }
 
     /// Appends a row. After a failure the file ends with the row before.
-    pub fn write(&mut self, row: fmt::Arguments) -> Result<()> {
-        self.row.clear();
-        writeln!(self.row, "{row}").expect("a string takes any text");
-        if let Err(error) = self.file.write_all(self.row.as_bytes()) {
+    pub fn write(&mut self, cells: [&str; 7]) -> Result<()> {
+        self.rows.write_record(cells).expect("a vector takes any bytes");
+        self.rows.flush().expect("a vector takes any bytes");
+        let row = self.rows.get_ref().0.take();
+        if let Err(error) = self.file.write_all(&row) {
             let state = match self.file.set_len(self.len) {
                 Ok(()) => "it has the rows up to then",
                 Err(_) => "its last row may be cut short",
@@ -57,7 +72,7 @@ impl TraceFile {
             let reason = format!("cannot write {}: {error}; {state}", self.path.display());
             return Err(Error::setting("record", reason));
         }
-        self.len += self.row.len() as u64;
+        self.len += row.len() as u64;
         Ok(())
     }
 }

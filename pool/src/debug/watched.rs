@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::checked::Checker;
+use super::origin::native_line;
 use super::recording::{Recording, with_recording};
-use crate::base::{DevicePtr, Result};
+use crate::base::{Attribution, DevicePtr, Library, Line, Result, Tag};
 use crate::cache::Shape;
 use crate::order::Site;
 use crate::pool::{Core, Request};
@@ -15,10 +16,31 @@ impl Core {
     }
 
     /// The pool's name in traces and messages, such as `cuda:0/device/1`.
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         let plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
         let platform = self.link.reports.platform.replace(|c| !plain(c), "_");
         format!("{platform}:{}/{}/{}", self.link.ordinal, self.kind, self.id.get())
+    }
+
+    /// The line of this call: the interpreter's, or else the native stack if that was asked for.
+    fn line(&self) -> Option<Line> {
+        match self.stacks {
+            Some(true) => Line::current().or_else(native_line),
+            Some(false) => None,
+            None => Line::current(),
+        }
+    }
+
+    fn tag_at(&self, addr: usize) -> Tag {
+        self.heap().spaces.tag_at(addr)
+    }
+
+    /// Attributes a new block to its native stack, if that was asked for. Returns its line.
+    pub fn take_stack(&self, site: &Site, ptr: DevicePtr) -> Option<Line> {
+        let line = (self.stacks == Some(true)).then(|| self.line()).flatten();
+        line.inspect(|_| {
+            self.attribute(ptr, Some(site.home()), Attribution::new(Library::Native, line))
+        })
     }
 
     /// Runs `write` on the recording, which then has this pool's live blocks.
@@ -35,6 +57,10 @@ impl Core {
                             DevicePtr::new(block.addr),
                             block.requested(),
                             on,
+                            (
+                                block.attribution().and_then(Attribution::line),
+                                self.tag_at(block.addr),
+                            ),
                         )?;
                     }
                 }
@@ -53,9 +79,11 @@ impl Core {
         // First, or the new block would be among those that were already live.
         self.recorded(|_| Ok(()));
         let Some(block) = alloc()? else { return Ok(None) };
+        let line = self.take_stack(site, DevicePtr::new(block.start));
         self.recorded(|recording| {
             let on = recording.stream(site.home(), site.raw.map(|raw| raw.0));
-            recording.alloc(self.id, DevicePtr::new(block.start), size, on)
+            let who = (line.or_else(|| self.line()), self.tag_at(block.start));
+            recording.alloc(self.id, DevicePtr::new(block.start), size, on, who)
         });
         Ok(Some(block))
     }
@@ -103,10 +131,12 @@ impl Core {
     pub fn resize_watched(&self, site: &Site, ptr: DevicePtr, size: usize) -> Result<()> {
         self.recorded(|_| Ok(()));
         if self.resize(site, ptr, size)? {
+            let line = self.line();
             self.recorded(|recording| {
                 let on = recording.stream_at(Some(site));
                 recording.take(self.id, ptr).map_or(Ok(()), |block| recording.free(block, on))?;
-                if size > 0 { recording.alloc(self.id, ptr, size, on) } else { Ok(()) }
+                let who = (line, self.tag_at(ptr.addr()));
+                if size > 0 { recording.alloc(self.id, ptr, size, on, who) } else { Ok(()) }
             });
         }
         Ok(())

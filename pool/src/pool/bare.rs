@@ -6,7 +6,7 @@ use super::core::Core;
 use super::request::Request;
 use crate::backend::{RawQueue, counting_calls};
 use crate::base::{DevicePtr, Result};
-use crate::cache::{OpenLane, Status};
+use crate::cache::OpenLane;
 use crate::order::{Guest, Timelines};
 
 impl Core {
@@ -39,7 +39,7 @@ impl Core {
         ptr: DevicePtr,
     ) -> Option<Result<()>> {
         let mut lane = self.familiar_lane(raw, guest)?;
-        let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.status == Status::Live)?;
+        let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.is_untied())?;
         let home = &lane.lane.timeline;
         let (fence, calls) =
             counting_calls(|| if home.is_owner() { Ok(home.open()) } else { home.stamp_on(raw) });

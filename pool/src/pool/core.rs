@@ -16,7 +16,9 @@ use crate::order::{Slot, Timeline, Timelines};
 use crate::placement::Heap;
 use crate::space::{Node, RangeState};
 use crate::store::Backups;
-use crate::sync::{Arc, AtomicBool, AtomicU64, Guard, Lock, Mutex, OnceLock, Ordering};
+use crate::sync::{
+    Arc, AtomicBool, AtomicU64, AtomicUsize, Guard, Lock, Mutex, OnceLock, Ordering,
+};
 
 pub(crate) type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 
@@ -76,6 +78,11 @@ pub(crate) struct Core {
     /// Keeps the fast paths shut while the pool is in a debugging mode.
     pub _diversion: Option<Diversion>,
     pub driver_calls: CachePadded<AtomicU64>,
+    /// Unset, the plug-ins' blocks are attributed. With `true` native callers' are too, and with
+    /// `false` none.
+    pub stacks: Option<bool>,
+    /// The slot of the lane in which to look first for a block to attribute.
+    pub last_attributed: CachePadded<AtomicUsize>,
 }
 
 impl Core {

@@ -7,6 +7,7 @@ mod closing;
 mod core;
 mod free;
 mod growable;
+mod holders;
 mod importers;
 mod isolated;
 mod miss;
@@ -24,6 +25,7 @@ mod wake;
 mod work;
 
 pub(crate) use core::{Core, OutOfMemoryHandler, Watcher};
+pub use holders::holders;
 pub(crate) use pressure::Attempt;
 pub(crate) use private::PrivateSpace;
 pub(crate) use registry::Registry;

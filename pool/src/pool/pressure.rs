@@ -74,7 +74,7 @@ impl Core {
             None => self.despite_free_figure(size, retry)?,
             found => found,
         };
-        found.ok_or_else(|| Error::OutOfMemory(Box::new(self.out_of_memory(requested))))
+        found.ok_or_else(|| self.refusal(requested))
     }
 
     /// Makes a last `attempt` if the driver may give more than it says is free. Some leave out

@@ -27,13 +27,13 @@ pub(crate) struct PrivateSpace {
 }
 
 impl PrivateSpace {
-    pub fn new(core: &Arc<Core>, tag: Tag, undivided: bool) -> Result<Self> {
+    pub fn new(core: &Arc<Core>, name: (u64, u64), tag: Tag, undivided: bool) -> Result<Self> {
         let on_slabs = match core.private_backing {
             // A tag is for sleeping, which needs pages.
             Backing::Auto => expects_legacy_ipc() && tag == Tag::NONE,
             backing => backing == Backing::Slabs,
         };
-        let id = core.heap().spaces.open(tag, on_slabs)?;
+        let id = core.heap().spaces.open(tag, name, on_slabs)?;
         Ok(Self { core: core.clone(), id, tag, graph: Graph::default(), undivided })
     }
 

@@ -3,7 +3,7 @@
 use super::core::Core;
 use super::pressure::Attempt;
 use super::sleep::{Selection, Turn, with_turn};
-use crate::base::{Error, Misuse, Result};
+use crate::base::{Misuse, Result};
 use crate::order::Site;
 use crate::placement::Remapped;
 use crate::sync::Arc;
@@ -24,9 +24,7 @@ pub(crate) fn wake(pools: &[Arc<Core>], tags: Selection, keep_backup: bool) -> R
         let site = Site::no_queue(&core.timelines, &core.link);
         short = core.enter(|| core.under_pressure(&site, bytes, bytes, attempt))?;
     }
-    short.map_or(Ok(()), |(core, bytes)| {
-        Err(Error::OutOfMemory(Box::new(core.out_of_memory(bytes))))
-    })
+    short.map_or(Ok(()), |(core, bytes)| Err(core.refusal(bytes)))
 }
 
 /// Changes nothing if a pool lacks room, and returns that pool and the bytes that it needs.

@@ -20,13 +20,13 @@ thread_local! {
     static FORKING: Cell<Option<Open>> = const { Cell::new(None) };
 }
 
-pub(super) struct Descriptor {
+pub(crate) struct Descriptor {
     fd: RawFd,
     process: Process,
 }
 
 /// Puts off forks, so that none comes between making a descriptor and listing it.
-pub(super) struct NoFork(Open, Process);
+pub(crate) struct NoFork(Open, Process);
 
 impl NoFork {
     pub fn new() -> Self {

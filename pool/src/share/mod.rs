@@ -29,6 +29,7 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
+pub(crate) use descriptor::{Descriptor, NoFork};
 pub(crate) use hold::is_open;
 pub use wire::check_message;
 

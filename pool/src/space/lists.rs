@@ -43,6 +43,8 @@ pub(crate) struct Space {
     pub(super) live: usize,
     /// The last count of the bytes behind waits, and how many more misses go by it.
     pub(super) counted: (usize, usize),
+    /// What a framework calls it, if it is private.
+    pub(super) name: (u64, u64),
 }
 
 /// One timeline's own free ranges.

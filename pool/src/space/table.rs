@@ -140,11 +140,23 @@ impl Spaces {
     }
 
     /// Makes a private space, which holds nothing yet.
-    pub fn open(&mut self, tag: Tag, on_slabs: bool) -> Result<SpaceId> {
+    pub fn open(&mut self, tag: Tag, name: (u64, u64), on_slabs: bool) -> Result<SpaceId> {
         let on_slabs = on_slabs && self.store.is_paged();
         // Made now, so that closing cannot fail.
         self.heir(tag, on_slabs)?;
-        self.ranges.spaces.add(Label { tag, role: Role::Private }, on_slabs)
+        let (table, label) = (&mut self.ranges.spaces, Label { tag, role: Role::Private });
+        table.add(label, on_slabs).inspect(|&id| table.get_mut(id).name = name)
+    }
+
+    /// For each private space: its framework's name for it, and all its bytes but gaps.
+    pub fn private_pools(&self) -> impl Iterator<Item = ((u64, u64), usize)> {
+        let spaces = self.ranges.spaces.others.iter().map(|(_, space)| space);
+        spaces.filter(|it| it.label.role == Role::Private).map(|it| (it.name, it.backed))
+    }
+
+    /// The tag of the space that has this address.
+    pub fn tag_at(&self, addr: usize) -> Tag {
+        self.ranges.region_of(addr).map_or(Tag::NONE, |region| self.label_of(region.first).tag)
     }
 
     fn heir(&mut self, tag: Tag, on_slabs: bool) -> Result<SpaceId> {

@@ -44,6 +44,11 @@ impl Budget {
         Ok(info)
     }
 
+    /// The driver's figures, as it last gave them.
+    pub fn last_seen(&self) -> Option<MemoryInfo> {
+        self.seen.map(|(info, _)| info)
+    }
+
     /// Makes the next question about room go to the driver.
     pub fn look_again(&mut self) {
         self.seen = None;

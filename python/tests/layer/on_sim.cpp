@@ -3,6 +3,8 @@
 #define STREAMPOOL_LAYER_BACKEND "sim"
 #include "../../streampool/_torch/layer/allocator.cpp"
 
+#include <thread>
+
 #include "harness.hpp"
 
 namespace {
@@ -181,6 +183,40 @@ void a_tag_covers_a_pool_and_sleeps() {
 }
 
 }  // namespace
+
+// For `holders.py`, which calls these with the GIL and without.
+extern "C" {
+
+// Keeps a block for good, or returns the text of the error.
+const char *leak(size_t size) {
+    static std::string error;
+    try {
+        block(size).release_context();
+        return nullptr;
+    } catch (const c10::Error &refusal) {
+        return (error = refusal.what_without_backtrace()).c_str();
+    }
+}
+
+void leak_in_a_pool(size_t size) { (new MemPool)->take(size).release_context(); }
+
+void leak_as_autograd(size_t size) {
+    std::thread([=] { pthread_setname_np(pthread_self(), "pt_autograd_0"), leak(size); }).join();
+}
+
+std::atomic<int> stage;
+
+void leak_when_told(size_t size) {
+    for (stage = 1; stage != 2;) std::this_thread::yield();
+    leak(size), stage = 3;
+}
+
+bool is_waiting_to_leak() { return stage == 1; }
+
+void tell_to_leak_and_wait() {
+    for (stage = 2; stage != 3;) std::this_thread::yield();
+}
+}
 
 extern "C" void run_tests() {
     start();

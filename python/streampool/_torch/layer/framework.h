@@ -27,7 +27,13 @@ streampool_status_t streampool_framework_alloc_bare(const streampool_pool_t *poo
 streampool_status_t streampool_framework_free_bare(const streampool_pool_t *pool, void *stream,
                                                    void *ptr);
 
-/* The same for a stream that may be gone. With an id of 0, no stream has the memory at once. */
+/* Puts a new block down to PyTorch, and to this thread's line. `queue` is registered, or null. */
+streampool_status_t streampool_framework_attribute(const streampool_pool_t *pool,
+                                                   const streampool_queue_t *queue, void *ptr,
+                                                   size_t size);
+
+/* As `streampool_framework_free_bare`, for a stream that may be gone.
+   With an id of 0, no stream has the memory at once. */
 streampool_status_t streampool_framework_free_absent(const streampool_pool_t *pool,
                                                      uint64_t stream_id, void *ptr);
 

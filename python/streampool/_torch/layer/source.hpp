@@ -72,6 +72,7 @@ class Source {
         const auto *queue = queue_of(stream, &Registered::for_blocks);
         check_room(queue ? streampool_alloc(pool, queue, size, &ptr)
                          : streampool_framework_alloc_bare(pool, stream.handle, size, &ptr));
+        warn(streampool_framework_attribute(pool, queue, ptr, size));
         return ptr;
     }
 
