@@ -45,8 +45,8 @@ fn valid(parameter: &str) -> String {
             format!("({})abort", parameter.replacen(name_of(parameter), "", 1))
         }
         _ if !parameter.contains('*') => "1".into(),
-        _ if parameter.contains("char *") => "backend".into(),
         _ if parameter.contains("**") => "scratch()".into(),
+        _ if parameter.contains("char *") => "backend".into(),
         Some(kind) if parameter.contains("*const *") => format!("&{kind}"),
         Some(kind) => kind.into(),
         None => "scratch()".into(),

@@ -76,9 +76,14 @@ impl Setup {
             lines.clear();
         }
         let mut best: Option<(Author, Text, Frame)> = None;
+        // A stack goes back and forth between a few files, and only the innermost frame of each counts.
+        let mut met = [std::ptr::null(); 4];
         // SAFETY: the caller has put off the interpreter's end, and nothing here runs Python.
         for frame in unsafe { self.reader.frames() }.take(MOST_FRAMES) {
-            let Some(file) = frame.file() else { continue };
+            let Some(file) = frame.file().filter(|it| !met.contains(&it.bytes.as_ptr())) else {
+                continue;
+            };
+            met = [file.bytes.as_ptr(), met[0], met[1], met[2]];
             let end = file.bytes.last_chunk().map_or(0, |&end| u64::from_ne_bytes(end));
             let key = (file.bytes.as_ptr().addr(), file.bytes.len(), end);
             let author = *authors.entry(key).or_insert_with(|| self.author(&file.decode()));

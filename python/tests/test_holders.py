@@ -142,7 +142,8 @@ library.streampool_last_error.restype = ctypes.c_char_p
 pool = streampool.Device("cuda").default_pool()
 unpooled, driver, context = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
 assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-assert driver.cuCtxSetCurrent(context) == driver.cuMemAlloc_v2(ctypes.byref(unpooled), 96 * MIB) == 0
+assert driver.cuCtxSetCurrent(context) == 0
+assert driver.cuMemAlloc_v2(ctypes.byref(unpooled), 96 * MIB) == 0
 os.environ.update(PID=str(os.getpid()), USED=str(96 * MIB))
 while library.streampool_torch_alloc(16 * MIB, 0, None):
     pass
@@ -164,7 +165,7 @@ def test_the_hooks_error_has_the_line_and_what_lies_outside_the_pool(tmp_path):
     assert start.startswith("CUDA out of memory. Tried to allocate 16.00 MiB. GPU 0 has a total")
     assert holders == [
         "Live blocks: 64.0 MiB",
-        "   64.0 MiB  <string>:10",
+        "   64.0 MiB  <string>:11",
         "By library: PyTorch 64.0 MiB",
         "Also on the device: the rest of this process 32.0 MiB, other processes 64.0 MiB",
     ]

@@ -111,7 +111,8 @@ impl Setup {
             Failure::Input(format!("{backend} has no device {ordinal}; its last is {last}"))
         })?;
 
-        let mut builder = Pool::builder(device);
+        // The command's own lines would explain nothing in an error.
+        let mut builder = Pool::builder(device).settings("stacks=false")?;
         if let Some(settings) = &self.settings {
             builder = builder.settings(settings)?;
         }

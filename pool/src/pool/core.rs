@@ -81,8 +81,8 @@ pub(crate) struct Core {
     /// Unset, the plug-ins' blocks are attributed. With `true` native callers' are too, and with
     /// `false` none.
     pub stacks: Option<bool>,
-    /// The slot of the lane in which to look first for a block to attribute.
-    pub last_attributed: CachePadded<AtomicUsize>,
+    /// The slot of the lane in which to look first for a block to attribute. It is set with the first.
+    pub last_attributed: OnceLock<AtomicUsize>,
 }
 
 impl Core {

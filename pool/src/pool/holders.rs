@@ -27,20 +27,22 @@ impl Core {
     /// Says who allocated the block at `ptr`, if it is live. `home` is its lane's, if that is known.
     #[inline]
     pub fn attribute(&self, ptr: DevicePtr, home: Option<&Timeline>, to: Attribution) {
-        let last = || Slot(self.last_attributed.load(Ordering::Relaxed) as u32);
+        let hint = self.last_attributed.get_or_init(Default::default);
+        let last = || Slot(hint.load(Ordering::Relaxed) as u32);
         let likely = self.lanes.get(home.map_or_else(last, |home| home.slot));
         if !likely.is_some_and(|lane| lane.open().attribute(ptr.addr(), to))
             && let Ok((mut lane, ..)) = self.locate_start(ptr, None)
         {
             lane.attribute(ptr.addr(), to);
-            self.last_attributed.store(lane.lane.timeline.slot.index(), Ordering::Relaxed);
+            hint.store(lane.lane.timeline.slot.index(), Ordering::Relaxed);
         }
     }
 
     /// Takes the attribution from a block that is being freed on `queue`, so that the fast paths
     /// will have it. Says whether it had one.
     pub fn drop_attribution(&self, queue: &Timeline, ptr: DevicePtr) -> bool {
-        let Some(home) = self.lanes.get(queue.slot) else { return false };
+        let home = self.last_attributed.get().and_then(|_| self.lanes.get(queue.slot));
+        let Some(home) = home else { return false };
         let supplier = || self.lanes.get(Slot(home.supplier.load(Ordering::Relaxed) as u32));
         // A statement of its own, so that the two lanes are never locked together.
         let at_home = home.open().drop_attribution(ptr.addr());

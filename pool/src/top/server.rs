@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,7 +16,6 @@ use super::{Question, check_same_user, name_prefix};
 use crate::base::{PerProcess, Result, random, tell};
 use crate::pool::{Core, Registry, holders};
 use crate::share::{Descriptor, NoFork};
-use crate::sync::Mutex;
 
 /// How long a watcher that is silent, or does not read, keeps the others waiting.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -35,16 +35,20 @@ struct State {
     started: bool,
 }
 
+fn lock<T: Default + Send>(mutex: &PerProcess<Mutex<T>>) -> MutexGuard<'_, T> {
+    mutex.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Has this process show in `streampool top` from its first pool on, unless `top=false` is set. It
 /// makes no driver call, and until there is a pool it starts no thread.
 pub fn show_in_top() {
     SHOWN_BY_DEFAULT.store(true, Ordering::Relaxed);
-    STATE.get().lock().start_if_wanted();
+    lock(&STATE).start_if_wanted();
 }
 
 /// Notes that a pool has been made, with this value of `top`.
 pub(crate) fn note_pool(setting: Option<bool>) {
-    let mut state = STATE.get().lock();
+    let mut state = lock(&STATE);
     (state.has_pool, state.setting) = (true, setting.or(state.setting));
     state.start_if_wanted();
 }
@@ -66,7 +70,7 @@ impl State {
 
 fn start() -> io::Result<()> {
     extern "C" fn exiting() {
-        *EXITING.get().lock() = true;
+        *lock(&EXITING) = true;
     }
     let number = u64::from_le_bytes(random().map_err(io::Error::other)?);
     let name = format!("{}{}-{number:016x}", name_prefix(), std::process::id());
@@ -118,7 +122,7 @@ fn answer(watcher: &Descriptor) -> io::Result<()> {
     retry_on_intr(|| rustix::io::read(watcher, &mut asked))?;
     // One that gave up while we were stopped has told its user that nothing was done.
     let mut gone = [PollFd::new(watcher, PollFlags::RDHUP)];
-    let exiting = EXITING.get().lock();
+    let exiting = lock(&EXITING);
     if poll(&mut gone, Some(&Timespec::default()))? > 0 || *exiting {
         return Err(Errno::PIPE.into());
     }
