@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use streampool_pool::internal::{expect_plain_copies, prefer_sharing};
+use streampool_pool::internal::{expect_plain_copies, prefer_sharing, show_in_top};
 use streampool_pool::{Device, DevicePtr, MemoryKind, Native, Pool, Queue, Result};
 
 use crate::driver::{self, ask, within};
@@ -51,6 +51,7 @@ impl Gpu {
         // Any block may be asked for an IPC handle.
         prefer_sharing();
         expect_plain_copies();
+        show_in_top();
         let platform = streampool_cuda::platform()?;
         let device = platform.wrap_device(Native::new("cuda", handle as usize))?;
         let gpu = Self {
