@@ -14,8 +14,6 @@ use crate::{captures, libraries, room};
 const PITCH: usize = 512;
 /// `CU_MEMHOSTALLOC_PORTABLE` and `CU_MEMHOSTALLOC_DEVICEMAP`, which all of our pinned memory is.
 const PINNED_FLAGS: c_uint = 3;
-/// Programs use pinned memory for direct I/O, which needs whole pages.
-const HOST_PAGE: usize = 4096;
 
 /// The device and context to allocate for, unless the call is the driver's. During a capture it is,
 /// since the driver alone knows whether the thread's mode allows it.
@@ -75,7 +73,10 @@ pub(crate) unsafe fn alloc_pinned(
     match place(ptr, size)? {
         Some((gpu, context)) if context == gpu.primary && flags & !PINNED_FLAGS == 0 => {
             let request = Request::new(size);
-            let request = if size < HOST_PAGE { request } else { request.alignment(HOST_PAGE) };
+            // Programs use pinned memory for direct I/O, which needs whole pages.
+            // SAFETY: the call has no conditions.
+            let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+            let request = if size < page { request } else { request.alignment(page) };
             let block = gpu.pinned()?.alloc_raw(On::no_queue(), request).map_err(status_of)?;
             *ptr = Block::new(block, size, gpu, Origin::Pinned(flags)).insert();
             Ok(())

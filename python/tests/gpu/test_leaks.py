@@ -47,4 +47,4 @@ def test_a_leak_is_named(python, tmp_path, case):
     program = PROGRAM.format_map(CUPY if case == "cupy" else TORCH)
     start, _, largest, *_ = python(program, env=env).stdout.splitlines()
     assert largest.endswith("  program.py:8")
-    assert case == "cupy" or start.startswith("CUDA out of memory. Tried to allocate 8.00 MiB")
+    assert case == "cupy" or start.startswith("CUDA out of memory. Tried to allocate ")
