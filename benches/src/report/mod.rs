@@ -22,15 +22,10 @@ struct Section {
     body: String,
 }
 
-fn sections(results: &Results) -> Vec<Section> {
-    let mut sections = tables::all(results);
-    sections.push(bars::section(results));
-    sections
-}
-
 /// The whole report.
 pub fn markdown(results: &Results) -> String {
-    let sections = sections(results).into_iter().filter(|section| !section.body.is_empty());
+    let sections = tables::all(results).into_iter().chain([bars::section(results)]);
+    let sections = sections.filter(|section| !section.body.is_empty());
     sections.map(|Section { title, body }| format!("## {title}\n\n{body}\n")).collect()
 }
 
@@ -42,9 +37,9 @@ pub fn published(results: &Results, root: &Path) -> Result<[(PathBuf, String); 3
     let path = root.join("docs/performance.md");
     let mut page = fs::read_to_string(&path)
         .with_context(|| format!("cannot read {}; run this in a checkout", path.display()))?;
-    for Section { title, body } in sections(results) {
+    for Section { title, body } in tables::all(results) {
         if title == tables::SHARING {
-            continue; // it has a page of its own
+            continue; // it is measured in a run of its own
         }
         let place = page.split_once(&format!("<!-- {title} -->\n"));
         let place = place.and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
