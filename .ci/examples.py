@@ -33,7 +33,7 @@ HEADERS = {
 
 # Commands that are only parsed, and why.
 NOT_RUN = {
-    r"REQUIRE=(cuda|hip) |--backend cuda|--test cudarc|tests/gpu": "needs a GPU",
+    r"REQUIRE=(cuda|hip) |--backend cuda|--test cudarc|tests/gpu|check-gpus": "needs a GPU",
     r"^STREAMPOOL_REQUIRE=level-zero cargo test|python/benchmarks": "needs a GPU",
     r"your-program|train\.py|run\.csv": "names a file of the reader's",
     r"^capi/install |^pip install ": "installs; CI does so in a scratch folder",
