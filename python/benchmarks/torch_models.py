@@ -30,6 +30,9 @@ WORKLOADS = [
     "BERT serving",
     "BERT serving, four in flight",
     "BERT serving, one in flight",
+    "LoRA fine-tune",
+    "FSDP2 with a prefetcher",
+    "Serving from graphs",
 ]
 WARM_UP = 2
 

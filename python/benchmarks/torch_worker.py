@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
+import torch_jobs
 import torch_workloads
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ def _build(make: Callable[[], T]) -> T:
 
 def load(name: str) -> None:
     global _workload
-    _workload = _build(torch_workloads.WORKLOADS[name])
+    _workload = _build((torch_workloads.WORKLOADS | torch_jobs.WORKLOADS)[name])
 
 
 def run(seed: int) -> tuple[float, str]:

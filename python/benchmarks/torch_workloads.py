@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torchvision
@@ -30,10 +31,27 @@ def trainer(model: torch.nn.Module) -> Callable[[Callable[[], torch.Tensor]], to
     return step
 
 
-def gpt2_trainer() -> Callable[[int, int], torch.Tensor]:
-    """One step of GPT-2 (124M) on a batch of a given size and length."""
+def gpt2() -> Any:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
     model.loss_type = "ForCausalLM"
+    return model
+
+
+def llama() -> Any:
+    """A model of 1.1B parameters."""
+    config = transformers.LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=22,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def gpt2_trainer() -> Callable[[int, int], torch.Tensor]:
+    """One step of GPT-2 (124M) on a batch of a given size and length."""
+    model = gpt2()
     train = trainer(model)
 
     def step(batch: int, length: int) -> torch.Tensor:
@@ -56,17 +74,10 @@ def gpt2_training() -> Workload:
 
 def llama_generation() -> Workload:
     """16 new tokens from a 1.1B model, for 16 prompts of a new length from 128 to 1,024."""
-    config = transformers.LlamaConfig(
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_hidden_layers=22,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = llama().eval()
 
     def run(seed: int) -> list[torch.Tensor]:
-        ids = tokens(config.vocab_size, 16, random.Random(seed).randint(128, 1024))
+        ids = tokens(model.config.vocab_size, 16, random.Random(seed).randint(128, 1024))
         options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": None}
         return [model.generate(ids, attention_mask=torch.ones_like(ids), **options)]
 
