@@ -58,11 +58,13 @@ static void bad_arguments_are_refused(void) {
         streampool_pool_create_umf(host, provider, &memory, &pool),
         streampool_pool_create_umf(NULL, provider, &defaults, &pool),
         streampool_pool_create_umf(host, NULL, &defaults, &pool),
-        streampool_pool_create_umf(host, provider, NULL, &pool),
         streampool_pool_create_umf(host, provider, &defaults, NULL),
     };
     for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
         EXPECT(refused[i] == STREAMPOOL_INVALID_ARGUMENT);
+    /* Null options are no mistake: they mean the defaults. */
+    OK(streampool_pool_create_umf(host, provider, NULL, &pool));
+    OK(streampool_pool_destroy(pool));
     OK(umfMemoryProviderDestroy(provider));
 }
 
