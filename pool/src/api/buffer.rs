@@ -10,9 +10,8 @@ use super::lease::{Lease, Origin};
 use super::on::On;
 use super::queue::Queue;
 use crate::base::{
-    Advice, Destination, DevicePtr, Error, Hint, MemoryKind, Misuse, Result, ShareHandle,
+    Advice, BiasedArc, Destination, DevicePtr, Error, Hint, MemoryKind, Misuse, Result, ShareHandle,
 };
-use crate::sync::Arc;
 
 /// A block that is freed in queue order when dropped.
 ///
@@ -24,13 +23,13 @@ pub struct Buffer {
     ptr: DevicePtr,
     size: usize,
     queue: Option<Queue>,
-    lease: Arc<Lease>,
+    lease: BiasedArc<Lease>,
 }
 
 impl Buffer {
     #[inline]
     pub(super) fn new(
-        lease: Arc<Lease>,
+        lease: BiasedArc<Lease>,
         queue: Option<Queue>,
         ptr: DevicePtr,
         size: usize,

@@ -5,9 +5,8 @@ use super::device::Device;
 use super::lease::{Lease, Origin};
 use super::queue::{Ownership, Queue};
 use crate::backend::ForeignBlock;
-use crate::base::{DevicePtr, Misuse, Result};
+use crate::base::{BiasedArc, DevicePtr, Misuse, Result};
 use crate::hint::HintTarget;
-use crate::sync::Arc;
 
 /// A pool's live block, or another allocation of the driver's.
 pub(crate) struct Located {
@@ -73,6 +72,6 @@ impl Located {
             }
         };
         let (lease, len) = (Lease { origin, device }, base.addr() + size - ptr.addr());
-        Ok(Buffer::new(Arc::new(lease), queue.cloned(), ptr, len))
+        Ok(Buffer::new(BiasedArc::new(lease), queue.cloned(), ptr, len))
     }
 }

@@ -11,7 +11,7 @@ use super::lease::Lease;
 use super::on::On;
 use super::pin::Pin;
 use super::queue::Queue;
-use crate::base::{Backing, DevicePtr, Error, MemoryKind, Misuse, PoolId, Result};
+use crate::base::{Backing, BiasedArc, DevicePtr, Error, MemoryKind, Misuse, PoolId, Result};
 use crate::pool::{Core, Request, Stats};
 use crate::sync::{Arc, Ordering, Table};
 
@@ -67,7 +67,7 @@ struct Handle {
     core: Arc<Core>,
     device: Device,
     /// By slot: what that queue's buffers count their references in.
-    leases: Table<Lease>,
+    leases: Table<BiasedArc<Lease>>,
     /// A default pool stays open when its handles are gone.
     closes: bool,
 }
@@ -169,8 +169,8 @@ impl Pool {
     #[inline]
     pub(super) fn own(&self, queue: Option<&Queue>, ptr: DevicePtr, size: usize) -> Buffer {
         let slot = queue.map_or(0, |queue| queue.home().slot.index());
-        let lease = || Lease::new(self.core.clone(), self.device().clone());
-        let lease = self.handle.leases.get_or_insert(slot, lease).clone();
+        let lease = || BiasedArc::new(Lease::new(self.core.clone(), self.device().clone()));
+        let lease = BiasedArc::clone(self.handle.leases.get_or_insert(slot, lease));
         Buffer::new(lease, queue.cloned(), ptr, size)
     }
 

@@ -7,7 +7,8 @@ use super::event::Event;
 use super::on::On;
 use crate::backend::{DefaultQueue, Driver, Fencing, Link, RawQueue};
 use crate::base::{
-    DevicePtr, DriverResult, Misuse, Order, Result, has_undeclared_uses, late_fences_allowed,
+    BiasedArc, DevicePtr, DriverResult, Misuse, Order, Result, has_undeclared_uses,
+    late_fences_allowed,
 };
 use crate::order::{Site, Source, Timeline};
 use crate::sync::Arc;
@@ -64,7 +65,7 @@ impl QueueOptions {
 
 /// A queue of work on one device, such as a CUDA stream. Dropping it does not wait.
 #[derive(Clone)]
-pub struct Queue(Arc<Registration>);
+pub struct Queue(BiasedArc<Registration>);
 
 /// Aligned so that buffers on different queues never count references in one cache line.
 #[repr(align(128))]
@@ -165,7 +166,7 @@ impl Queue {
         let (device, timeline) = (device.clone(), timeline.clone());
         let registration =
             Registration { device, timeline, owner, home, source, raw, ownership, direct_on };
-        Self(Arc::new(registration))
+        Self(BiasedArc::new(registration))
     }
 
     #[inline]

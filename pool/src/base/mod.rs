@@ -2,6 +2,7 @@
 
 mod advice;
 mod attribution;
+mod biased_arc;
 mod driver_error;
 mod error;
 mod fork;
@@ -16,6 +17,7 @@ mod warning;
 
 pub(crate) use attribution::Attribution;
 pub use attribution::{Library, Line, find_lines_with};
+pub(crate) use biased_arc::BiasedArc;
 pub use driver_error::{DriverError, DriverErrorKind, DriverResult};
 pub use error::{Error, Misuse, OutOfMemory, Result};
 pub(crate) use fork::{Diversion, PerProcess, Process, is_diverted};
