@@ -4,6 +4,7 @@
 //! callback on a queue may be waiting for it.
 
 mod buffer;
+mod cupy;
 mod debug;
 mod device;
 mod dlpack;
@@ -33,6 +34,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         buffer::{Buffer, Import},
+        cupy::CuPyHook,
         debug::{start_recording, stop_recording},
         device::{Device, default_device, devices},
         event::Event,

@@ -142,7 +142,7 @@ impl Block {
     /// that stream, after the one that is `current` at the free. Others wait for the whole device.
     #[staticmethod]
     #[pyo3(signature = (pool, size, stream, keeper = None, current = None, *, rmm = false))]
-    fn on_stream(
+    pub fn on_stream(
         py: Python<'_>,
         pool: &Pool,
         size: usize,
@@ -169,7 +169,7 @@ impl Block {
     }
 
     #[getter]
-    fn ptr(&self) -> usize {
+    pub fn ptr(&self) -> usize {
         self.ptr.addr()
     }
 

@@ -2,7 +2,9 @@
 
 import gc
 import os
+from collections.abc import Callable
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import cupy
@@ -12,7 +14,17 @@ from cupy.cuda import runtime
 from . import _errors
 from ._captures import announce_captures
 from ._cupy_watch import Watch
-from ._native import Block, Device, Pool, empty_cache, figures, free_blocks, limit_growth, expect_plain_copies
+from ._native import (
+    Block,
+    CuPyHook,
+    Device,
+    Pool,
+    empty_cache,
+    expect_plain_copies,
+    figures,
+    free_blocks,
+    limit_growth,
+)
 from ._pools import DevicePools
 
 
@@ -26,7 +38,6 @@ class _Pools(DevicePools):
 
 _pools = _Pools("hip" if runtime.is_hip else "cuda")
 _ERROR_MEMORY_ALLOCATION = 2
-_has_hooks = cuda.memory_hook._has_memory_hooks
 
 
 def check() -> None:
@@ -70,28 +81,45 @@ _per_thread = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
 _current_stream = _current_or_per_thread if _per_thread else cuda.get_current_stream
 
 
+class _Devices(dict[int, tuple[Pool, Callable[[], Any]]]):
+    """By ordinal: the pool, and a function that gives the current stream."""
+
+    def __missing__(self, ordinal: int) -> tuple[Pool, Callable[[], Any]]:
+        return self.setdefault(ordinal, (_pools[ordinal], partial(_current_stream, ordinal)))
+
+
+_devices = _Devices()
+
+
 class MemoryPool(cuda.MemoryPool):
     """The current device's default pool, in the shape that CuPy's users and its FFT plans call."""
 
     def __init__(self) -> None:
         super().__init__()
         self._watch = Watch()
+        usual = MethodType(CuPyHook(_devices, cuda).malloc, self)
+        self.malloc = self._watched_malloc if self._watch.limited else usual
 
-    def malloc(self, size: int) -> Any:
+    def _watched_malloc(self, size: int) -> Any:
+        try:
+            return self._take(size)
+        except _errors.OutOfMemoryError:
+            return self._collect_and_malloc(size)
+
+    def _collect_and_malloc(self, size: int) -> Any:
+        # As CuPy's pool does, since arrays in cycles may be all that is in the way.
+        gc.collect()
+        try:
+            return self._take(size)
+        except _errors.OutOfMemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+
+    def _take(self, size: int) -> Any:
         ordinal = runtime.getDevice()
-        current = partial(_current_stream, ordinal)
+        pool, current = _devices[ordinal]
         stream = current()
         keeper = None if isinstance(stream, cuda.ExternalStream) else stream
-        alloc = self._watch.alloc if self._watch.limited or _has_hooks() else Block.on_stream
-        try:
-            block = alloc(_pools[ordinal], size, stream.ptr, keeper, current)
-        except _errors.OutOfMemoryError:
-            # As CuPy's pool does, since arrays in cycles may be all that is in the way.
-            gc.collect()
-            try:
-                block = alloc(_pools[ordinal], size, stream.ptr, keeper, current)
-            except _errors.OutOfMemoryError as error:
-                raise OutOfMemoryError(str(error)) from None
+        block = self._watch.alloc(pool, size, stream.ptr, keeper, current)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, block, ordinal), 0)
 
     def free_all_blocks(self, stream: object = None) -> None:

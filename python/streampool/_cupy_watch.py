@@ -1,6 +1,6 @@
 """CuPy's memory hooks and `CUPY_GPU_MEMORY_LIMIT`, which must see each of its arrays come and go.
 
-Without either, no allocation comes through here.
+Without either, an allocation comes through here only after memory has run out.
 """
 
 import threading

@@ -7,7 +7,7 @@ import torch
 
 from .. import _library
 from .._captures import announce_captures
-from .._native import Device, figures, expect_plain_copies
+from .._native import Device, expect_plain_copies, figures
 from .._pools import DevicePools
 
 _pools = DevicePools("hip" if torch.version.hip else "cuda")
