@@ -99,8 +99,10 @@ class Server:
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object) -> Any:
         """The one call that the model makes on its cache."""
-        cached = self.cache[layer, :, : len(keys)]
-        return [old.index_copy_(2, self.writing, new) for old, new in zip(cached, (keys, values))]
+        all_keys, all_values = self.cache[layer, :, : len(keys)]
+        all_keys.index_copy_(2, self.writing, keys)
+        all_values.index_copy_(2, self.writing, values)
+        return all_keys, all_values
 
     @torch.no_grad()
     def predict(self, ids: torch.Tensor, positions: torch.Tensor) -> None:
