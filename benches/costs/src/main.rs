@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use streampool_costs::shapes::{KINDS, Shape};
 use streampool_costs::{Churn, crowds, play};
-use streampool_pool::{DevicePtr, Pool, Result};
+use streampool_pool::{DevicePtr, On, Pool, Result};
 use streampool_sim::Sim;
 
-const USAGE: &str = "give `raw BYTES`, `buffer BYTES`, `churn LIVE LEAST MOST`, a case of `crowds.rs` \
-                     and a count, or `shapes FIRST_SEED COUNT`";
+const USAGE: &str = "give `raw`, `legacy` or `buffer` and the bytes, `churn LIVE LEAST MOST`, a \
+                     case of `crowds.rs` and a count, or `shapes FIRST_SEED COUNT`";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut words = std::env::args().skip(1);
@@ -26,6 +26,12 @@ fn main() -> Result<(), Box<dyn Error>> {
             // SAFETY: the block is fresh.
             unsafe { pool.free_raw(&queue, black_box(ptr)) }
         })?,
+        ("legacy", &[bytes]) => {
+            // SAFETY: the legacy default stream is never destroyed.
+            let on = unsafe { On::bare(pool.device(), pool.device().default_queue()?.raw()) };
+            // SAFETY: the block is fresh.
+            pairs(|| unsafe { pool.free_raw(on, pool.alloc_raw(on, black_box(bytes))?) })?
+        }
         ("buffer", &[bytes]) => pairs(|| pool.alloc(&queue, black_box(bytes)).map(drop))?,
         ("churn", &[live, least, most]) => {
             let (churn, mut blocks) = (Churn::new(live, least..most), vec![DevicePtr::NULL; live]);

@@ -20,7 +20,6 @@ const MOST_FAMILIAR: usize = 8;
 
 /// While anyone but the device's map holds one, the stream keeps its slot.
 pub(crate) struct BareStream {
-    id: u64,
     pub slot: Slot,
     /// The owner of its frees, if they may have undeclared uses.
     pub owner: Option<Slot>,
@@ -30,7 +29,9 @@ struct Familiar {
     raw: RawQueue,
     guest: Option<Guest>,
     device: Arc<()>,
-    stream: Arc<BareStream>,
+    identity: Identity,
+    home: Slot,
+    _hold: Option<Arc<BareStream>>,
 }
 
 impl Familiar {
@@ -56,29 +57,53 @@ pub(super) struct BareStreams {
 
 impl Timelines {
     /// The [home](super::Site::home) of `guest` on the live stream `raw`, if this thread has met
-    /// them and the stream is not capturing. It stays that stream's until the thread next resolves a bare stream.
+    /// them and the stream is not capturing, and whether a free there must record an event. The
+    /// home stays that stream's until the thread next resolves a bare stream.
     ///
     /// Success has made [`Timelines::FAMILIAR_CALLS`] driver calls, which the caller counts. After
     /// a failed call, the general path asks again and returns the error.
     #[inline]
-    pub fn familiar(&self, link: &Link, raw: RawQueue, guest: Option<Guest>) -> Option<&Timeline> {
+    pub fn familiar(
+        &self,
+        link: &Link,
+        raw: RawQueue,
+        guest: Option<Guest>,
+    ) -> Option<(&Timeline, bool)> {
         // The general path looks out for the end of an unannounced capture.
         if link.unannounced.load(Ordering::Relaxed) != 0 {
             return None;
         }
-        let identity = &self.devices[link.ordinal].bare.identity;
+        let device = &self.devices[link.ordinal].bare.identity;
         let find = |known: &RefCell<Vec<Familiar>>| {
-            let known = known.borrow();
-            let stream = &known.iter().find(|f| f.is(identity, raw, guest))?.stream;
-            Some((stream.id, stream.owner.unwrap_or(stream.slot)))
+            known.borrow().iter().find(|f| f.is(device, raw, guest)).map(|f| (f.identity, f.home))
         };
-        let (id, slot) = FAMILIAR.try_with(find).ok()??;
+        let (identity, home) = FAMILIAR.try_with(find).ok()??;
         // SAFETY: the caller holds the stream alive.
         let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
         let same = matches!(capture, None | Some(Ok(None)))
             // SAFETY: the stream is alive, and is not capturing.
-            && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(Identity::Unique(now)) if now == id);
-        same.then(|| &**self.get(slot))
+            && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(now) if now == identity);
+        let home = same.then(|| &**self.get(home))?;
+        Some((home, !home.is_owner() && identity != Identity::Legacy))
+    }
+
+    /// Lets this thread find a stream's `home` again, for as long as it has that `identity`.
+    pub(super) fn make_familiar(
+        &self,
+        link: &Link,
+        (raw, guest): (RawQueue, Option<Guest>),
+        identity: Identity,
+        home: Slot,
+        hold: Option<Arc<BareStream>>,
+    ) {
+        let device = self.devices[link.ordinal].bare.identity.clone();
+        // A thread that is exiting has nowhere to remember it, which only costs time.
+        _ = FAMILIAR.try_with(|known| {
+            let known = &mut *known.borrow_mut();
+            known.retain(|f| !f.is(&device, raw, guest));
+            known.truncate(MOST_FAMILIAR - 1);
+            known.insert(0, Familiar { raw, guest, device, identity, home, _hold: hold });
+        });
     }
 
     pub const FAMILIAR_CALLS: u64 = 2;
@@ -113,18 +138,12 @@ impl Timelines {
                 }
                 let slot = self.acquire(link, Source::Bare, order, exact).slot;
                 let owner = undeclared.then(|| self.owner_for(link, order).slot);
-                streams.entry(key).or_insert(Arc::new(BareStream { id, slot, owner })).clone()
+                streams.entry(key).or_insert(Arc::new(BareStream { slot, owner })).clone()
             }
         };
         drop(streams);
-        // A thread that is exiting has nowhere to remember it, which only costs time.
-        _ = FAMILIAR.try_with(|known| {
-            let known = &mut *known.borrow_mut();
-            known.retain(|f| !f.is(&bare.identity, raw, guest));
-            known.truncate(MOST_FAMILIAR - 1);
-            let (device, stream) = (bare.identity.clone(), stream.clone());
-            known.insert(0, Familiar { raw, guest, device, stream });
-        });
+        let (home, hold) = (stream.owner.unwrap_or(stream.slot), Some(stream.clone()));
+        self.make_familiar(link, (raw, guest), Identity::Unique(id), home, hold);
         Ok(stream)
     }
 }

@@ -107,7 +107,10 @@ impl<'a> Site<'a> {
             Identity::Legacy => {
                 let legacy = link.driver.default_queue(DefaultQueue::Legacy).unwrap_or(raw);
                 let owner = undeclared.then(|| timelines.owner_by_handle(link, legacy, guest));
-                (timelines.legacy(link, legacy), owner, Kind::Late)
+                let timeline = timelines.legacy(link, legacy);
+                let home = owner.unwrap_or(timeline).slot;
+                timelines.make_familiar(link, (raw, guest), Identity::Legacy, home, None);
+                (timeline, owner, Kind::Late)
             }
             Identity::Unknown => {
                 let (info, whole) = (link.describe(raw)?, timelines.whole(link));

@@ -10,13 +10,14 @@ use crate::cache::OpenLane;
 use crate::order::{Guest, Timelines};
 
 impl Core {
+    /// The stream's lane, and whether a free there must record an event.
     #[inline]
-    fn familiar_lane(&self, raw: RawQueue, guest: Option<Guest>) -> Option<OpenLane<'_>> {
-        let timeline = self.timelines.familiar(&self.link, raw, guest);
-        let timeline = timeline.filter(|timeline| timeline.is_in_order())?;
-        let mut lane = self.lane(timeline).open();
+    fn familiar_lane(&self, raw: RawQueue, guest: Option<Guest>) -> Option<(OpenLane<'_>, bool)> {
+        let found = self.timelines.familiar(&self.link, raw, guest);
+        let (home, records) = found.filter(|(home, _)| home.is_in_order())?;
+        let mut lane = self.lane(home).open();
         lane.books.driver_calls += Timelines::FAMILIAR_CALLS;
-        Some(lane)
+        Some((lane, records))
     }
 
     #[inline]
@@ -27,7 +28,7 @@ impl Core {
         request: Request,
     ) -> Option<DevicePtr> {
         let shape = request.is_plain(self.unit()).then(|| self.shape(request.size))?;
-        let lane = self.familiar_lane(raw, guest)?;
+        let (lane, _) = self.familiar_lane(raw, guest)?;
         self.take_ready(lane, shape)
     }
 
@@ -38,11 +39,11 @@ impl Core {
         guest: Option<Guest>,
         ptr: DevicePtr,
     ) -> Option<Result<()>> {
-        let mut lane = self.familiar_lane(raw, guest)?;
+        let (mut lane, records) = self.familiar_lane(raw, guest)?;
         let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.is_untied())?;
         let home = &lane.lane.timeline;
         let (fence, calls) =
-            counting_calls(|| if home.is_owner() { Ok(home.open()) } else { home.stamp_on(raw) });
+            counting_calls(|| if records { home.stamp_on(raw) } else { Ok(home.open()) });
         lane.books.driver_calls += calls;
         let freed = fence.map(|fence| self.put_back(lane, id, fence.epoch));
         self.link.reports.deliver();
