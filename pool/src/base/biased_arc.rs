@@ -35,32 +35,22 @@ impl<T> BiasedArc<T> {
         unsafe { self.0.as_ref() }
     }
 
-    /// Changes the count, and says whether that left no handle.
-    #[inline(always)]
-    fn add(&self, change: isize) -> bool {
-        let add = |count: &mut usize| {
-            *count = count.wrapping_add_signed(change);
-            *count == 0
-        };
-        match self.inner().count.lock_as_favourite() {
-            Some(mut count) => add(&mut count),
-            None => self.inner().process.is_current() && add(&mut self.inner().count.lock()),
-        }
-    }
-
-    #[cold]
-    fn free(&mut self) {
-        if self.inner().process.is_current() {
-            // SAFETY: it came from a box, and this was its last handle.
-            drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-        }
+    /// Changes the count and returns it, unless this is a forked child.
+    #[inline(never)]
+    fn count_slowly(&self, change: isize) -> Option<usize> {
+        let mut count = self.inner().process.is_current().then(|| self.inner().count.lock())?;
+        *count = count.wrapping_add_signed(change);
+        Some(*count)
     }
 }
 
 impl<T> Clone for BiasedArc<T> {
     #[inline(always)]
     fn clone(&self) -> Self {
-        self.add(1);
+        match self.inner().count.lock_as_favourite() {
+            Some(mut count) => *count += 1,
+            None => _ = self.count_slowly(1),
+        }
         Self(self.0)
     }
 }
@@ -68,8 +58,16 @@ impl<T> Clone for BiasedArc<T> {
 impl<T> Drop for BiasedArc<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.add(-1) {
-            self.free();
+        #[inline(never)]
+        fn drop_slowly<T>(this: &BiasedArc<T>) {
+            if this.count_slowly(-1) == Some(0) {
+                // SAFETY: it came from a box, and this was its last handle.
+                drop(unsafe { Box::from_raw(this.0.as_ptr()) });
+            }
+        }
+        match self.inner().count.lock_as_favourite().filter(|count| **count > 1) {
+            Some(mut count) => *count -= 1,
+            None => drop_slowly(self),
         }
     }
 }
