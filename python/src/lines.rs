@@ -13,6 +13,7 @@ use streampool::internal::{Line, find_lines_with};
 use crate::frames::{Frame, Reader, Text};
 
 const MOST_FRAMES: usize = 256;
+const MOST_HASHED: usize = 256;
 /// A thread's caches start again past this size, for programs that keep generating code.
 const MOST_CACHED: usize = 1 << 16;
 
@@ -95,7 +96,11 @@ impl Setup {
             }
         }
         let (_, file, frame) = best?;
-        let key = lines.hasher().hash_one((file.bytes, frame.position()));
+        let (table, first_line, offset) = frame.position();
+        // A long function's table would take microseconds to hash, so its address stands for most.
+        let start = &table[..table.len().min(MOST_HASHED)];
+        let rest = (table.len() > MOST_HASHED).then_some((table.as_ptr(), table.len()));
+        let key = lines.hasher().hash_one((file.bytes, start, rest, first_line, offset));
         *lines.entry(key).or_insert_with(|| self.name(file, frame))
     }
 }
