@@ -12,6 +12,7 @@ __all__ = [
     "Announcement",
     "Block",
     "Buffer",
+    "CuPyHook",
     "Device",
     "Event",
     "Holders",

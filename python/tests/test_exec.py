@@ -22,7 +22,7 @@ def on_rig(tmp_path):
 
     def run(program, *, under=(), env=None):
         (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        command = [RIG, *under, sys.executable, "program.py"]
+        command = [RIG, "--gpus=2", *under, sys.executable, "program.py"]
         env = ENVIRONMENT | (env or {})
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"

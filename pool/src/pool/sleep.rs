@@ -139,7 +139,9 @@ pub(crate) fn sleep(pools: &[Arc<Core>], tags: Selection, backup: bool) -> Resul
         }
         let stuck: usize = on_slabs.iter().map(|core: &&Arc<Core>| core.live_bytes_of(tags)).sum();
         if stuck > 0 && marked == 0 {
-            let why = "only a pool on pages can sleep, and these blocks are on slabs";
+            let why = "only a pool on pages can sleep, and these blocks are on slabs. A pool is on \
+                       slabs if `backing` says so, if its driver cannot map pages, or if the \
+                       process can see a GPU that is not its device's peer";
             return Err(Error::Unsupported(why.to_owned()));
         }
         slept.awake += stuck;
