@@ -5,7 +5,6 @@ use super::event::Event;
 use super::on::On;
 use super::queue::Queue;
 use crate::base::{DevicePtr, Error, Result, is_diverted};
-use crate::cache::Shape;
 use crate::pool::{Core, Request};
 use crate::space::SpaceId;
 
@@ -15,10 +14,9 @@ pub(super) fn alloc(core: &Core, on: On, request: Request) -> Result<DevicePtr> 
     let Some(queue) = on.direct(&core.link).filter(|_| request.is_plain(core.unit())) else {
         return alloc_indirect(core, on, request);
     };
-    let shape = core.shape(request.size);
-    match core.take_ready(core.lane(queue.home()).open(), shape) {
+    match core.take_ready(core.lane(queue.home()).open(), core.shape(request.size)) {
         Some(ptr) => Ok(ptr),
-        None => alloc_missed(core, queue, shape),
+        None => alloc_missed(core, queue, request.size),
     }
 }
 
@@ -31,11 +29,11 @@ pub(super) fn free(core: &Core, on: On, ptr: DevicePtr) -> Result<()> {
 }
 
 #[cold]
-fn alloc_missed(core: &Core, queue: &Queue, shape: Shape) -> Result<DevicePtr> {
+fn alloc_missed(core: &Core, queue: &Queue, size: usize) -> Result<DevicePtr> {
     core.enter(|| {
-        let site = queue.site()?;
+        let (site, shape) = (queue.site()?, core.shape(size));
         match site.is_capturing() {
-            true => core.alloc_at(&site, Request::new(shape.requested), shape),
+            true => core.alloc_at(&site, Request::new(size), shape),
             false => core.miss(&site, shape, core.unit(), SpaceId::MAIN),
         }
     })

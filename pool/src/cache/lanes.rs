@@ -130,9 +130,13 @@ impl Lanes {
 
     #[inline(always)]
     pub fn get_or_add(&self, timelines: &Timelines, slot: Slot) -> &Lane {
-        self.table.get_or_insert(slot.index(), || {
-            Lane::new(timelines.get(slot).clone(), self.shared.clone())
-        })
+        self.get(slot).unwrap_or_else(|| self.add(timelines, slot))
+    }
+
+    #[cold]
+    fn add(&self, timelines: &Timelines, slot: Slot) -> &Lane {
+        let lane = || Lane::new(timelines.get(slot).clone(), self.shared.clone());
+        self.table.get_or_insert(slot.index(), lane)
     }
 
     /// Every lane, parked or not.

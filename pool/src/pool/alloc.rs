@@ -12,13 +12,22 @@ impl Core {
     /// A block from the lane's buckets, or else from a range that needs no check.
     #[inline(always)]
     pub fn take_ready(&self, mut lane: OpenLane, shape: Shape) -> Option<DevicePtr> {
-        lane.reuse(shape).or_else(move || self.take_range(lane, shape)).map(DevicePtr::new)
+        // Apart, these travel in registers.
+        let Shape { requested, size, class } = shape;
+        let take_range = move |lane| self.take_range(lane, requested, size, class);
+        lane.reuse(shape).or_else(move || take_range(lane)).map(DevicePtr::new)
     }
 
     /// Serves a bucket miss from the queue's own ranges or the clean ones.
     #[inline(never)]
-    fn take_range(&self, mut lane: OpenLane, shape: Shape) -> Option<usize> {
-        let timeline = &*lane.lane.timeline;
+    fn take_range(
+        &self,
+        mut lane: OpenLane,
+        requested: usize,
+        size: usize,
+        class: u8,
+    ) -> Option<usize> {
+        let (shape, timeline) = (Shape { requested, size, class }, &*lane.lane.timeline);
         let addr = self.with_heap(
             #[inline(always)]
             |heap| {

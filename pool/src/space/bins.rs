@@ -76,6 +76,9 @@ impl Bins {
     /// size. The lower address wins a tie, which keeps a workload's layout the same each round.
     #[inline(always)]
     pub fn best_fit(&self, nodes: &Nodes, size: usize) -> Option<(NodeId, usize)> {
+        if self.words == 0 {
+            return None;
+        }
         let bin = self.next_bin(bin_of(size))?;
         let first = self.heads[bin % BINS];
         let node = &nodes[first];
