@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use streampool_cli::replay::relative_limit;
 use streampool_cli::trace::Trace;
 use streampool_costs::{Churn, Step};
@@ -16,6 +16,8 @@ const MIB: usize = 1 << 20;
 /// For cases that measure time alone. None of them has more than 2 GiB live.
 const TIMED: Setup = Setup { room: 8 << 30, limit: 0, measures_memory: false };
 const LIMITS: [f64; 12] = [1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.3, 1.4, 1.6, 2.0];
+/// The names of our times under the first of those limits, to set beside peers that need more room.
+const UNDER: [&str; 8] = ["1.01", "1.02", "1.03", "1.05", "1.075", "1.1", "1.15", "1.2"];
 
 /// Each case's name, with what sets it apart.
 pub(crate) const PAIRS: [(&str, usize); 3] = [("256 B", 256), ("1 MiB", MIB), ("64 MiB", 64 * MIB)];
@@ -178,13 +180,22 @@ impl Replay {
 
     fn smallest_limit(self, limits: [usize; LIMITS.len()]) -> Measure {
         Box::new(move |process| {
-            for (factor, limit) in LIMITS.into_iter().zip(limits) {
-                let setup = Setup { room: 0, limit, measures_memory: true };
-                if let Some(answer) = process.attempt(setup, &self.case(2))? {
-                    return Ok(vec![("limit", factor), ("ns", self.warm_ns(&answer.samples))]);
+            let mut figures = Figures::new();
+            for (index, (factor, limit)) in LIMITS.into_iter().zip(limits).enumerate() {
+                let under = UNDER.get(index).filter(|_| process.is_ours);
+                if !figures.is_empty() && under.is_none() {
+                    break;
                 }
+                let setup = Setup { room: 0, limit, measures_memory: true };
+                let Some(answer) = process.attempt(setup, &self.case(2))? else { continue };
+                let ns = self.warm_ns(&answer.samples);
+                if figures.is_empty() {
+                    figures.extend([("limit", factor), ("ns", ns)]);
+                }
+                figures.extend(under.map(|&name| (name, ns)));
             }
-            bail!(Cannot("it ran out of memory under every limit".into()))
+            ensure!(!figures.is_empty(), Cannot("it ran out of memory under every limit".into()));
+            Ok(figures)
         })
     }
 }

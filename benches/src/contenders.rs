@@ -5,6 +5,8 @@ use crate::results::Role;
 
 /// What tables call streampool with its defaults.
 pub(crate) const OURS: &str = "streampool";
+pub(crate) const PYTORCH: &str = "PyTorch";
+pub(crate) const EXPANDABLE: &str = "PyTorch, expandable";
 
 /// A file of `contenders/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,8 +69,8 @@ pub static ALL: &[Contender] = &[
     setting!("pending_budget=16MiB", Queues),
     setting!("backing=slabs", Traces),
     peer("driver", "Driver pool", Program::Driver, ""),
-    peer("pytorch", "PyTorch", Program::PyTorch, ""),
-    peer("pytorch-expandable", "PyTorch, expandable", Program::PyTorch, "expandable"),
+    peer("pytorch", PYTORCH, Program::PyTorch, ""),
+    peer("pytorch-expandable", EXPANDABLE, Program::PyTorch, "expandable"),
     peer("rmm-pool", "RMM pool", Program::Rmm, "pool"),
     peer("rmm-arena", "RMM arena", Program::Rmm, "arena"),
     Contender { role: Role::UnorderedPeer, ..peer("umf", "UMF", Program::Umf, "") },

@@ -14,7 +14,8 @@ use crate::cases::{CHURN, PAIRS};
 use crate::machine::Machine;
 use crate::results::{Figures, Part, Results, median};
 
-const RAW: &str = "Raw";
+pub(crate) const RAW: &str = "Raw";
+pub(crate) const BUFFER: &str = "`Buffer`";
 const CHURNS: [(&str, usize, Range<usize>); 3] = [
     (CHURN, 1000, 256..16 << 20),
     ("Churn, up to 8 KiB", 1000, 256..8 << 10),
@@ -31,7 +32,7 @@ pub fn run(machine: &Machine, rounds: usize, results: &mut Results) -> Result<()
             let buffer = |pool: &Pool, queue: &Queue| {
                 pool.alloc(queue, black_box(bytes)).map(|buffer| drop(black_box(buffer)))
             };
-            add(case, "`Buffer`", pairs(machine, buffer));
+            add(case, BUFFER, pairs(machine, buffer));
             if let Some(stream) = &stream {
                 let handle = RawQueue(stream.cu_stream() as usize);
                 let bare = |pool: &Pool, _: &Queue| {

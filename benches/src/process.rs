@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
-use crate::contenders::Contender;
+use crate::contenders::{Contender, OURS};
 use crate::results::Cannot;
 
 /// What a case needs of a fresh allocator, as `Setup` in `harness/contender.hpp`.
@@ -26,6 +26,7 @@ pub(crate) struct Answer {
 }
 
 pub(crate) struct Process {
+    pub is_ours: bool,
     child: Child,
     answers: BufReader<ChildStdout>,
     log: PathBuf,
@@ -45,7 +46,7 @@ impl Process {
             .stderr(File::create(&log)?)
             .spawn()?;
         let answers = BufReader::new(child.stdout.take().context("no pipe")?);
-        let mut process = Self { child, answers, log };
+        let mut process = Self { is_ours: contender.name == OURS, child, answers, log };
         process.read()?;
         Ok(process)
     }

@@ -91,3 +91,21 @@ fn a_peer_that_fails_can_win_us_no_bar() {
     assert!(unjudged.contains("- B (256 B): it failed."), "{unjudged}");
     assert_bar(&report(json!([500]), peers()), "2.00× A", "**no**");
 }
+
+#[test]
+fn our_time_is_taken_at_the_limit_that_expandable_segments_need() {
+    let ours = json!({ "limit": [1.01], "ns": [900], "1.01": [900], "1.1": [100] });
+    let theirs = json!({ "limit": [1.1], "ns": [400] });
+    let outcomes = [("streampool", ours), ("PyTorch, expandable", theirs)].map(|(who, figures)| {
+        json!({ "part": "limits", "case": "mine, limited", "contender": who, "figures": figures })
+    });
+    let run = json!({
+        "hardware": "", "rounds": 1, "notes": [], "failures": [],
+        "contenders": [], "outcomes": outcomes,
+    });
+    let report = markdown(&serde_json::from_value(run).unwrap());
+    assert!(
+        report.contains("at their limit, worst trace | At most 1× | 0.250× | yes |"),
+        "{report}"
+    );
+}

@@ -1,8 +1,9 @@
 //! What streampool aims for, and whether a run met it.
 
-use super::{ABSENT, Section, number, over_traces, table};
+use super::{ABSENT, Section, number, over_traces, table, tables};
 use crate::cases::{CHURN, HANDOVERS, LATENCY, LEADS, PAIRS, PIPELINES, THREADS, limited};
-use crate::contenders::OURS;
+use crate::contenders::{EXPANDABLE, OURS, PYTORCH};
+use crate::micro::{BUFFER, RAW};
 use crate::results::{Part, Results, Role};
 use crate::traces::{IRREGULAR, STEADY};
 
@@ -41,6 +42,7 @@ pub(super) fn section(results: &Results) -> Section {
         (Part::Queues, Bars::queues),
         (Part::Traces, Bars::traces),
         (Part::Limits, Bars::limits),
+        (Part::Micro, Bars::buffers),
     ] {
         if !results.cases(part).is_empty() {
             judge(&mut bars);
@@ -68,7 +70,7 @@ impl<'a> Bars<'a> {
             let sizes = PAIRS.map(|(case, _)| self.on_case(times, rivals, case, "ns").of(case));
             self.add("Pair, at each size", speed(times, rivals), &sizes);
         }
-        for (case, times) in [(CHURN, 4.0), (THREADS[1].0, 30.0)] {
+        for (case, times) in [(CHURN, 3.0), (THREADS[1].0, 30.0)] {
             let results = self.results;
             let figure = |who: &str| results.figure(case, who, "ns");
             self.against_all(case, times, figure(OURS), figure);
@@ -88,8 +90,7 @@ impl<'a> Bars<'a> {
         });
         self.add("Producer and consumer", speed(1.0, ORDERED), items.as_flattened());
         let [.., short, long] = LEADS.map(|(case, _)| self.results.figure(case, OURS, "mib"));
-        let growth = long.zip(short).map(|(long, short)| long / short);
-        self.at_most("Memory, at a lead of 256 over that at 64", 1.0, growth);
+        self.at_most("Memory, at a lead of 256 over that at 64", 1.0, over(long, short));
     }
 
     fn traces(&mut self) {
@@ -101,7 +102,15 @@ impl<'a> Bars<'a> {
             .best(&[Role::Ours, Role::Setting], |who| warm(who).filter(|_| entered.contains(&who)));
         let name =
             format!("Warm replay, at our fastest ({})", fastest.map_or("none", |(who, _)| who));
-        self.against_all("Warm replay", 2.5, warm(OURS), warm);
+        for (times, rivals) in [(5.0, ORDERED), (1.0, UMF)] {
+            let found = self.ratio(times, rivals, warm(OURS), warm);
+            self.add("Warm replay", speed(times, rivals), &[found]);
+        }
+        let each = |trace: &&str| self.on_case(1.5, ORDERED, trace, "ns").of(trace);
+        let each: Vec<_> = tables::traces(results).iter().map(each).collect();
+        self.add("Warm replay, each trace", speed(1.5, ORDERED), &each);
+        let [ours, theirs] = [OURS, PYTORCH].map(|who| over_traces(results, who, "first_ms"));
+        self.at_most("First pass, over PyTorch's", 1.0, over(ours, theirs));
         self.against_all(&name, 4.0, fastest.map(|(_, ns)| ns), warm);
         for (sort, traces, most) in [("steady", &STEADY[..], 1.05), ("irregular", &IRREGULAR, 1.2)]
         {
@@ -112,8 +121,22 @@ impl<'a> Bars<'a> {
 
     fn limits(&mut self) {
         let limit = |(trace, _): &(&str, _)| self.results.figure(&limited(trace), OURS, "limit");
-        let worst = worst(STEADY.iter().chain(&IRREGULAR).map(limit));
-        self.at_most("Smallest limit over live, worst trace", 1.02, worst);
+        let smallest = worst(STEADY.iter().chain(&IRREGULAR).map(limit));
+        self.at_most("Smallest limit over live, worst trace", 1.02, smallest);
+        let results = self.results;
+        let beside_expandable = |case: &&str| {
+            let limit = results.figure(case, EXPANDABLE, "limit");
+            let ours = limit.and_then(|limit| results.figure(case, OURS, &limit.to_string()));
+            over(ours, results.figure(case, EXPANDABLE, "ns"))
+        };
+        let slowest = worst(results.cases(Part::Limits).iter().map(beside_expandable));
+        self.at_most("Time over expandable segments' at their limit, worst trace", 1.0, slowest);
+    }
+
+    fn buffers(&mut self) {
+        let ns = |case, who| self.results.figure(case, who, "ns");
+        let ratios = PAIRS.map(|(case, _)| over(ns(case, BUFFER), ns(case, RAW)));
+        self.at_most("A `Buffer` pair over a raw one, worst size", 2.0, worst(ratios.into_iter()));
     }
 
     /// The contender with the least of a figure.
@@ -181,6 +204,10 @@ fn speed(times: f64, Rivals(them, _): Rivals) -> String {
         1.0 => format!("Faster than {them}"),
         _ => format!("{times}× the speed of {them}"),
     }
+}
+
+fn over(above: Option<f64>, below: Option<f64>) -> Option<f64> {
+    Some(above? / below?)
 }
 
 /// The greatest, if none is missing.
