@@ -76,6 +76,17 @@ def empty_loop() -> float:
     return (time.perf_counter() - start) / len(sizes)
 
 
+def cupy_empty_loop() -> float:
+    """The same for `cupy.empty`, which is on CuPy's own pool in PyTorch's processes."""
+    import cupy
+
+    sizes = [1 << bits for bits in range(6, 26, 2)] * 1000
+    start = time.perf_counter()
+    for size in sizes:
+        cupy.empty(size, "f4")
+    return (time.perf_counter() - start) / len(sizes)
+
+
 @contextlib.contextmanager
 def _only_free(size: int) -> Iterator[None]:
     """Fills the rest of the GPU. Memory fractions would not do, as each allocator has its own."""
