@@ -39,6 +39,7 @@ NOT_RUN = {
     r"^capi/install |^pip install ": "installs; CI does so in a scratch folder",
     r"^fuzz/run ": "CI runs every target",
     r"^\.ci/(run|full|python|wheels)\b": "is CI",
+    r"^\.ci/gpu ": "is for a GPU",
 }
 
 

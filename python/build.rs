@@ -5,7 +5,7 @@ use std::path::Path;
 fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libstreampool.so");
     // Its own calls stay inside it, even if another copy of the C library is loaded.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
 
     // The wheel takes this from our output folder. Cargo builds it three folders up, for the command.
     let name = "libstreampool_preload.so";
