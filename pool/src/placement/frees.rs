@@ -109,8 +109,10 @@ impl Heap {
     pub fn poll_lightly(&mut self, space: SpaceId, view: &View, size: usize) {
         let (spaces, timelines) = (&mut self.spaces, view.timelines);
         let has_waiting = spaces.waiting(space) > 0;
+        // What a growable block gives up can move only when it is idle, even for its own queue.
+        let must_be_idle = spaces.label(space).role == Role::Growable;
         for fence in spaces.awaited(space, Scope::Bounded) {
-            if view.is_after(fence) {
+            if view.is_after(fence) && !must_be_idle {
                 continue;
             }
             let timeline = timelines.get(fence.slot);

@@ -31,12 +31,15 @@ impl Spaces {
     pub(super) fn free_pages(&self, wanted: Wanted, reach: Reach) -> Vec<FreePage> {
         let (mut pages, idle) = (Vec::new(), self.timelines.completed_view());
         for space in self.sources(wanted.area.space) {
-            let reach = match self.label(space).role {
-                // A block could not grow over an address that work still uses for another page.
-                Role::Growable => Reach { view: &idle, waits: false, ..reach },
-                _ => reach,
-            };
+            let from = pages.len();
             self.add_free_pages(&mut pages, space, wanted.size, reach);
+            if self.label(space).role == Role::Growable {
+                // A block could not grow over an address that work still uses for another page.
+                let found = pages.split_off(from).into_iter();
+                pages.extend(found.filter(|page| self.is_of_freed_growable(page.at)));
+                let idle = Reach { view: &idle, waits: false, ..reach };
+                self.add_free_pages(&mut pages, space, wanted.size, idle);
+            }
         }
         pages.sort_unstable_by_key(|page| page.rank);
         // Runs that were cut short may overlap.

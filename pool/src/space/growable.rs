@@ -52,6 +52,11 @@ impl Spaces {
         self.growables.lanes.get(&base).copied()
     }
 
+    /// Whether `addr` is in the region of a growable block that has been freed.
+    pub fn is_of_freed_growable(&self, addr: usize) -> bool {
+        self.ranges.region_of(addr).is_some_and(|it| self.growables.ended.contains(&it.start))
+    }
+
     /// Notes the free of the block at `base`, in case it is growable.
     #[inline]
     pub fn end_growable(&mut self, base: usize) {

@@ -1,7 +1,7 @@
 //! Buffers that grow and shrink in place.
 
 use streampool_pool::{Backing, Buffer, Error, Misuse, Queue, SleepOptions, WakeOptions, tag};
-use streampool_sim::Call;
+use streampool_sim::{Call, Sim};
 
 use crate::{GIB, MIB, Rig, stalled};
 
@@ -144,4 +144,27 @@ fn it_needs_pages() {
     let [queue] = rig.queues();
     let refused = rig.pool.alloc_growable(&queue, GIB);
     assert!(matches!(refused, Err(Error::Unsupported(why)) if why.contains("slabs")));
+}
+
+#[test]
+fn a_busy_queue_reuses_the_pages_of_buffers_that_it_has_freed() {
+    let (rig, queue) = plain();
+    for byte in 0..50 {
+        let mut buffer = rig.pool.alloc_growable(&queue, GIB).unwrap();
+        buffer.resize(64 * MIB).unwrap();
+        buffer.fill(byte).unwrap();
+    }
+    assert_eq!((rig.pool.stats().peak_reserved, rig.sim.host_waits()), (64 * MIB, 0));
+}
+
+#[test]
+fn buffers_that_take_turns_share_the_pages_that_have_become_idle() {
+    let rig = Rig::new(Sim::builder(), |pool| pool);
+    let [queue] = rig.queues();
+    let mut buffers = [(); 50].map(|()| rig.pool.alloc_growable(&queue, GIB).unwrap());
+    for buffer in &mut buffers {
+        buffer.resize(8 * MIB).unwrap();
+        buffer.resize(0).unwrap();
+    }
+    assert_eq!(rig.pool.stats().peak_reserved, 8 * MIB);
 }
