@@ -289,7 +289,8 @@ impl Buffer {
         self.device().export(core, self.on(), self.ptr)
     }
 
-    /// Whether it has ever been exported.
+    /// Whether it has been exported. A [sleep](crate::Pool::sleep) ends that, once it has no handle
+    /// and no importer.
     pub fn is_exported(&self) -> bool {
         self.lease
             .core()

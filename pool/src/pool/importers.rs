@@ -6,11 +6,15 @@ use crate::base::Result;
 impl Core {
     /// Waits for importers to close the freed blocks that they have finished with.
     pub fn wait_for_closes(&self) {
-        let heap = self.heap();
-        let importers = heap.spaces.store.remote.importers();
-        let is_worthwhile = heap.spaces.loans.has_withheld();
-        drop(heap);
-        importers.filter(|_| is_worthwhile).inspect(|importers| importers.settle());
+        if self.heap().spaces.loans.has_withheld() {
+            self.wait_for_importers();
+        }
+    }
+
+    /// The same for all blocks, live ones too.
+    pub fn wait_for_importers(&self) {
+        let importers = self.heap().spaces.store.remote.importers();
+        importers.inspect(|importers| importers.settle());
     }
 
     /// Runs `release`, which recalls the extents that importers keep it from releasing. If it

@@ -210,6 +210,7 @@ impl Core {
     /// Marks the live blocks of `tags`. Returns their bytes, and the devices that may be using them.
     fn mark_for_sleep(&self, tags: &[Tag], slept: &mut Slept) -> (usize, Vec<Arc<Link>>) {
         self.ask_for_visits();
+        self.wait_for_importers();
         self.registry.upgrade().inspect(|it| it.has_slept.store(true, Ordering::Relaxed));
         let peers = self.heap().spaces.mappings.peers.clone();
         let mut slots: BTreeSet<_> = peers.into_iter().map(|peer| Slot(peer as u32)).collect();
@@ -225,7 +226,7 @@ impl Core {
                     continue;
                 }
                 bytes += block.size;
-                if spaces.loans.has(block.addr) {
+                if !spaces.end_loan_if_unused(block.addr) {
                     slept.awake += block.size;
                     continue;
                 }

@@ -49,7 +49,8 @@ impl Exchange {
         let handle = known.map_or_else(|| self.add_handle(core, &block, no_work), Ok)?;
         lane.tie(id).uncached = true;
         let spaces = &mut core.heap().spaces;
-        spaces.loans.at(block.addr).unordered = Some(handle);
+        let loan = spaces.loans.at(block.addr);
+        (loan.unordered, loan.unopened) = (Some(handle), loan.unopened + 1);
         Ok(place(spaces, block.addr..block.addr + handle.size(), false).after(&handle))
     }
 
@@ -113,6 +114,9 @@ impl Hold {
         let mut heap = core.heap();
         let (addr, ready, loan) = heap.spaces.loans.find(handle)?;
         loan.holds += 1;
+        if loan.unordered == Some(*handle) {
+            loan.unopened = loan.unopened.saturating_sub(1);
+        }
         let block = addr..addr + handle.size();
         Some(Self { core: core.clone(), block, ready, isolated: loan.isolated })
     }

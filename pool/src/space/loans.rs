@@ -22,6 +22,8 @@ pub(crate) struct Loan {
     handles: HashSet<ShareHandle>,
     /// The one of them that orders no work.
     pub unordered: Option<ShareHandle>,
+    /// How often that one has been sent, and not yet opened.
+    pub unopened: usize,
     /// Holds that importers have on it.
     pub holds: usize,
     /// The work of its free, and of importers in this process.
@@ -79,11 +81,6 @@ impl Loans {
         self.by_address.get_mut(&addr).expect("a loan outlasts its handles and holds")
     }
 
-    /// Whether the block at `addr` has been exported or isolated.
-    pub fn has(&self, addr: usize) -> bool {
-        self.by_address.contains_key(&addr)
-    }
-
     pub fn unordered_handle(&self, addr: usize) -> Option<ShareHandle> {
         self.by_address.get(&addr)?.unordered
     }
@@ -124,6 +121,22 @@ impl Spaces {
             (_, true) => self.quarantine(node, loan.fences, Cause::Isolated),
             _ => self.put_back(node, loan.fences),
         }
+    }
+
+    /// Says whether the live block at `addr` has no loan, after ending one that no importer has or
+    /// expects. A guest cannot withdraw its handle, so that ends here too.
+    pub fn end_loan_if_unused(&mut self, addr: usize) -> bool {
+        let Some(loan) = self.loans.by_address.get(&addr) else { return true };
+        let is_unused = !(loan.isolated || loan.abandoned)
+            && loan.holds + loan.unopened == 0
+            && loan.handles.iter().all(|&handle| Some(handle) == loan.unordered)
+            && loan.fences.iter().all(|fence| self.timelines.poll(fence, true));
+        if is_unused {
+            loan.handles.iter().for_each(|handle| _ = self.loans.handles.remove(handle));
+            self.loans.exported -= loan.size;
+            self.loans.by_address.remove(&addr);
+        }
+        is_unused
     }
 
     /// Bytes in blocks that were exported, live or freed.

@@ -116,8 +116,13 @@ class _Library:
     def tms_pause(self, tag: bytes | None) -> int:
         # Those with a backup come first, so that nothing is lost if the host has no room for it.
         for backup in (True, False):
-            if tags := self._ours(tag, backup):
-                _native.sleep(tags, backup)
+            if (tags := self._ours(tag, backup)) and (awake := _native.sleep(tags, backup).awake):
+                warnings.warn(
+                    f"streampool left {awake:,} bytes on the GPU, since they are pinned, on slabs, "
+                    "or shared with another process",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
         self._forward("tms_pause", tag)
         return 0
 

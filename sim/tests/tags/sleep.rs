@@ -1,5 +1,6 @@
 //! Tags, and their sleep.
 
+use streampool_pool::internal::{GuestExport, export_for_guest, open_for_guest};
 use streampool_pool::internal::{PoolInternals, PrivatePools};
 use streampool_pool::{
     Backing, Buffer, DevicePtr, Error, GraphMemory, MemoryKind, Misuse, Pool, Queue, Result,
@@ -261,6 +262,36 @@ fn pinned_and_exported_blocks_stay_awake() {
     rig.wake(&[]).unwrap();
     assert_holds(&pinned, 1);
     assert_holds(&other, 3);
+}
+
+#[test]
+fn an_exported_block_sleeps_once_nobody_has_it_or_expects_it() {
+    let rig = Rig::new(stalled(), |pool| pool.shareable(true));
+    let ([queue], device) = (rig.queues(), rig.pool.device());
+    let [mut exported, sent] = [1, 2].map(|it| rig.tagged(&queue, "weights", 4 * MIB, it));
+    let awake = || rig.sleep(&[], true).and_then(|it| rig.wake(&[]).map(|()| it.awake)).unwrap();
+    // SAFETY: the bytes are never borrowed.
+    let send = || match unsafe { export_for_guest(&rig.pool, sent.ptr()) }.unwrap() {
+        GuestExport::Handle(bytes) => bytes,
+        slab => panic!("{slab:?}"),
+    };
+    let (handle, messages) = (exported.export().unwrap(), [send(), send()]);
+    assert_eq!(awake(), 8 * MIB);
+    rig.pool.withdraw(&handle).unwrap();
+    for message in messages {
+        assert_eq!(awake(), 4 * MIB, "a message is on its way");
+        // SAFETY: the block is live, and no work uses it.
+        let opened = unsafe { open_for_guest(device, &message) }.unwrap();
+        assert_eq!(awake(), 4 * MIB, "it is open");
+        // SAFETY: as above.
+        unsafe { device.close_raw(&queue, opened) }.unwrap();
+        device.synchronize().unwrap();
+    }
+    assert_eq!((awake(), rig.pool.stats().exported), (0, 0));
+    assert_holds(&exported, 1);
+    assert_holds(&sent, 2);
+    send();
+    assert!(awake() >= 4 * MIB);
 }
 
 #[test]
