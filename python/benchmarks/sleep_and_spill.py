@@ -5,11 +5,14 @@ Each case has a fresh process, and its peer runs just before or after it.
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import runpy
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -21,14 +24,15 @@ import torch
 MIB, GIB = 1 << 20, 1 << 30
 # As a model's weights are: many tensors.
 TENSORS, TENSOR_BYTES = 256, 32 * MIB
-ROUNDS = 5
+ROUNDS, LAYERS = 5, 64
 
 
 @contextlib.contextmanager
 def process(ours: bool, settings: str = "") -> Iterator[Callable[..., Any]]:
     os.environ["STREAMPOOL"] = settings
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, streampool.install if ours else None) as worker:
+    install = functools.partial(streampool.install, strict=True) if ours else None
+    with ProcessPoolExecutor(1, spawn, install) as worker:
         yield lambda *call: worker.submit(*call).result()
 
 
@@ -81,15 +85,18 @@ def pinning() -> float:
     return milliseconds(lambda: torch.empty(2 * GIB, dtype=torch.uint8, pin_memory=True))
 
 
-def training(rows: int, long_rows: int) -> tuple[list[float], float, int]:
-    """The losses, the median time of the short steps, and the peak of live bytes."""
+def training(rows: int, long_rows: int) -> tuple[list[float], float, int, int]:
+    """The losses, the median time of the short steps, and the peaks of live and spilled bytes."""
     torch.manual_seed(0)
     layers = [(torch.nn.Linear(2048, 2048), torch.nn.GELU()) for _ in range(16)]
     model = torch.nn.Sequential(*(module for layer in layers for module in layer)).cuda()
     optimiser, losses, times = torch.optim.AdamW(model.parameters()), [], []
+    pool, spilled = streampool.Device("cuda").default_pool(), [0]
 
     def step(count: int) -> None:
         loss = model(torch.randn(count, 2048, device="cuda")).square().mean()
+        if count == long_rows:
+            spilled.append(pool.stats().spilled)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -100,23 +107,32 @@ def training(rows: int, long_rows: int) -> tuple[list[float], float, int]:
             step(long_rows)
         else:
             times.append(milliseconds(lambda: step(rows)))
-    return losses, statistics.median(times), torch.cuda.max_memory_allocated()
+    return losses, statistics.median(times), torch.cuda.max_memory_allocated(), max(spilled)
 
 
-def appending() -> tuple[float, float]:
-    """Microseconds to add a token of 16 KiB to 4,000, in place and by `torch.cat`."""
+def appending() -> tuple[float, float, float]:
+    """Microseconds to add a token of 16 KiB to 4,000, in place and by `torch.cat`, and the MiB that
+    are then spare. Each figure is for one of 64 layers.
+    """
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/growing_cache.py"))
-    cache = example["GrowingCache"](100_000, (64, 128), torch.float16)
     token = torch.ones(64, 128, dtype=torch.float16, device="cuda")
-    for _ in range(4000 - 128):
-        cache.append(token)
+    before = torch.cuda.memory_reserved()
+    caches = [example["GrowingCache"](100_000, token.shape, token.dtype) for _ in range(LAYERS)]
+
+    def append(count: int) -> None:
+        for cache in caches * count:
+            cache.append(token)
+
+    append(4000 - 128)
     # Two pages' worth, so that mapping them is counted.
-    ours = milliseconds(lambda: [cache.append(token) for _ in range(256)])
-    old, new = cache.tokens[:4000].clone(), token[None]
+    ours = milliseconds(lambda: append(256)) / LAYERS
+    held = streampool.Device("cuda").default_pool().stats().reserved - before
+    spare = held / LAYERS - caches[0].tokens.nbytes
+    old, new = caches[0].tokens[:4000].clone(), token[None]
     theirs = min(
         milliseconds(lambda: [torch.cat((old, new)).shape for _ in range(256)]) for _ in range(2)
     )
-    return ours * 1000 / 256, theirs * 1000 / 256
+    return ours * 1000 / 256, theirs * 1000 / 256, spare / MIB
 
 
 def row(name: str, ours: float, theirs: float) -> None:
@@ -126,6 +142,10 @@ def row(name: str, ours: float, theirs: float) -> None:
 def measure_sleep() -> None:
     from torch_memory_saver import configure_subprocess
 
+    # Its preloaded library needs CUDA's runtime before PyTorch has loaded that.
+    folders = Path(torch.__file__).parents[1].glob("nvidia/*/lib")
+    paths = [*map(str, folders), os.environ.get("LD_LIBRARY_PATH")]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
     down, up = run(False, plain_copies)
     for keep, name in [(False, "first"), (True, "backup kept")]:
         with configure_subprocess():
@@ -143,14 +163,17 @@ def measure_pinning() -> None:
 
 
 def measure_spilling() -> None:
-    losses, step, peak = run(True, training, 8192, 16384)
+    losses, step, peak, _ = run(True, training, 8192, 16384)
     capped = run(True, training, 8192, 16384, settings=f"limit={int(peak / 1.2)},spill=8GiB")
     assert capped[0] == losses, "spilling changed the losses"
+    assert capped[3] > 0, "nothing spilled"
     row("A short step beside long ones that spill, ms; no limit", capped[1], step)
 
 
 def measure_growing() -> None:
-    row("Adding a token, µs; `torch.cat`", *run(True, appending))
+    ours, theirs, spare = run(True, appending)
+    row("Adding a token, µs; `torch.cat`", ours, theirs)
+    print(f"| Spare for each layer, MiB | {spare:.2f} | | |")
 
 
 def main() -> None:
@@ -164,8 +187,14 @@ def main() -> None:
     parser.add_argument("--only", choices=parts, action="append")
     chosen = parser.parse_args().only or parts
     print("| Case; its peer | streampool | Peer | Peer over ours |\n|---|---|---|---|")
+    failed = False
     for name in chosen:
-        parts[name]()
+        try:
+            parts[name]()
+        except Exception:
+            traceback.print_exc()
+            failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

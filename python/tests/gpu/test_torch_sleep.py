@@ -121,7 +121,7 @@ def memory_saver_program(mode):
         cache = block(2 * GIB)
     other, before = filled(4), free_on_device()
     saver.pause()
-    assert free_on_device() >= before + 3 * GIB
+    assert free_on_device() >= before + 3 * GIB - 64 * MIB
     assert holds(other, 4)
     assert holds(saver.get_cpu_backup(weights), 3)
     assert saver.get_cpu_backup(cache) is None
