@@ -28,6 +28,8 @@ pub(crate) enum Origin {
     Ordered(&'static Usage),
     /// Another process's, opened in this context.
     Opened(usize),
+    /// Pages that a library took from a pool itself. Such a block is not on file.
+    Direct,
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +140,7 @@ impl Block {
     pub fn context(&self) -> Option<usize> {
         match self.origin {
             Origin::Plain(context) | Origin::Opened(context) => Some(context),
-            Origin::Pinned(_) => Some(self.gpu.primary),
+            Origin::Pinned(_) | Origin::Direct => Some(self.gpu.primary),
             Origin::Ordered(_) => None,
         }
     }

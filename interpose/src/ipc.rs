@@ -1,11 +1,11 @@
 //! Legacy IPC, over the pool's own sharing.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use streampool_pool::{DevicePtr, Error, On, ShareHandle};
+use streampool_pool::{Backing, DevicePtr, Error, On, ShareError, ShareHandle};
 
 use crate::blocks::{Block, Origin};
 use crate::gpu::{Gpu, lock};
@@ -53,17 +53,27 @@ pub(crate) fn opened_at(ptr: usize) -> Option<Block> {
 
 pub(crate) unsafe fn export(handle: *mut IpcHandle, ptr: usize) -> Outcome {
     let block = match pointers::resolve(ptr) {
-        (Some(block @ Block { origin: Origin::Plain(_), .. }), _) if !handle.is_null() => block,
+        (Some(block @ Block { origin: Origin::Plain(_) | Origin::Direct, .. }), _)
+            if !handle.is_null() =>
+        {
+            block
+        }
         (Some(_), _) => return Err(INVALID_VALUE),
+        // PyTorch's users name a private pool's slab by its start, even if that is free.
+        (None, _) if Gpu::started().any(|gpu| gpu.pool.backing() == Backing::Pages) => {
+            return driver::cuIpcGetMemHandle(handle, ptr);
+        }
         (None, ptr) => return driver::cuIpcGetMemHandle(handle, ptr),
     };
     block.expect_notes();
     let mut exported = lock(&EXPORTED);
-    if let Entry::Vacant(first) = exported.entry(block.base) {
+    // The free of a direct block is not seen, and leaves its handle here.
+    let is_stale = |it| matches!(block.gpu.pool.is_open(&it), Err(Error::Share(ShareError::Stale)));
+    if exported.get(&block.base).and_then(IpcHandle::ours).is_none_or(is_stale) {
         // The driver's handles order nothing, so an open must not wait for this process's work.
         let idle = block.gpu.device.create_queue().map_err(status_of)?;
         let made = block.gpu.pool.export_raw(&idle, DevicePtr::new(block.base));
-        first.insert(IpcHandle::new(&made.map_err(status_of)?));
+        exported.insert(block.base, IpcHandle::new(&made.map_err(status_of)?));
     }
     *handle = exported[&block.base];
     Ok(())

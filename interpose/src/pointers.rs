@@ -5,7 +5,7 @@ use std::ffi::{c_uint, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use streampool_pool::DevicePtr;
+use streampool_pool::{DevicePtr, MemoryKind};
 
 use crate::blocks::{Block, Origin};
 use crate::driver::{self, ask, within};
@@ -51,12 +51,24 @@ pub(crate) fn forget(base: usize) {
 /// if it had gone back to the driver.
 pub(crate) fn resolve(ptr: usize) -> (Option<Block>, usize) {
     let block = Block::holding(ptr);
-    // A library that uses the pool directly has blocks that are not on our files.
-    let is_live = |gpu: &Gpu| {
-        gpu.device.find(DevicePtr::new(ptr)).is_some_and(|it| ptr - it.base.addr() < it.size)
-    };
-    let is_free = block.is_none() && Gpu::is_pooled(ptr) && !Gpu::started().any(is_live);
-    (block, if is_free { NOWHERE } else { ptr })
+    if block.is_some() || !Gpu::is_pooled(ptr) {
+        return (block, ptr);
+    }
+    let live = Gpu::started().find_map(|gpu| {
+        let found = gpu.device.find(DevicePtr::new(ptr))?;
+        (ptr - found.base.addr() < found.size && found.device == gpu.device).then_some((gpu, found))
+    });
+    let Some((gpu, found)) = live else { return (None, NOWHERE) };
+    // A slab is the driver's own allocation, as a segment of PyTorch's allocator is.
+    let is_on_pages = found.kind == MemoryKind::Device && !is_on_slab(ptr);
+    (is_on_pages.then(|| Block::new(found.base, found.size, gpu, Origin::Direct)), ptr)
+}
+
+fn is_on_slab(ptr: usize) -> bool {
+    let mut flag = 0u64;
+    // SAFETY: the value is wide enough for a flag.
+    unsafe { driver::cuPointerGetAttribute((&raw mut flag).cast(), IS_LEGACY_IPC_CAPABLE, ptr) }
+        .is_ok_and(|()| flag != 0)
 }
 
 pub(crate) unsafe fn range(base: *mut usize, size: *mut usize, ptr: usize) -> Outcome {
@@ -80,9 +92,13 @@ unsafe fn correct(block: &Block, attribute: c_uint, value: *mut c_void) {
         (RANGE_START, _) => word(block.base),
         (RANGE_SIZE, _) => word(block.size),
         (MEMPOOL, Origin::Ordered(usage)) => word(usage.pool),
+        // Its free is not seen, so a note would outlive it.
+        (BUFFER_ID | SYNC_MEMOPS, Origin::Direct) => {}
         (BUFFER_ID, _) => word(with_notes(block, |notes| notes.id) as usize),
         (SYNC_MEMOPS, _) => flag(with_notes(block, |notes| notes.sync_memops)),
-        (IS_LEGACY_IPC_CAPABLE, origin) => flag(matches!(origin, Origin::Plain(_))),
+        (IS_LEGACY_IPC_CAPABLE, origin) => {
+            flag(matches!(origin, Origin::Plain(_) | Origin::Direct))
+        }
         (ALLOWED_HANDLE_TYPES, _) => flag(false),
         _ => {}
     }
@@ -127,7 +143,9 @@ pub(crate) unsafe fn set_attribute(value: *const c_void, attribute: c_uint, ptr:
             driver::cuCtxSetFlags(ask(|to| driver::cuCtxGetFlags(to))? | CONTEXT_SYNC_MEMOPS)
         })?;
     }
-    with_notes(&block, |notes| notes.sync_memops = wanted);
+    if !matches!(block.origin, Origin::Direct) {
+        with_notes(&block, |notes| notes.sync_memops = wanted);
+    }
     Ok(())
 }
 
