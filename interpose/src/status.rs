@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::fmt::Arguments;
 use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use streampool_pool::{Error, Misuse};
 
@@ -18,6 +19,8 @@ pub(crate) const INVALID_HANDLE: c_uint = 400;
 pub(crate) const NOT_FOUND: c_uint = 500;
 pub(crate) const NOT_SUPPORTED: c_uint = 801;
 const UNKNOWN: c_uint = 999;
+
+const MIB: usize = 1 << 20;
 
 pub(crate) fn say(message: Arguments) {
     // One write, so that the lines of several processes do not mix.
@@ -39,9 +42,13 @@ pub(crate) use say_once;
 #[cold]
 pub(crate) fn status_of(error: Error) -> c_uint {
     let status = match &error {
-        Error::OutOfMemory(_) => {
-            // Programs probe for the largest size that fits.
-            say_once!("{error}");
+        Error::OutOfMemory(figures) => {
+            // Programs probe for the largest size that fits, so only a fuller pool is news.
+            static FULLEST: AtomicU32 = AtomicU32::new(0);
+            let fullness = (figures.used / MIB + 1).ilog2() + 1;
+            if FULLEST.fetch_max(fullness, Relaxed) < fullness {
+                say(format_args!("{error}"));
+            }
             return OUT_OF_MEMORY;
         }
         Error::Misuse(Misuse::SizeOverflow(_)) => return OUT_OF_MEMORY,

@@ -1,6 +1,7 @@
 """The wheel's ``exec``, JAX's plug-in and the example for ONNX Runtime, on the CUDA rig."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -75,6 +76,47 @@ def test_python_gets_install_and_one_pool_with_its_native_code(on_rig):
         assert pool.stats().allocs == 21 and calls[1] == calls[-1]
     """
     assert on_rig(program, under=EXEC).stderr == ""
+
+
+def test_a_block_from_the_pool_itself_has_its_own_range_and_handle(on_rig):
+    program = """
+        import ctypes, streampool
+        from ctypes import byref, c_size_t
+        cuda, context, MIB = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), 1 << 20
+        cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
+        cuda.cuCtxSetCurrent(context)
+        assert cuda.cuMemAlloc_v2(byref(c_size_t()), 4096) == 0
+        device, handles, places = streampool.Device("cuda"), set(), set()
+        queue = device.create_queue()
+        for _ in range(2):
+            block = device.default_pool().alloc(queue, 100 * MIB)
+            base, size, inside = c_size_t(), c_size_t(), c_size_t(block.ptr + 50 * MIB)
+            assert cuda.cuMemGetAddressRange_v2(byref(base), byref(size), inside) == 0
+            assert (base.value, size.value) == (block.ptr, 100 * MIB)
+            for _ in range(2):
+                handle = ctypes.create_string_buffer(64)
+                assert cuda.cuIpcGetMemHandle(handle, inside) == 0
+                handles.add(handle.raw)
+            places.add(block.ptr)
+            block.free()
+        assert (len(places), len(handles)) == (1, 2)
+    """
+    assert on_rig(program, under=EXEC).stderr == ""
+
+
+def test_a_probe_does_not_silence_the_report_of_a_full_pool(on_rig):
+    program = """
+        import ctypes
+        cuda, context, ptr = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+        cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        cuda.cuCtxSetCurrent(context)
+        for mib, status in [(100, 2), (90, 2), (60, 0), (60, 2), (50, 2)]:
+            assert cuda.cuMemAlloc_v2(ctypes.byref(ptr), mib << 20) == status
+    """
+    said = on_rig(program, under=EXEC, env={"STREAMPOOL": "limit=64MiB"}).stderr
+    assert re.findall("Live blocks: (.*)", said) == ["0 B", "60.0 MiB"]
 
 
 # As XLA does, it takes cuGetProcAddress from dlsym, and the rest from that.
