@@ -35,3 +35,4 @@ pub use ipc::IpcHandle;
 pub use loader::remembered;
 pub use lookup::{dlsym, own_replacement, replacement, warn_if_nothing_was_caught};
 pub use mempools::{PoolProperties, pools_configured};
+pub use ordered::attribute_ordered_blocks;

@@ -2,10 +2,21 @@
 //!
 //! In a capture they are the driver's, since programs can see and edit its memory nodes.
 
+use std::sync::OnceLock;
+
+use streampool_pool::internal::{Library, attribute};
+
 use crate::blocks::{Block, Origin, free_foreign};
 use crate::status::{INVALID_VALUE, Outcome, status_of};
 use crate::streams::{Purpose, Route};
 use crate::{captures, driver, libraries, room};
+
+static CALLER: OnceLock<Library> = OnceLock::new();
+
+/// From now on, these blocks are put down to `library` and to the interpreter's line.
+pub fn attribute_ordered_blocks(library: Library) {
+    CALLER.get_or_init(|| library);
+}
 
 #[inline]
 pub(crate) unsafe fn alloc(
@@ -23,6 +34,7 @@ pub(crate) unsafe fn alloc(
         && let Some(usage) = route.usage
     {
         let block = route.gpu.pool.alloc_raw(route.on(), size).map_err(status_of)?;
+        CALLER.get().inspect(|&&library| attribute(&route.gpu.pool, None, block, size, library));
         *ptr = Block::new(block, size, route.gpu, Origin::Ordered(usage)).insert();
         return Ok(());
     }

@@ -12,13 +12,20 @@ use elf::endian::NativeEndian;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use rustix::mm::{MprotectFlags, mprotect};
+use streampool::internal::Library;
 
-/// Loads a library for good, and points its imports of `dlsym`, by which it finds the driver, at
+/// Loads JAX's plug-in for good, and points its imports of `dlsym`, by which it finds the driver, at
 /// ours.
 #[pyfunction]
 pub fn redirect(py: Python<'_>, library: PathBuf) -> PyResult<()> {
     let failed = |error| PyOSError::new_err(format!("{}: {error}", library.display()));
-    py.detach(|| replace_dlsym(&library).map_err(failed))
+    py.detach(|| replace_dlsym(&library).map_err(failed))?;
+    // Under `exec`, its calls cannot be told from those of other native code.
+    // SAFETY: the name is a C string.
+    let marker = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"streampool_is_preloaded".as_ptr()) };
+    let caller = if marker.is_null() { Library::Jax } else { Library::Native };
+    streampool_interpose::attribute_ordered_blocks(caller);
+    Ok(())
 }
 
 /// How often a redirected library has configured one of the driver's pools.

@@ -25,6 +25,7 @@ with streampool.tag("weights"):
 assert pool.stats().used == 32 * MIB
 figures = {"bytes_in_use": 32 * MIB, "bytes_limit": 256 * MIB, "pool_bytes": pool.stats().reserved}
 assert device.memory_stats().items() >= figures.items()
+assert "<string>:12" in str(pool.holders()), pool.holders()
 assert jax.devices("cpu")[0].memory_stats() is None
 
 assert streampool.sleep("weights").released >= 32 * MIB

@@ -73,10 +73,12 @@ pub enum Library {
     CuPy,
     Numba,
     Rmm,
+    Jax,
 }
 
 /// In the order of [`Library`].
-const LIBRARIES: [&str; 6] = ["native code", "streampool.Pool", "PyTorch", "CuPy", "Numba", "RMM"];
+const LIBRARIES: [&str; 7] =
+    ["native code", "streampool.Pool", "PyTorch", "CuPy", "Numba", "RMM", "JAX"];
 const LIBRARY_BITS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -98,8 +98,13 @@ fn callers(addresses: &[usize]) -> Vec<String> {
     let is_ours = |frame: &String| {
         let is_c_function = frame.starts_with("streampool_") && !frame.contains("::");
         // An inlined function has only its short name, and its file in a checkout or a package.
-        let is_inlined = frame.contains("/pool/src/") || frame.contains("/streampool-pool-");
-        is_c_function || is_inlined || is_of(frame, &["streampool_pool::", "streampool_capi::"])
+        let is_inlined = ["/pool/src/", "/streampool-pool-", "/interpose/src/"]
+            .iter()
+            .any(|it| frame.contains(it));
+        let crates = ["streampool_pool::", "streampool_capi::", "streampool_interpose::"];
+        is_c_function || is_inlined || is_of(frame, &crates)
     };
+    let is_start = |frame: &String| is_of(frame, &["__libc_start", "start_thread"]);
+    frames.truncate(frames.iter().position(is_start).unwrap_or(frames.len()));
     frames.split_off(frames.iter().rposition(is_ours).map_or(0, |last| last + 1))
 }
