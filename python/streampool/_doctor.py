@@ -19,6 +19,7 @@ Finding = dict[str, str | None]
 # The start of each distribution's name, and the release that our tests have run with.
 _TESTED = {
     "cupy": (14, 2),
+    "jax": (0, 10),
     "numba-cuda": (0, 30),
     "rmm": (26, 10),
 }

@@ -38,9 +38,15 @@ const CONFLICTS: &[Conflict] = &[
         "Unset it.",
     ),
     (
+        &["XLA_PYTHON_CLIENT_ALLOCATOR"],
+        |value| !["default", "cuda_async"].contains(&value),
+        "gives JAX another allocator, so install() cannot take it over",
+        "Unset it.",
+    ),
+    (
         &["XLA_PYTHON_CLIENT_PREALLOCATE"],
         is_on,
-        "has JAX's own allocator take most of the GPU at its start",
+        "has JAX take most of the GPU at its start, unless install() comes first",
         "Set it to false.",
     ),
     (
