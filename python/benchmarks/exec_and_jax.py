@@ -14,8 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -35,13 +35,16 @@ SPEED_UPS = {
 }
 # Whole programs' times vary by about this much from run to run.
 NOISE = 1.03
+MOST_SECONDS = 120
 
 XGBOOST = """
-import hashlib, numpy, xgboost
+import hashlib, numpy, time, xgboost
 rows = numpy.random.default_rng(0).random((200_000, 50), dtype="f4")
 data = xgboost.DMatrix(rows, rows[:, :5].sum(1))
+xgboost.train({"device": "cuda"}, data, 1)
+start = time.perf_counter()
 model = xgboost.train({"device": "cuda"}, data, 100)
-print(hashlib.sha256(model.predict(data)).hexdigest())
+print(time.perf_counter() - start, hashlib.sha256(model.predict(data)).hexdigest())
 """
 
 FLAX = """
@@ -63,33 +66,36 @@ for index in range(60):
     times.append(time.perf_counter() - start)
 if "streampool" in sys.modules:
     stats = sys.modules["streampool"].Device("cuda").default_pool().stats()
-    held = stats.peak_reserved / stats.peak_used
+    held = stats.peak_reserved / stats.peak_used if stats.peak_used else float("inf")
 print(json.dumps([losses, statistics.median(times[10:]), held]))
 """
 
 
 def output(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    options = {"check": True, "stdout": subprocess.PIPE, "text": True, "timeout": MOST_SECONDS}
+    return subprocess.run(command, **options).stdout
 
 
-def same_answers(name: str, *command: str | Path) -> Row:
+def same_answers(name: str, *command: str | Path) -> Iterator[Row]:
     theirs, ours = (output(*prefix, *command).splitlines() for prefix in ([], EXEC))
     changes = [line for line in difflib.ndiff(theirs, ours) if line[0] in "+-"]
-    return name, "<br>".join(changes) or f"The same {len(ours)} answers", not changes
+    yield name, "<br>".join(changes) or f"The same {len(ours)} answers", not changes
 
 
-def native(folder: Path) -> Iterator[Row]:
-    if shutil.which("nvcc") is None:
-        yield "Native programs", "Not run: there is no nvcc", False
-        return
-    questions, program = folder / "questions", folder / "unmodified"
-    output("nvcc", "-o", questions, HERE.parents[1] / "cli/tests/exec/questions.c", "-lcuda")
-    for way in ["linked", "dlsym", "runtime", "per-thread"]:
-        yield same_answers(f"The driver, found as `{way}`", questions, way)
-    for linking in ["shared", "static"]:
-        flags = ["-O2", "-arch=native", "-cudart", linking]
-        output("nvcc", *flags, "-o", program, HERE / "unmodified.cu")
-        yield same_answers(f"The {linking} runtime", program, "answers")
+def driver(program: Path, way: str) -> Iterator[Row]:
+    if not program.exists():
+        output("nvcc", "-o", program, HERE.parents[1] / "cli/tests/exec/questions.c", "-lcuda")
+    yield from same_answers(f"The driver, found as `{way}`", program, way)
+
+
+def runtime(program: Path, linking: str) -> Iterator[Row]:
+    libraries = Path(shutil.which("nvcc") or "nvcc").resolve().parents[1] / "lib64"
+    flags = ["-O2", "-arch=native", "-cudart", linking, "-Xlinker", f"-rpath={libraries}"]
+    output("nvcc", *flags, "-o", program, HERE / "unmodified.cu")
+    yield from same_answers(f"The {linking} runtime", program, "answers")
+
+
+def speed_ups(program: Path) -> Iterator[Row]:
     theirs, ours = (dict(map(str.split, output(*it, program).splitlines())) for it in ([], EXEC))
     for case, (name, bar) in SPEED_UPS.items():
         before, after = float(theirs[case]), float(ours[case])
@@ -97,52 +103,66 @@ def native(folder: Path) -> Iterator[Row]:
         yield name, found, before / after >= bar
 
 
-def real_program(name: str, command: list[str], compare_output: bool) -> Row:
-    times: list[list[float]] = [[], []]
-    printed = set()
-    for _ in range(5):
-        for side, prefix in zip(times, (LAUNCH, EXEC), strict=True):
-            start = time.perf_counter()
-            done = subprocess.run([*prefix, *command], capture_output=True, text=True)
-            side.append(time.perf_counter() - start)
-            if done.returncode:
-                how = "with" if prefix is EXEC else "without"
-                return name, f"Status {done.returncode} {how} streampool", False
-            printed.add(done.stdout)
-    before, after = map(statistics.median, times)
-    same = len(printed) == 1 or not compare_output
-    found = f"{before:.2f} and {after:.2f} s" + ("" if same else ", with other results")
-    return name, found, same and after <= before * NOISE
+def no_slower(name: str, seconds: Callable[[list[str]], float]) -> Iterator[Row]:
+    rounds = [(seconds(LAUNCH), seconds(EXEC)) for _ in range(5)]
+    before, after = map(statistics.median, zip(*rounds, strict=True))
+    yield name, f"{before:.2f} and {after:.2f} s", after <= before * NOISE
 
 
-def jax() -> Iterator[Row]:
-    if find_spec("flax") is None:
-        yield "JAX training", "Not run: Flax is not installed", False
-    else:
-        # Kernels that are picked by their timing would round differently in each run.
-        steady = ["env", "XLA_FLAGS=--xla_gpu_autotune_level=0"]
-        theirs, ours = (
-            json.loads(output(*steady, *it, "-c", FLAX)) for it in ([sys.executable], RUN)
-        )
-        yield "JAX's losses", f"{theirs[0][-1]} and {ours[0][-1]} at the end", theirs[0] == ours[0]
-        steps = f"{theirs[1] * 1000:.2f} and {ours[1] * 1000:.2f} ms"
-        yield "JAX's step", steps, ours[1] <= theirs[1] * 1.01
-        yield "Held for JAX", f"{ours[2]:.3f} times the live bytes", ours[2] <= 1.1
-    tests = [sys.executable, "-m", "pytest", "-q", HERE.parent / "tests/gpu/test_jax.py"]
-    done = subprocess.run(tests, capture_output=True, text=True)
-    passed = done.returncode == 0 and "skipped" not in done.stdout
-    yield "JAX's tests, and turns with 60%", (done.stdout or done.stderr).splitlines()[-1], passed
+def whole_program(command: str) -> Iterator[Row]:
+    def seconds(prefix: list[str]) -> float:
+        start = time.perf_counter()
+        output(*prefix, *shlex.split(command))
+        return time.perf_counter() - start
+
+    return no_slower(f"`{command}`", seconds)
+
+
+def xgboost() -> Iterator[Row]:
+    digests = set()
+
+    def seconds(prefix: list[str]) -> float:
+        taken, digest = output(*prefix, sys.executable, "-c", XGBOOST).split()
+        digests.add(digest)
+        return float(taken)
+
+    yield from no_slower("XGBoost's training, without its start", seconds)
+    yield "XGBoost's predictions", f"{len(digests)} distinct in 10 runs", len(digests) == 1
+
+
+def jax_training() -> Iterator[Row]:
+    # Kernels that are picked by their timing would round differently in each run.
+    steady = ["env", "XLA_FLAGS=--xla_gpu_autotune_level=0"]
+    theirs, ours = (json.loads(output(*steady, *it, "-c", FLAX)) for it in ([sys.executable], RUN))
+    yield "JAX's losses", f"{theirs[0][-1]} and {ours[0][-1]} at the end", theirs[0] == ours[0]
+    steps = f"{theirs[1] * 1000:.2f} and {ours[1] * 1000:.2f} ms"
+    yield "JAX's step", steps, ours[1] <= theirs[1] * 1.01
+    yield "Held for JAX", f"{ours[2]:.3f} times the live bytes", ours[2] <= 1.1
+
+
+def jax_tests() -> Iterator[Row]:
+    said = output(sys.executable, "-m", "pytest", "-q", HERE.parent / "tests/gpu/test_jax.py")
+    yield "JAX's tests, and turns with 60%", said.splitlines()[-1], "skipped" not in said
 
 
 def rows(folder: Path, programs: list[str]) -> Iterator[Row]:
-    yield from native(folder)
-    if find_spec("xgboost") is None:
-        yield "XGBoost", "Not run: it is not installed", False
-    else:
-        yield real_program("XGBoost", [sys.executable, "-c", XGBOOST], compare_output=True)
-    for program in programs:
-        yield real_program(f"`{program}`", shlex.split(program), compare_output=False)
-    yield from jax()
+    """A part that fails gives a row, and the others still run."""
+    ways, linkings = ["linked", "dlsym", "runtime", "per-thread"], ["shared", "static"]
+    parts = {
+        **{f"The driver as `{it}`": partial(driver, folder / "questions", it) for it in ways},
+        **{f"The {it} runtime": partial(runtime, folder / it, it) for it in linkings},
+        "Speed": partial(speed_ups, folder / "static"),
+        "JAX's training": jax_training,
+        "JAX's tests": jax_tests,
+        "XGBoost": xgboost,
+        **{f"`{it}`": partial(whole_program, it) for it in programs},
+    }
+    for name, part in parts.items():
+        try:
+            yield from part()
+        except (OSError, subprocess.SubprocessError) as error:
+            print(error, getattr(error, "stdout", None) or "", sep="\n", file=sys.stderr)
+            yield name, "It failed, or could not run", False
 
 
 def main() -> int:
