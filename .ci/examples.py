@@ -35,7 +35,7 @@ HEADERS = {
 NOT_RUN = {
     r"REQUIRE=(cuda|hip) |--backend cuda|--test cudarc|tests/gpu|check-gpus": "needs a GPU",
     r"^STREAMPOOL_REQUIRE=level-zero cargo test|python/benchmarks": "needs a GPU",
-    r"your-program|train\.py|run\.csv": "names a file of the reader's",
+    r"your-program|train\.py|run\.csv|snapshot\.pickle": "names a file of the reader's",
     r"^capi/install |^pip install ": "installs; CI does so in a scratch folder",
     r"^fuzz/run ": "CI runs every target",
     r"^\.ci/(run|full|python|wheels)\b": "is CI",

@@ -30,7 +30,7 @@ pub(super) struct Arguments {
     /// Also use blocks from queues of the back end's other devices
     #[arg(long)]
     peers: bool,
-    /// The most memory to hold, such as 256MiB; refused requests are counted, and are no failure
+    /// The most memory to hold, such as 256MiB; refused requests are counted, and are a failure only if all are refused
     #[arg(long, value_name = "SIZE", value_parser = parse_bound)]
     limit: Option<Size>,
     #[command(flatten)]
