@@ -28,7 +28,7 @@ def test_a_pytorch_that_gets_no_layer_is_named(python, tmp_path, version, cuda, 
 
 
 def test_old_and_doubled_libraries_are_named(python, tmp_path):
-    installed = {"cupy": "14.2", "cupy_cuda13x": "14.2", "rmm_cu12": "25.4", "numba_cuda": "0.31"}
+    installed = {"cupy": "14.2", "cupy_cuda13x": "14.2", "rmm_cu13": "25.4", "numba_cuda": "0.31"}
     for name, version in installed.items():
         record = tmp_path / f"{name}-{version}.dist-info"
         record.mkdir()
@@ -36,5 +36,5 @@ def test_old_and_doubled_libraries_are_named(python, tmp_path):
     findings = libraries(python, tmp_path, PATH="")
     assert advice(findings, sys.executable) is None
     assert "Uninstall" in advice(findings, "cupy and cupy-cuda13x")
-    assert "26.10" in advice(findings, "rmm-cu12 25.4")
+    assert "26.10" in advice(findings, "rmm-cu13 25.4")
     assert advice(findings, "numba-cuda 0.31") is None

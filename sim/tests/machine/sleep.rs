@@ -195,7 +195,8 @@ impl Machine<'_> {
         let sum = |figure: fn(&_) -> usize| tags.iter().map(figure).sum::<usize>();
         let sums =
             [sum(|it| it.used), sum(|it| it.reserved), sum(|it| it.asleep), sum(|it| it.backup)];
-        assert_eq!(sums, [stats.used, stats.reserved + stats.spilled, stats.asleep, stats.backup]);
+        let totals = [stats.used, stats.reserved + stats.spilled, stats.asleep, stats.backup];
+        assert_eq!(sums, totals, "the TagStats do not add up");
         for tag in tags.iter().filter(|_| !member.spec.check && !member.spec.passthrough) {
             let blocks = by_tag.get(tag.tag).into_iter().flatten();
             assert_eq!(tag.used, blocks.map(|&(_, size)| size).sum::<usize>(), "{tags:?}");
