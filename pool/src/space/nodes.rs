@@ -157,11 +157,15 @@ impl Nodes {
         id
     }
 
+    /// Adds some vacant records, when there are none, and returns the first.
     #[cold]
     fn grow(&mut self) -> NodeId {
-        let id = NodeId(u32::try_from(self.all.len()).expect("fewer than 2^32 ranges"));
-        self.all.push(Node::new(0..0, Area::default(), RangeState::TAKEN));
-        id
+        const BATCH: u32 = 32;
+        let end = u32::try_from(self.all.len() + BATCH as usize).expect("fewer than 2^32 ranges");
+        let (first, vacant) = (end - BATCH, Node::new(0..0, Area::default(), RangeState::TAKEN));
+        self.all.extend((first + 1..end).map(|next| Node { next: NodeId(next), ..vacant }));
+        self.all.push(vacant);
+        NodeId(first)
     }
 
     #[inline(always)]
