@@ -59,6 +59,7 @@ def test_the_manuals_example_runs(python, examples):
     python(examples("jax-onnx.md")[0])
 
 
+@pytest.mark.whole_device
 @pytest.mark.skipif(not (find_spec("torch") and find_spec("cupy")), reason="needs both")
 def test_three_libraries_take_turns_with_most_of_the_gpu(with_jax):
     with_jax("""

@@ -17,6 +17,7 @@ def test_the_manuals_examples_run(python, examples):
     python("\n".join(examples("cupy-numba-rmm.md")))
 
 
+@pytest.mark.whole_device
 @needs("torch", "cupy")
 def test_pytorch_and_cupy_take_turns_with_most_of_the_gpu(python):
     python("""

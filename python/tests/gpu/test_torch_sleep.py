@@ -79,6 +79,7 @@ def train(sleeps):
     return result
 
 
+@pytest.mark.whole_device
 @on_streampool
 def test_an_engine_and_a_trainer_take_turns_with_most_of_the_gpu():
     def trainer():
@@ -99,6 +100,7 @@ def test_an_engine_and_a_trainer_take_turns_with_most_of_the_gpu():
     assert all(last <= first + 16 * MIB for first, last in zip(held[1], held[-1], strict=True))
 
 
+@pytest.mark.whole_device
 @on_streampool
 def test_asleep_the_driver_has_it_all():
     load_kernels()
@@ -130,6 +132,7 @@ def memory_saver_program(mode):
     assert holds(cache.fill_(5), 5)
 
 
+@pytest.mark.whole_device
 @pytest.mark.parametrize("mode", ["preload", "torch"])
 def test_a_program_for_torch_memory_saver_is_unchanged(mode):
     pytest.importorskip("torch_memory_saver")

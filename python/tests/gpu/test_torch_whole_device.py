@@ -1,4 +1,4 @@
-"""Tests that fill the GPU, so that nothing else may run beside them."""
+"""Libraries that each need most of the GPU."""
 
 import ctypes
 
@@ -9,6 +9,7 @@ from torch_cases import after, block, torch
 cupy = pytest.importorskip("cupy")
 
 
+@pytest.mark.whole_device
 @after(streampool.install)
 def test_one_librarys_idle_memory_serves_another_and_a_trim_serves_outsiders():
     free = torch.cuda.mem_get_info()[0]
