@@ -116,6 +116,11 @@ pub extern "C" fn streampool_framework_empty_cache(
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn streampool_framework_prefer_private_slabs() {
+    streampool::internal::expect_legacy_ipc();
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn streampool_framework_release_excess(
     pool: Option<&streampool_pool_t>,
 ) -> streampool_status_t {

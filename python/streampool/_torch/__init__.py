@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -80,7 +81,7 @@ def install() -> None:
             raise TooLateError(_TOO_LATE)
         prepare()
         _keep_nccl_off_moving_pages()
-        _put_distributed_graphs_on_slabs()
+        _put_distributed_pools_on_slabs()
     _forget_pytorchs_backend()
     _installed = True
     take_over_memory_saver()
@@ -106,21 +107,25 @@ def _keep_nccl_off_moving_pages() -> None:
         )
 
 
-def _put_distributed_graphs_on_slabs() -> None:
-    """vLLM's and SGLang's all-reduce gives tensors of graphs to `cudaIpcGetMemHandle`."""
+def _put_distributed_pools_on_slabs() -> None:
+    """vLLM's and SGLang's all-reduce gives tensors of graphs to `cudaIpcGetMemHandle`, and NCCL
+    may be asked to register a `MemPool`. Neither takes pages.
+    """
     import torch
     from torch import distributed
 
-    begin = torch.cuda.CUDAGraph.capture_begin
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_distributed = distributed.is_available() and distributed.is_initialized()
+            if is_distributed and distributed.get_world_size() > 1:
+                expect_legacy_ipc()
+            return method(*args, **kwargs)
 
-    @wraps(begin)
-    def capture_begin(*args: Any, **kwargs: Any) -> Any:
-        is_distributed = distributed.is_available() and distributed.is_initialized()
-        if is_distributed and distributed.get_world_size() > 1:
-            expect_legacy_ipc()
-        return begin(*args, **kwargs)
+        return call
 
-    torch.cuda.CUDAGraph.capture_begin = capture_begin
+    torch.cuda.CUDAGraph.capture_begin = watched(torch.cuda.CUDAGraph.capture_begin)
+    torch.cuda.MemPool.__init__ = watched(torch.cuda.MemPool.__init__)
 
 
 def take_over_memory_saver() -> None:

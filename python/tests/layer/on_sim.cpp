@@ -3,6 +3,7 @@
 #define STREAMPOOL_LAYER_BACKEND "sim"
 #include "../../streampool/_torch/layer/allocator.cpp"
 
+#include <set>
 #include <thread>
 
 #include "harness.hpp"
@@ -126,6 +127,31 @@ void a_checkpoint_brings_blocks_back() {
     EXPECT(pool.take(4 * MiB).get() != address);
 }
 
+// As `register_mem_pool` does it. Trackers stay for good, so this comes last.
+void a_tracker_hears_of_each_segment_of_a_private_pool() {
+    static std::set<size_t> registered;
+    auto pool = std::make_unique<MemPool>();
+    const auto bases = [&] {
+        std::set<size_t> all;
+        for (const auto &it : get()->snapshot(pool->id).segments) all.insert(it.address);
+        return all;
+    };
+    auto early = pool->take(4 * MiB);
+    get()->attachAllocatorTraceTracker([](const TraceEntry &it) {
+        if (it.action_ == TraceEntry::SEGMENT_ALLOC) registered.insert(it.addr_);
+        if (it.action_ == TraceEntry::SEGMENT_FREE) EXPECT(registered.erase(it.addr_) == 1);
+    });
+    registered = bases();
+    // The first pool is on pages already. The second has a slab for each block.
+    for (const size_t segments : {2, 3}) {
+        const std::array blocks{pool->take(1000), pool->take(40 * MiB), pool->take(60 * MiB)};
+        block(8 * MiB);
+        EXPECT(registered == bases() && registered.size() == segments);
+        pool = std::make_unique<MemPool>();
+        EXPECT(registered.empty());
+    }
+}
+
 // PyTorch's own allocator of pinned memory, which only counts.
 struct Native : at::HostAllocator {
     int allocs = 0;
@@ -225,7 +251,8 @@ extern "C" void run_tests() {
                             a_users_allocator_counts_against_the_fraction_and_gets_its_slabs_back,
                             a_checkpoint_brings_blocks_back,
                             pinned_tensors_are_not_rounded_to_a_power_of_two,
-                            a_tag_covers_a_pool_and_sleeps}) {
+                            a_tag_covers_a_pool_and_sleeps,
+                            a_tracker_hears_of_each_segment_of_a_private_pool}) {
         test();
         get()->setMemoryFraction(1, 0);
         get()->emptyCache();

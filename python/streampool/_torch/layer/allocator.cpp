@@ -274,6 +274,8 @@ struct Allocator : AllocatorBase {
         annotate<TraceEntry>(ptr, text);
     }
     void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+        // NCCL's tracker registers each segment, which must then be one allocation of the driver's.
+        streampool_framework_prefer_private_slabs();
         devices.history.attach(std::move(tracker));
     }
     void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {

@@ -43,6 +43,9 @@ streampool_status_t streampool_framework_empty_cache(const streampool_pool_t *po
 /* Releases what has finished above the pool's release threshold or limit. */
 streampool_status_t streampool_framework_release_excess(const streampool_pool_t *pool);
 
+/* Puts later private pools on slabs, unless the settings say otherwise. */
+void streampool_framework_prefer_private_slabs();
+
 /* For a block on a slab, that slab. Otherwise null, and the block's handle. */
 struct streampool_tensor_export_t {
     void *slab;

@@ -16,7 +16,8 @@ class History {
     static inline thread_local std::string user_metadata;
 
     bool is_enabled() const { return enabled_.load(std::memory_order_relaxed); }
-    bool is_heard() const { return heard_.load(std::memory_order_relaxed); }
+    bool is_heard() const { return is_enabled() || is_tracked(); }
+    bool is_tracked() const { return tracked_.load(std::memory_order_relaxed); }
 
     void configure(bool enabled, CreateContextFn recorder, size_t most, RecordContext when,
                    bool clear, [[maybe_unused]] const std::vector<std::string> &skipped) {
@@ -31,7 +32,6 @@ class History {
         when_ = enabled ? when : RecordContext::NEVER;
         if (enabled) recorder_ = recorder;
         enabled_ = enabled;
-        heard_ = enabled || !trackers_.empty();
         if (!enabled || clear) {
             traces_.clear();
             annotations_.clear();
@@ -41,7 +41,7 @@ class History {
     void attach(AllocatorTraceTracker tracker) {
         std::lock_guard lock(mutex_);
         trackers_.push_back(std::move(tracker));
-        heard_ = true;
+        tracked_ = true;
     }
 
     // The caller's stack, if it is wanted at `level`. It may take Python's lock, so hold no other.
@@ -64,6 +64,14 @@ class History {
         std::lock_guard lock(mutex_);
         for (const auto &tracker : trackers_) tracker(entry);
         if (enabled_ && !(skipped_ >> action & 1)) keep(traces_[device], std::move(entry));
+    }
+
+    // For an event that the history has in another form.
+    void tell_trackers(Action action, DeviceIndex device, Span span, MempoolId_t pool) {
+        const TraceEntry entry(action, device, span.base, span.size, nullptr, pool,
+                               c10::getApproximateTime());
+        std::lock_guard lock(mutex_);
+        for (const auto &tracker : trackers_) tracker(entry);
     }
 
     void annotate(DeviceIndex device, const std::vector<std::pair<std::string, std::string>> &all) {
@@ -91,7 +99,7 @@ class History {
         while (entries.size() > most_) entries.pop_front();
     }
 
-    std::atomic<bool> enabled_{}, heard_{};
+    std::atomic<bool> enabled_{}, tracked_{};
     std::atomic<RecordContext> when_{RecordContext::NEVER};
     std::atomic<CreateContextFn> recorder_{};
     c10::ApproximateClockToUnixTimeConverter clock_;

@@ -33,6 +33,7 @@ class Ledger {
         if (C10_UNLIKELY(history_.is_heard())) {
             const Span span{address(ptr), block.size};
             if (!covers(drawn_, span) && !covers(slabs_, span)) redraw(block.context);
+            if (block.pool != no_pool) track(span);
             note(TraceEntry::ALLOC, ptr, block, block.context);
         }
         tell_profiler(ptr, block.size);
@@ -70,6 +71,16 @@ class Ledger {
             if (block.pool == pool) blocks.emplace_back(ptr, block);
         }
         return blocks;
+    }
+
+    // Tells trackers to let go of a private pool's segments, before others can have that memory.
+    void untrack(MempoolId_t pool) {
+        if (!history_.is_tracked()) return;
+        std::lock_guard lock(mutex_);
+        for (const auto &[base, segment] : pool_segments(source_, slabs_)) {
+            if (segment.pool == pool) tell_trackers(TraceEntry::SEGMENT_FREE, base, segment);
+        }
+        std::erase_if(tracked_, [&](const auto &it) { return it.second.pool == pool; });
     }
 
     void note_pools_changed() {
@@ -174,6 +185,19 @@ class Ledger {
         history_.note(action, source_.index, span, segment.stream, segment.pool, context);
     }
 
+    void tell_trackers(History::Action action, size_t base, const Segment &segment) {
+        history_.tell_trackers(action, source_.index, {base, segment.size}, segment.pool);
+    }
+
+    // Tells trackers of the segment of a private pool's `block`, if it is new. NCCL registers it.
+    void track(Span block) {
+        if (!history_.is_tracked() || covers(tracked_, block) || covers(slabs_, block)) return;
+        const Segments all = pool_segments(source_, slabs_);
+        const auto &[base, segment] = *first_past(all, block.base);
+        const bool is_new = tracked_.insert_or_assign(base, segment).second;
+        if (is_new) tell_trackers(TraceEntry::SEGMENT_ALLOC, base, segment);
+    }
+
     // PyTorch's viewer replays the history, and needs each block to lie in a segment all the while.
     void redraw(const Context &context) {
         if (!history_.is_enabled()) return;
@@ -203,6 +227,8 @@ class Ledger {
     int32_t slabs_made_ = 0;
     // The pool's segments as the history last told of them.
     Segments drawn_;
+    // Those of private pools that trackers have been told of.
+    Segments tracked_;
 };
 
 }  // namespace streampool_torch

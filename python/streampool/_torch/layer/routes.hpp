@@ -21,7 +21,8 @@ class Routes {
 
     void release(MempoolId_t id) {
         std::lock_guard lock(mutex_);
-        size_t users = 0;
+        size_t users = streampool_private_users(pools(), to_c(id));
+        if (users == 1) ledger_.untrack(id);
         check(streampool_private_release(pools(), to_c(id), &users));
         if (users == 0) captures_.release(id);
         ledger_.note_pools_changed();
