@@ -43,7 +43,7 @@ pub fn wake(py: Python<'_>, tags: Vec<String>, keep_backup: bool) -> PyResult<()
     call(py, || streampool::wake(&names(&tags), WakeOptions::new().keep_backup(keep_backup)))
 }
 
-/// The host's address for `size` bytes of a block that is asleep, if they were saved.
+/// The host's address for `size` bytes of a block, if a backup has them.
 #[pyfunction]
 pub fn backup_of(py: Python<'_>, pool: &Pool, ptr: usize, size: usize) -> PyResult<Option<usize>> {
     Ok(call(py, || pool.get().backup_of(DevicePtr::new(ptr), size))?.map(DevicePtr::addr))

@@ -32,7 +32,7 @@ pub trait PoolInternals {
     /// Changes the device memory that growth leaves free.
     fn set_headroom(&self, bytes: usize) -> Result<()>;
 
-    /// Where the host has `len` bytes of a block that is asleep, if they were saved.
+    /// Where the host has `len` bytes of a block that is asleep, or that woke with its backup kept.
     fn backup_of(&self, ptr: DevicePtr, len: usize) -> Result<Option<DevicePtr>>;
 }
 
@@ -114,12 +114,14 @@ impl DeviceInternals for Device {
 }
 
 impl Pool {
-    /// Waits for the device if a page or slab would then be idle, unless a capture forbids that.
+    /// Waits for the device if a page or slab would then be idle, or the next graph of a private
+    /// pool could reuse more. It does not where a capture forbids that.
     pub(super) fn wait_if_worthwhile(&self) -> Result<()> {
         let worth_a_wait = self.core.enter(|| {
             self.core.wait_for_closes();
             self.core.flush();
-            Ok(self.core.heap().spaces.has_pending_extent())
+            let spaces = &self.core.heap().spaces;
+            Ok(spaces.has_pending_extent() || spaces.has_pending_private())
         })?;
         match worth_a_wait.then(|| self.device().synchronize()) {
             Some(Err(Error::Misuse(Misuse::Capturing(_)))) | None => Ok(()),
@@ -172,6 +174,6 @@ impl PoolInternals for Pool {
 
     fn backup_of(&self, ptr: DevicePtr, len: usize) -> Result<Option<DevicePtr>> {
         let range = ptr.addr()..ptr.addr().saturating_add(len);
-        self.core.enter(|| Ok(self.core.heap().spaces.backup_of(range)))
+        self.core.enter(|| Ok(self.core.backup_of(range)))
     }
 }

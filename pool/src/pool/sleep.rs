@@ -76,6 +76,9 @@ impl<'a> Turn<'a> {
         let done = core.aside(&core.link, &Fences::default(), enqueue);
         (done.and_then(|fence| core.timelines.block_on(fence)))
             .inspect_err(|_| self.outlast(&all))?;
+        for Transfer { range, host, backup } in all.iter().filter(|_| !to_host) {
+            backup.woken.lock().insert(range.start, (range.end, *host));
+        }
         Ok(all.iter().map(|transfer| transfer.range.len()).sum())
     }
 
@@ -200,6 +203,15 @@ impl Core {
         let spaces = &mut self.heap().spaces;
         spaces.sleepers.tags().next().is_some()
             && spaces.ranges.find(ptr.addr()).is_some_and(|node| spaces.is_asleep(node))
+    }
+
+    /// The host's copy of `range`, if that is asleep and was saved, or woke with its backup kept.
+    pub fn backup_of(&self, range: Range<usize>) -> Option<DevicePtr> {
+        if self.is_asleep(DevicePtr::new(range.start)) {
+            return self.heap().spaces.backup_of(range);
+        }
+        let tag = self.heap().spaces.tag_at(range.start);
+        self.backups.kept_copy(tag, range)
     }
 
     fn live_bytes_of(&self, tags: Selection) -> usize {

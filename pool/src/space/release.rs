@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Spaces;
 use super::search::Scope;
+use super::{Role, Spaces};
 use crate::base::DriverResult;
 use crate::order::Fences;
 use crate::store::{ExtentId, Store};
@@ -63,6 +63,15 @@ impl Spaces {
                     && (has_busy_alias || run().flat_map(|id| ranges.fences(id)).any(is_pending))
                     && self.loose_extents(span).next().is_some()
             })
+    }
+
+    /// Whether a private space has free ranges that wait for work other than its graphs'.
+    pub fn has_pending_private(&self) -> bool {
+        let timelines = &self.timelines;
+        let is_pending =
+            |fence| !timelines.is_held_by_graph(fence) && !timelines.poll(fence, false);
+        let private = self.ranges.spaces.ids().filter(|&id| self.label(id).role == Role::Private);
+        private.flat_map(|id| self.awaited(id, Scope::Exhaustive)).any(is_pending)
     }
 
     /// Releases clean pages or slabs until at most `keep` bytes are held.

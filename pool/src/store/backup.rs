@@ -1,5 +1,8 @@
 //! Host memory that holds the bytes of sleeping blocks.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use crate::backend::{Link, MemorySpec, Provider, count_call};
 use crate::base::{DevicePtr, DriverErrorKind, DriverResult, MemoryKind, Tag};
 use crate::order::{Fence, Timelines};
@@ -12,6 +15,8 @@ pub(crate) struct Backup {
     provider: Arc<dyn Provider>,
     /// A copy that could not be waited for has finished by this fence.
     pub stray: Mutex<Option<Fence>>,
+    /// The ranges that have woken from it, by their starts: each one's end, and its bytes' place.
+    pub woken: Mutex<BTreeMap<usize, (usize, DevicePtr)>>,
 }
 
 struct Entry {
@@ -56,6 +61,7 @@ impl Backups {
     ) -> DriverResult<Option<Arc<Backup>>> {
         let serves = |it: &&Entry| it.tag == tag && it.backup.size >= size && it.is_idle(timelines);
         if let Some(entry) = self.0.lock().iter().find(serves) {
+            entry.backup.woken.lock().clear();
             return Ok(Some(entry.backup.clone()));
         }
         self.keep(|it| it == tag, false);
@@ -71,7 +77,8 @@ impl Backups {
             Err(error) if error.kind == DriverErrorKind::OutOfMemory => return Ok(None),
             base => base?,
         };
-        let backup = Arc::new(Backup { base, size, provider, stray: Mutex::default() });
+        let (stray, woken) = Default::default();
+        let backup = Arc::new(Backup { base, size, provider, stray, woken });
         self.0.lock().push(Entry { tag, backup: backup.clone(), kept: false });
         Ok(Some(backup))
     }
@@ -79,6 +86,15 @@ impl Backups {
     /// Says whether the backups of these tags outlast the ranges that are saved in them.
     pub fn keep(&self, tags: impl Fn(Tag) -> bool, kept: bool) {
         self.0.lock().iter_mut().filter(|it| tags(it.tag)).for_each(|it| it.kept = kept);
+    }
+
+    /// Where a kept backup of `tag` has the bytes that `range` woke with.
+    pub fn kept_copy(&self, tag: Tag, range: Range<usize>) -> Option<DevicePtr> {
+        self.0.lock().iter().rev().filter(|it| it.tag == tag && it.kept).find_map(|entry| {
+            let (&start, &(end, host)) =
+                entry.backup.woken.lock().range(..=range.start).next_back()?;
+            (range.end <= end).then(|| host.offset(range.start - start))
+        })
     }
 
     /// Frees those that nothing is saved in. A driver may wait for the device to do that.

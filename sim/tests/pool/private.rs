@@ -210,6 +210,17 @@ fn a_use_holds_a_block_until_it_is_done() {
 }
 
 #[test]
+fn emptying_the_cache_waits_for_a_use_so_that_the_next_graph_has_the_block() {
+    let private = Private::new(|pool| pool);
+    let [a, b] = private.rig.queues();
+    let block = private.alloc(&a, 16 * MIB);
+    private.use_on(&b, &a, &block);
+    private.free(&block);
+    private.rig.pool.empty_cache().unwrap();
+    assert_eq!(private.alloc(&a, 16 * MIB), block);
+}
+
+#[test]
 fn captured_and_plain_work_share_a_pool_and_a_captured_use_ends_with_the_release() {
     let private = Private::new(|pool| pool);
     let (rig, [a, b]) = (&private.rig, private.rig.queues());

@@ -298,19 +298,22 @@ fn an_exported_block_sleeps_once_nobody_has_it_or_expects_it() {
 fn a_kept_backup_serves_the_next_sleep() {
     let (rig, queue) = plain();
     let mut block = rig.tagged(&queue, "weights", 8 * MIB, 0);
+    let part = block.ptr().offset(MIB);
+    let backup = || rig.pool.backup_of(part, 8).unwrap();
     for byte in 1..20 {
         block.fill(byte).unwrap();
         rig.sleep(&["weights"], true).unwrap();
-        let saved = rig.pool.backup_of(block.ptr().offset(MIB), 8).unwrap().unwrap();
+        let saved = backup().unwrap();
         // SAFETY: it is the host's memory, and no copy is running.
         assert_eq!(unsafe { saved.as_ptr::<u8>().read() }, byte);
         rig.pool.wake(&["weights"], WakeOptions::new().keep_backup(true)).unwrap();
         rig.drain_and_trim();
         assert_holds(&block, byte);
+        assert_eq!(backup(), Some(saved));
     }
     assert_eq!((rig.sim.calls(Call::Alloc), rig.on_host(), rig.on_device()), (1, 8 * MIB, 8 * MIB));
     rig.wake(&["weights"]).unwrap();
-    assert_eq!(rig.on_host(), 0);
+    assert_eq!((rig.on_host(), backup()), (0, None));
 }
 
 #[test]
