@@ -13,7 +13,8 @@ def running_out_is_an_exception() -> None:
     try:
         torch.empty(1024 * GIB, dtype=torch.uint8, device="cuda")
     except RuntimeError as error:
-        assert "CUDA out of memory. streampool" in str(error), error
+        assert str(error).startswith("CUDA out of memory. Tried to allocate"), error
+        assert "streampool is out of memory" in str(error), error
     else:
         raise AssertionError("a terabyte was granted")
     assert torch.ones(7, device="cuda").sum() == 7

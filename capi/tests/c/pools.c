@@ -89,15 +89,15 @@ static void structs_of_other_versions(void) {
     streampool_stats_t older = {.struct_size = offsetof(streampool_stats_t, requested)};
     struct { streampool_stats_t known; size_t later; } newer = {{.struct_size = sizeof newer}, 9};
     struct { streampool_request_t known; size_t later; } big = {{sizeof big, 1, 0, false, false}, 1};
-    streampool_request_t small = {offsetof(streampool_request_t, alignment), 256, 48, false, false};
+    streampool_request_t small = {offsetof(streampool_request_t, alignment), 512, 48, false, false};
     void *ptr;
     open_backend();
     OK(streampool_alloc_with(pool, queue, &small, &ptr));
     older.requested = 9;
     OK(streampool_pool_stats(pool, &older));
     OK(streampool_pool_stats(pool, &newer.known));
-    CHECK(older.used == 256 && older.requested == 9);
-    CHECK(newer.known.requested == 256 && newer.later == 0);
+    CHECK(older.used == 512 && older.requested == 9);
+    CHECK(newer.known.requested == 512 && newer.later == 0);
     FAILS(streampool_alloc_with(pool, queue, &big.known, &ptr), UNSUPPORTED, "this version");
     big.later = 0;
     OK(streampool_alloc_with(pool, queue, &big.known, &ptr));

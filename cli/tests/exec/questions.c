@@ -263,7 +263,7 @@ static void ordered_blocks(void) {
     OK(cu.cuStreamSynchronize(stream));
     ASK("used bytes after a free", FIGURE(pool, USED_MEM_CURRENT));
     ASK("their peak", FIGURE(pool, USED_MEM_HIGH));
-    ASK("freeing with no stream", cu.cuMemFree(second));
+    OK(cu.cuMemFreeAsync(second, stream));
     OK(cu.cuStreamSynchronize(stream));
     ASK("reserved bytes after a wait", FIGURE(pool, RESERVED_MEM_CURRENT));
     ASK("no bytes on a stream", cu.cuMemAllocAsync(&none, 0, stream));
@@ -309,7 +309,8 @@ static void ordered_blocks(void) {
     ASK("a block outlives its pool", keeps(first, MIB, 3, stream));
     second = ordered(MIB, stream);
     ASK("the default pool serves again", ATTRIBUTE(MEMPOOL_HANDLE, second) == (long long)pool);
-    OK(cu.cuMemFreeAsync(first, stream));
+    /* NVIDIA's driver goes on counting such a block as used, so its pool is asked nothing more. */
+    ASK("freeing with no stream", cu.cuMemFree(first));
     OK(cu.cuMemFreeAsync(second, stream));
     OK(cu.cuStreamSynchronize(stream));
 }

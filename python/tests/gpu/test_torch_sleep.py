@@ -188,10 +188,13 @@ def test_a_long_batch_spills_and_gives_the_right_sums():
     pool = streampool.Device("cuda").default_pool()
     for count in [12, 20, 12]:
         tensors = [filled(index, 16 * MIB) for index in range(count)]
+        # Host pages that are free count as spilled until they are released.
+        torch.cuda.empty_cache()
         assert (pool.stats().spilled > 0) == (count > 16)
         assert [tensor.max().item() for tensor in tensors] == list(range(count))
+        # This is the driver's fill, and no kernel of PyTorch's.
+        assert all(tensor.zero_().max() == 0 for tensor in tensors)
         del tensors
-        torch.cuda.synchronize()
     with pytest.raises(torch.OutOfMemoryError):
         block(3 * GIB)
 
