@@ -68,7 +68,7 @@ pub(crate) fn object_at(address: usize) -> Option<usize> {
 }
 
 /// Whether every call to the driver comes to us, and not just one library's.
-pub(crate) fn is_preloaded() -> bool {
+pub fn is_preloaded() -> bool {
     const NO: usize = 1;
     static KNOWN: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: the name is a string.

@@ -108,9 +108,9 @@ def main() -> None:
         for name in options.workloads:
             measure_workload(workers, name, options.rounds)
         workers.together("unload")
-        for name, loop in {"torch.empty": "empty_loop", "cupy.empty": "cupy_empty_loop"}.items():
-            loops = [workers.in_turn(loop, first=index) for index in range(21)]
-            compare_times(f"**`{name}` and its free**, ns", loops[1:], 1e-9)
+        for name in ("torch", "cupy"):
+            loops = [workers.in_turn("empty_loop", name, first=index) for index in range(21)]
+            compare_times(f"**`{name}.empty` and its free**, ns", loops[1:], 1e-9)
         workers.together("unload")
         batches = workers.in_turn("largest_batch", int(options.cap * GIB))
         row(f"**Largest GPT-2 batch** in {options.cap:g} GiB", batches.values())

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import importlib
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -67,23 +68,13 @@ def peaks() -> tuple[int, int]:
     return torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
 
 
-def empty_loop() -> float:
-    """Seconds for each `torch.empty` and its free."""
-    device, sizes = torch.device("cuda"), [1 << bits for bits in range(6, 26, 2)] * 1000
+def empty_loop(library: str) -> float:
+    """Seconds for each `empty` and its free. CuPy is on its own pool in PyTorch's processes."""
+    empty, sizes = importlib.import_module(library).empty, [1 << it for it in range(6, 26, 2)] * 1000
+    options = {"device": torch.device("cuda")} if library == "torch" else {"dtype": "f4"}
     start = time.perf_counter()
     for size in sizes:
-        torch.empty(size, device=device)
-    return (time.perf_counter() - start) / len(sizes)
-
-
-def cupy_empty_loop() -> float:
-    """The same for `cupy.empty`, which is on CuPy's own pool in PyTorch's processes."""
-    import cupy
-
-    sizes = [1 << bits for bits in range(6, 26, 2)] * 1000
-    start = time.perf_counter()
-    for size in sizes:
-        cupy.empty(size, "f4")
+        empty(size, **options)
     return (time.perf_counter() - start) / len(sizes)
 
 

@@ -21,9 +21,7 @@ pub fn redirect(py: Python<'_>, library: PathBuf) -> PyResult<()> {
     let failed = |error| PyOSError::new_err(format!("{}: {error}", library.display()));
     py.detach(|| replace_dlsym(&library).map_err(failed))?;
     // Under `exec`, its calls cannot be told from those of other native code.
-    // SAFETY: the name is a C string.
-    let marker = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"streampool_is_preloaded".as_ptr()) };
-    let caller = if marker.is_null() { Library::Jax } else { Library::Native };
+    let caller = if streampool_interpose::is_preloaded() { Library::Native } else { Library::Jax };
     streampool_interpose::attribute_ordered_blocks(caller);
     Ok(())
 }
