@@ -1,9 +1,9 @@
 //! What streampool's own crates and tests need beyond the public interface. It may change in any
 //! release, which is why those crates depend on each other's exact version.
 
-pub use crate::api::attribute;
 pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
 pub use crate::api::{GUEST_HANDLE_LEN, GuestExport, export_for_guest, open_for_guest};
+pub use crate::api::{attribute, sleep_into};
 pub use crate::base::{HolderRow, Library, Line, find_lines_with, holder_rows, printable};
 pub use crate::base::{Size, check_environment};
 pub use crate::base::{

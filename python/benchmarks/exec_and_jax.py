@@ -140,11 +140,6 @@ def jax_training() -> Iterator[Row]:
     yield "Held for JAX", f"{ours[2]:.3f} times the live bytes", ours[2] <= 1.1
 
 
-def jax_tests() -> Iterator[Row]:
-    said = output(sys.executable, "-m", "pytest", "-q", HERE.parent / "tests/gpu/test_jax.py")
-    yield "JAX's tests, and turns with 60%", said.splitlines()[-1], "skipped" not in said
-
-
 def rows(folder: Path, programs: list[str]) -> Iterator[Row]:
     """A part that fails gives a row, and the others still run."""
     ways, linkings = ["linked", "dlsym", "runtime", "per-thread"], ["shared", "static"]
@@ -153,7 +148,6 @@ def rows(folder: Path, programs: list[str]) -> Iterator[Row]:
         **{f"The {it} runtime": partial(runtime, folder / it, it) for it in linkings},
         "Speed": partial(speed_ups, folder / "static"),
         "JAX's training": jax_training,
-        "JAX's tests": jax_tests,
         "XGBoost": xgboost,
         **{f"`{it}`": partial(whole_program, it) for it in programs},
     }

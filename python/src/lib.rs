@@ -7,6 +7,7 @@ mod buffer;
 mod cupy;
 mod debug;
 mod device;
+mod disk;
 mod dlpack;
 mod errors;
 mod event;

@@ -1,10 +1,14 @@
 //! Tags and sleep. `streampool._sleep` gives them their public form.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use streampool::internal::{self, PoolInternals};
 use streampool::{DevicePtr, SleepOptions, Slept, WakeOptions};
 
+use crate::disk::Files;
 use crate::errors::class;
 use crate::gil::call;
 use crate::pool::Pool;
@@ -29,10 +33,20 @@ fn names(tags: &[String]) -> Vec<&str> {
 }
 
 #[pyfunction]
-pub fn sleep(py: Python<'_>, tags: Vec<String>, backup: bool) -> PyResult<Bound<'_, PyAny>> {
-    let options = SleepOptions::new().backup(backup);
+#[pyo3(signature = (tags, backup, folder = None))]
+pub fn sleep(
+    py: Python<'_>,
+    tags: Vec<String>,
+    backup: bool,
+    folder: Option<PathBuf>,
+) -> PyResult<Bound<'_, PyAny>> {
     // SAFETY: the public function passes the promise on to its caller.
-    let slept = call(py, || unsafe { streampool::sleep(&names(&tags), options) })?;
+    let slept = call(py, || unsafe {
+        match folder {
+            Some(folder) => internal::sleep_into(&names(&tags), &(Arc::new(Files(folder)) as _)),
+            None => streampool::sleep(&names(&tags), SleepOptions::new().backup(backup)),
+        }
+    })?;
     let Slept { released, saved, awake, .. } = slept;
     let fields = [("released", released), ("saved", saved), ("awake", awake)];
     class(py, "Slept")?.call((), Some(&fields.into_py_dict(py)?))

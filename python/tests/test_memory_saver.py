@@ -88,3 +88,24 @@ def test_a_trainer_that_is_one_region_from_its_start(check):
         assert state(weights, gradients) == [1, 0]
     """
     check(program, env=environment)
+
+
+def test_a_backup_on_the_disk_is_a_file_that_goes_at_the_resume(check, tmp_path):
+    (tmp_path / "taken").touch()
+    program = """
+        import os
+        def files():
+            return open("/proc/self/maps").read().count(os.path.abspath("backups"))
+
+        with saver.region(enable_disk_backup=True):
+            weights = tensor(1)
+        with pytest.raises(streampool.DriverError, match="taken"):
+            saver.pause()
+        assert state(weights) == [1]
+        saver.set_disk_backup_dir("backups")
+        saver.pause()
+        assert (state(weights), files()) == (["paused"], 1)
+        saver.resume()
+        assert (state(weights), files(), os.listdir("backups")) == ([1], 0, [])
+    """
+    check(program, env={"TMS_DISK_BACKUP_DIR": "taken"})

@@ -43,4 +43,4 @@ pub use platform::Platform;
 pub use pool::{BlockInfo, Pool};
 pub use private::{PrivateId, PrivatePools, Supplier};
 pub use queue::{Ownership, Queue, QueueOptions};
-pub use sleep::{SleepOptions, TagGuard, WakeOptions, sleep, tag, wake};
+pub use sleep::{SleepOptions, TagGuard, WakeOptions, sleep, sleep_into, tag, wake};

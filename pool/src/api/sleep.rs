@@ -4,8 +4,10 @@ use std::marker::PhantomData;
 
 use super::platform::Platform;
 use super::pool::Pool;
+use crate::backend::Provider;
 use crate::base::{DevicePtr, Error, Result, pop_tag, push_tag};
 use crate::pool::{self, Core, Registry, Selection, Slept, TagStats};
+use crate::store::Saving;
 use crate::sync::Arc;
 
 /// Keeps its thread under a [tag] until it is dropped.
@@ -44,6 +46,10 @@ impl SleepOptions {
     #[must_use]
     pub fn backup(self, backup: bool) -> Self {
         Self { discard: !backup }
+    }
+
+    fn saving(self) -> Saving<'static> {
+        if self.discard { Saving::Nowhere } else { Saving::Pinned }
     }
 }
 
@@ -84,7 +90,16 @@ fn all_pools() -> Vec<Arc<Core>> {
 ///
 /// From this call until the wake, no work is launched on those blocks, by any thread.
 pub unsafe fn sleep(tags: &[&str], options: SleepOptions) -> Result<Slept> {
-    pool::sleep(&all_pools(), Selection(tags), !options.discard)
+    pool::sleep(&all_pools(), Selection(tags), options.saving())
+}
+
+/// As [`sleep`], with the backups in ordinary memory of the host's from `provider`.
+///
+/// # Safety
+///
+/// As for that function.
+pub unsafe fn sleep_into(tags: &[&str], provider: &Arc<dyn Provider>) -> Result<Slept> {
+    pool::sleep(&all_pools(), Selection(tags), Saving::In(provider))
 }
 
 /// Gives memory again to the sleeping blocks that have these tags, or with no tags to all, and
@@ -102,7 +117,7 @@ impl Pool {
     ///
     /// As for that function.
     pub unsafe fn sleep(&self, tags: &[&str], options: SleepOptions) -> Result<Slept> {
-        self.core.enter(|| pool::sleep(self.if_it_can_sleep()?, Selection(tags), !options.discard))
+        self.core.enter(|| pool::sleep(self.if_it_can_sleep()?, Selection(tags), options.saving()))
     }
 
     /// As [`wake`](crate::wake), for this pool alone.

@@ -12,6 +12,7 @@ use crate::backend::Link;
 use crate::base::{Backing, DevicePtr, Error, PerProcess, Result, Tag};
 use crate::order::{Fences, Slot, Use};
 use crate::space::{Role, Transfer};
+use crate::store::Saving;
 use crate::sync::{Arc, Ordering};
 
 /// What a sleep came to. Its figures are bytes.
@@ -66,11 +67,18 @@ impl<'a> Turn<'a> {
             return Ok(0);
         }
         let enqueue = |raw| {
-            all.iter().try_for_each(|&Transfer { ref range, host, .. }| {
-                let device = DevicePtr::new(range.start);
-                let (dst, src) = if to_host { (host, device) } else { (device, host) };
+            all.iter().try_for_each(|&Transfer { ref range, host, ref backup }| {
+                let (driver, device, len) =
+                    (core.link.call(), DevicePtr::new(range.start), range.len());
                 // SAFETY: the queue is alive, the range has its pages, and both are ours for now.
-                unsafe { core.link.call().copy(raw, dst, src, range.len()) }
+                unsafe {
+                    match (backup.is_pinned, to_host) {
+                        (true, true) => driver.copy(raw, host, device, len),
+                        (true, false) => driver.copy(raw, device, host, len),
+                        (false, true) => driver.download(raw, host.as_ptr(), device, len),
+                        (false, false) => driver.upload(raw, device, host.as_ptr(), len),
+                    }
+                }
             })
         };
         let done = core.aside(&core.link, &Fences::default(), enqueue);
@@ -123,7 +131,8 @@ pub(super) fn with_turn<T>(pools: &[Arc<Core>], work: impl FnOnce() -> Result<T>
 }
 
 /// Puts the selected tags of `pools` to sleep.
-pub(crate) fn sleep(pools: &[Arc<Core>], tags: Selection, backup: bool) -> Result<Slept> {
+pub(crate) fn sleep(pools: &[Arc<Core>], tags: Selection, saving: Saving) -> Result<Slept> {
+    let backup = !matches!(saving, Saving::Nowhere);
     with_turn(pools, || {
         let (mut slept, mut parts) = (Slept::default(), Vec::new());
         let (paged, on_slabs): (Vec<_>, _) =
@@ -156,7 +165,7 @@ pub(crate) fn sleep(pools: &[Arc<Core>], tags: Selection, backup: bool) -> Resul
                     slept.awake += awake;
                     pages.push(chosen);
                     if backup {
-                        turn.core.prepare_backup(tag)?;
+                        turn.core.prepare_backup(tag, saving)?;
                     }
                 }
                 turn.copy(true).map(|saved| slept.saved += saved)
@@ -263,12 +272,13 @@ impl Core {
         self.wait_for_frees(true, &mut false)
     }
 
-    fn prepare_backup(&self, tag: Tag) -> Result<()> {
+    fn prepare_backup(&self, tag: Tag, saving: Saving) -> Result<()> {
         let size = self.heap().spaces.bytes_to_save(tag);
         if size == 0 {
             return Ok(());
         }
-        let Some(backup) = self.backups.obtain(tag, size, &self.link, &self.timelines)? else {
+        let Some(backup) = self.backups.obtain(tag, size, saving, &self.link, &self.timelines)?
+        else {
             let mut figures = self.out_of_memory(size);
             figures.for_backup = true;
             return Err(Error::OutOfMemory(Box::new(figures)));

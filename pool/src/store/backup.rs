@@ -8,11 +8,21 @@ use crate::base::{DevicePtr, DriverErrorKind, DriverResult, MemoryKind, Tag};
 use crate::order::{Fence, Timelines};
 use crate::sync::{Arc, Mutex};
 
-/// One pinned slab. Each range that is saved in it holds a reference.
+/// Where a sleep saves the bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Saving<'a> {
+    Nowhere,
+    Pinned,
+    /// In ordinary memory of the host's from this provider, such as mapped files.
+    In(&'a Arc<dyn Provider>),
+}
+
+/// One slab. Each range that is saved in it holds a reference.
 pub(crate) struct Backup {
     pub base: DevicePtr,
     size: usize,
     provider: Arc<dyn Provider>,
+    pub is_pinned: bool,
     /// A copy that could not be waited for has finished by this fence.
     pub stray: Mutex<Option<Fence>>,
     /// The ranges that have woken from it, by their starts: each one's end, and its bytes' place.
@@ -56,6 +66,7 @@ impl Backups {
         &self,
         tag: Tag,
         size: usize,
+        saving: Saving,
         link: &Link,
         timelines: &Timelines,
     ) -> DriverResult<Option<Arc<Backup>>> {
@@ -66,7 +77,10 @@ impl Backups {
         }
         self.keep(|it| it == tag, false);
         self.release_idle(timelines, true)?;
-        let provider = link.call().provider(MemorySpec::new(MemoryKind::Host))?;
+        let (provider, is_pinned) = match saving {
+            Saving::In(provider) => (provider.clone(), false),
+            _ => (link.call().provider(MemorySpec::new(MemoryKind::Host))?, true),
+        };
         // Linux would grant more than it has, and kill the process as the pages are pinned.
         count_call();
         if provider.memory_info()?.free < size {
@@ -78,7 +92,7 @@ impl Backups {
             base => base?,
         };
         let (stray, woken) = Default::default();
-        let backup = Arc::new(Backup { base, size, provider, stray, woken });
+        let backup = Arc::new(Backup { base, size, provider, is_pinned, stray, woken });
         self.0.lock().push(Entry { tag, backup: backup.clone(), kept: false });
         Ok(Some(backup))
     }

@@ -21,6 +21,8 @@ from .._pools import DevicePools
 
 _pools = DevicePools("hip" if torch.version.hip else "cuda")
 _NEVER_PAUSED = "torch_memory_saver disabled"
+# Those with a backup come first in a pause, so that nothing is lost if there is no room for it.
+_BACKUPS = _HOST, _DISK, _NONE = "a backup", "a backup on the disk", "no backup"
 
 
 def install() -> None:
@@ -53,8 +55,8 @@ class _Region:
     backend: str = "pinned"
 
     @property
-    def key(self) -> tuple[str, bool]:
-        return self.tag, self.cpu_backup or self.disk_backup
+    def key(self) -> tuple[str, str]:
+        return self.tag, _HOST if self.cpu_backup else _DISK if self.disk_backup else _NONE
 
 
 class _Library:
@@ -73,11 +75,12 @@ class _Library:
             disk_backup=_is_set("TMS_INIT_ENABLE_DISK_BACKUP"),
             backend=os.environ.get("TMS_INIT_CPU_BACKUP_BACKEND") or "pinned",
         )
-        # Our tag for each of theirs, with a backup and without. Where all memory pauses, that is
+        # Our tag for each of theirs, by its sort of backup. Where all memory pauses, that is
         # the blocks with no tag, which keep the fast path.
         self._tags = {self._outermost.key: ""} if self._outermost.pauses else {}
         self._thread = threading.local()
         self._keeps_backups = _is_set("TMS_RETAIN_CPU_BACKUP")
+        self._folder = os.environ.get("TMS_DISK_BACKUP_DIR", "/tmp")
 
     @property
     def region(self) -> _Region:
@@ -91,14 +94,15 @@ class _Library:
         self._thread.region = region
         self._forward("tms_set_current_tag", region.tag.encode())
         self._forward("tms_set_interesting_region", ctypes.c_bool(region.pauses))
-        self._forward("tms_set_enable_cpu_backup", ctypes.c_bool(region.key[1]))
+        self._forward("tms_set_enable_cpu_backup", ctypes.c_bool(region.cpu_backup))
+        self._forward("tms_set_enable_disk_backup", ctypes.c_bool(region.disk_backup))
 
     def _tag_of(self, region: _Region) -> str:
         if not region.pauses:
             return _NEVER_PAUSED if self._outermost.pauses else ""
         tag, backup = region.key
-        if (tag, not backup) in self._tags:
-            tag += " with a backup" if backup else " with no backup"
+        if any((tag, other) in self._tags for other in _BACKUPS):
+            tag += f" with {backup}"
         return self._tags.setdefault(region.key, tag)
 
     def _forward(self, function: str, *arguments: object) -> None:
@@ -106,7 +110,7 @@ class _Library:
         with suppress(AttributeError):
             getattr(self._real, function)(*arguments)
 
-    def _ours(self, tag: bytes | None, *backups: bool) -> list[str]:
+    def _ours(self, tag: bytes | None, *backups: str) -> list[str]:
         return [
             ours
             for (theirs, backup), ours in list(self._tags.items())
@@ -114,9 +118,9 @@ class _Library:
         ]
 
     def tms_pause(self, tag: bytes | None) -> int:
-        # Those with a backup come first, so that nothing is lost if the host has no room for it.
-        for backup in (True, False):
-            if (tags := self._ours(tag, backup)) and (awake := _native.sleep(tags, backup).awake):
+        for backup in _BACKUPS:
+            tags, folder = self._ours(tag, backup), self._folder if backup == _DISK else None
+            if tags and (awake := _native.sleep(tags, backup != _NONE, folder).awake):
                 warnings.warn(
                     f"streampool left {awake:,} bytes on the GPU, since they are pinned, on slabs, "
                     "or shared with another process",
@@ -127,7 +131,7 @@ class _Library:
         return 0
 
     def tms_resume(self, tag: bytes | None) -> int:
-        if tags := self._ours(tag, True, False):
+        if tags := self._ours(tag, *_BACKUPS):
             _native.wake(tags, self._keeps_backups)
         self._forward("tms_resume", tag)
         return 0
@@ -165,8 +169,9 @@ class _Library:
     def tms_get_cpu_backup_backend(self) -> bytes:
         return self.region.backend.encode()
 
-    def tms_set_disk_backup_dir(self, _folder: bytes) -> None:
-        """Backups are in host memory, as `region` warns."""
+    def tms_set_disk_backup_dir(self, folder: bytes) -> None:
+        self._folder = folder.decode()
+        self._forward("tms_set_disk_backup_dir", folder)
 
 
 class Saver:
@@ -195,9 +200,6 @@ class Saver:
         enable_disk_backup: bool = False,
         cpu_backup_backend: str | None = None,
     ) -> Iterator[None]:
-        if enable_disk_backup:
-            message = "streampool keeps this backup in host memory, and not on the disk"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
         backend = cpu_backup_backend or self._library.region.backend
         with self._within(_Region(tag, True, enable_cpu_backup, enable_disk_backup, backend)):
             yield
