@@ -37,20 +37,6 @@ fn cu_event(event: RawEvent) -> CUevent {
     with_exposed_provenance_mut(event.0)
 }
 
-/// Cuts a range where one mapping or allocation ends. A context must be current.
-fn pieces(start: CUdeviceptr, len: usize) -> DriverResult<Vec<(CUdeviceptr, usize)>> {
-    let (mut pieces, mut at, end) = (Vec::new(), start, start + len as CUdeviceptr);
-    while at < end {
-        let (mut base, mut size) = (0, 0);
-        // SAFETY: the driver writes only to the two locals.
-        relaxed(|| unsafe { cu!(cuMemGetAddressRange_v2(&mut base, &mut size, at)) })?;
-        let next = end.min(base + size as CUdeviceptr);
-        pieces.push((at, (next - at) as usize));
-        at = next;
-    }
-    Ok(pieces)
-}
-
 #[derive(Clone, Copy)]
 pub(crate) struct CudaDriver {
     pub(crate) library: &'static Library,
@@ -220,18 +206,9 @@ unsafe impl Driver for CudaDriver {
         byte: u8,
         len: usize,
     ) -> DriverResult<()> {
-        let dst = address(dst);
         // SAFETY: the stream is live, and the range stays valid until the work has run.
         self.enter_stream(queue, |stream| unsafe {
-            let fill = |at, len| cu!(cuMemsetD8Async(at, byte, len, stream));
-            match fill(dst, len) {
-                // The driver refuses a fill that spans two pages of the host's memory.
-                Err(error) if status::is(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => {
-                    let pieces = pieces(dst, len).map_err(|_| error)?;
-                    pieces.into_iter().try_for_each(|(at, len)| fill(at, len))
-                }
-                result => result,
-            }
+            cu!(cuMemsetD8Async(address(dst), byte, len, stream))
         })
     }
 

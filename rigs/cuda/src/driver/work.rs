@@ -9,7 +9,7 @@ use streampool_pool::backend::Driver;
 
 use super::contexts::{context, current};
 use super::pages::{READ, READ_WRITE};
-use super::slabs::{Kind, Place};
+use super::slabs::Kind;
 use super::state::*;
 use super::streams::{Stream, stream};
 use super::worker;
@@ -125,16 +125,6 @@ impl Stream {
     }
 }
 
-/// NVIDIA's driver was seen to refuse a fill over two host pages. No document says so, and so a
-/// correct caller may try one.
-fn require_one_host_page(addr: usize, len: usize) -> Outcome {
-    let tables = tables();
-    let Some((base, first)) = tables.mapping_at(addr) else { return Ok(()) };
-    let on_host = tables.pages[&first.page].place == Place::Host;
-    let refused = on_host && addr + len > base + first.size;
-    if refused { Err(status(CUDA_ERROR_INVALID_VALUE)) } else { Ok(()) }
-}
-
 api! {
     fn cuMemsetD8Async(dst: usize, byte: u8, len: usize, on: usize) {
         let stream = current().and(stream(on))?;
@@ -143,7 +133,6 @@ api! {
         }
         let to = stream.reach(dst, len, Route::Direct, READ_WRITE)?;
         let to = to.ok_or(Failure::Finding("the memory is pageable"))?;
-        require_one_host_page(dst, len)?;
         stream.admit(CU_GRAPH_NODE_TYPE_MEMSET)?;
         driver(stream.device()).fill(stream.raw, to.simulated, byte, len)?;
     }

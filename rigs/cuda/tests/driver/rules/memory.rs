@@ -81,13 +81,12 @@ fn host_pages_lie_beside_device_pages_and_take_none_of_the_device() {
 }
 
 #[test]
-fn a_fill_stays_within_one_host_page() {
+fn a_fill_may_span_host_pages_that_only_the_device_can_reach() {
     rule(|| {
         let base = map_and_grant(&[(); 2].map(|()| Properties::HOST.create(PAGE)), 0);
-        cu!(cuMemsetD8Async(base, 1, 2 * PAGE, 0) => CUDA_ERROR_INVALID_VALUE);
+        fill(base, 2, 2 * PAGE);
         assert_eq!(address_range(base + PAGE + 1), (base + PAGE, PAGE));
-        fill(base + PAGE, 2, PAGE);
-        assert_eq!(byte_at(base + PAGE), 2);
+        assert_eq!((byte_at(base), byte_at(base + 2 * PAGE - 1)), (2, 2));
     });
 }
 
