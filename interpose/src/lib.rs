@@ -32,7 +32,7 @@ mod streams;
 mod usage;
 
 pub use ipc::IpcHandle;
-pub use loader::{is_preloaded, remembered};
+pub use loader::{is_preloaded, prepare, remembered};
 pub use lookup::{dlsym, own_replacement, replacement, warn_if_nothing_was_caught};
 pub use mempools::{PoolProperties, pools_configured};
 pub use ordered::attribute_ordered_blocks;

@@ -79,3 +79,8 @@ pub fn is_preloaded() -> bool {
     };
     remembered(&KNOWN, find) != NO
 }
+
+/// For the start of a process. Once the driver has its threads, this takes some 10 ms.
+pub extern "C" fn prepare() {
+    streampool_pool::internal::prepare_locks();
+}

@@ -26,6 +26,10 @@ unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_v
 }
 
 #[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = streampool_interpose::prepare;
+
+#[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = streampool_interpose::warn_if_nothing_was_caught;
 

@@ -19,3 +19,8 @@ pub(crate) use primitives::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence,
 pub(crate) use table::Table;
 #[cfg(streampool_loom)]
 pub(crate) use {lock::STREAK, primitives::barrier};
+
+/// Does now what the first pool would ask of the kernel, which is slow once there are threads.
+pub fn prepare_locks() {
+    prepare();
+}
