@@ -30,9 +30,10 @@ ROUNDS, LAYERS = 5, 64
 @contextlib.contextmanager
 def process(ours: bool, settings: str = "") -> Iterator[Callable[..., Any]]:
     os.environ["STREAMPOOL"] = settings
-    spawn = multiprocessing.get_context("spawn")
+    # A fork saves importing PyTorch again, but could not preload torch_memory_saver.
+    start = multiprocessing.get_context("spawn" if "LD_PRELOAD" in os.environ else "fork")
     install = functools.partial(streampool.install, strict=True) if ours else None
-    with ProcessPoolExecutor(1, spawn, install) as worker:
+    with ProcessPoolExecutor(1, start, install) as worker:
         yield lambda *call: worker.submit(*call).result()
 
 

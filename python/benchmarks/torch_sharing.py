@@ -13,10 +13,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from torch_models import OURS, choose_allocator
+import streampool
+import torch
+import torch.multiprocessing
 
 MIB = 1 << 20
-ALLOCATORS = [OURS, "Default", "Expandable"]
+ALLOCATORS = ["streampool", "Default", "Expandable"]
+# No process has started CUDA when it forks.
+FORK = multiprocessing.get_context("fork")
 
 
 @dataclass
@@ -44,11 +48,8 @@ class Figures:
     left: int
 
 
-def receive(allocator: str, case: Case, device: str, pipe: Connection) -> None:
+def receive(case: Case, device: str, pipe: Connection) -> None:
     """Copies each message into weights of its own, and lets go of it before it answers."""
-    choose_allocator(allocator)
-    import torch.multiprocessing
-
     own = torch.zeros(case.count, case.size, dtype=torch.uint8, device=device)
     own[0].copy_(own[0].clone())
     while True:
@@ -60,12 +61,12 @@ def receive(allocator: str, case: Case, device: str, pipe: Connection) -> None:
 
 
 def measure(allocator: str, case: Case, device: str, rounds: int) -> Figures:
-    choose_allocator(allocator)
-    import torch.multiprocessing
-
-    spawn = multiprocessing.get_context("spawn")
-    pipe, far_end = spawn.Pipe()
-    receiver = spawn.Process(target=receive, args=(allocator, case, device, far_end))
+    if allocator == "streampool":
+        streampool.install(strict=True)
+    elif allocator == "Expandable":
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    pipe, far_end = FORK.Pipe()
+    receiver = FORK.Process(target=receive, args=(case, device, far_end))
     receiver.start()
     far_end.close()
     with pipe:
@@ -93,7 +94,7 @@ def measure(allocator: str, case: Case, device: str, rounds: int) -> Figures:
 
 def attempt(allocator: str, case: Case, device: str, rounds: int) -> Figures | None:
     """Expandable segments cannot be sent where a container forbids `pidfd_getfd`."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
+    with ProcessPoolExecutor(1, FORK) as sender:
         try:
             return sender.submit(measure, allocator, case, device, rounds).result()
         except (EOFError, OSError, RuntimeError) as error:
