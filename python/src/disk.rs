@@ -37,8 +37,12 @@ impl Files {
 
 // SAFETY: each slab is a mapping of a new file of zeros, which nobody else can open.
 unsafe impl Provider for Files {
-    fn alloc(&self, size: usize) -> DriverResult<DevicePtr> {
-        self.map(size).map_err(|error| self.failed(error))
+    fn alloc(&self, _size: usize) -> DriverResult<DevicePtr> {
+        Err(DriverError::unsupported("alloc", "a file cannot be pinned"))
+    }
+
+    fn alloc_unpinned(&self, size: usize) -> DriverResult<Option<DevicePtr>> {
+        self.map(size).map(Some).map_err(|error| self.failed(error))
     }
 
     unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {

@@ -31,7 +31,8 @@ impl CudaProvider {
         let (kind, shareable) = (spec.kind, spec.shareable && spec.kind == MemoryKind::Device);
         let pages = match kind {
             MemoryKind::Device => CudaPages::new(driver, shareable)?,
-            // The driver can map pinned pages too, but refuses a fill that spans two of them.
+            // The driver can map pinned pages too, but refuses a fill that spans two which the
+            // host can reach.
             MemoryKind::Host => None,
             MemoryKind::Shared if driver.has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? => None,
             _ => {
@@ -75,6 +76,15 @@ unsafe impl Provider for CudaProvider {
             }
         })?;
         Ok(DevicePtr::new(base as usize))
+    }
+
+    fn alloc_unpinned(&self, size: usize) -> DriverResult<Option<DevicePtr>> {
+        if self.kind == MemoryKind::Host { self.driver.alloc_unpinned(size) } else { Ok(None) }
+    }
+
+    unsafe fn pin(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        // SAFETY: the slab came from `alloc_unpinned`.
+        unsafe { self.driver.register(ptr, size) }
     }
 
     unsafe fn free(&self, ptr: DevicePtr, _size: usize) -> DriverResult<()> {

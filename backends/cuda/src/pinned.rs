@@ -17,10 +17,17 @@ use crate::driver::CudaDriver;
 use crate::host::{self, Mapping};
 use crate::status::cu;
 
-/// The slabs that are our own mappings. The driver describes both sorts alike.
-fn registered() -> MutexGuard<'static, BTreeMap<DevicePtr, Mapping>> {
-    static REGISTERED: Mutex<BTreeMap<DevicePtr, Mapping>> = Mutex::new(BTreeMap::new());
-    REGISTERED.lock().unwrap_or_else(PoisonError::into_inner)
+/// The slabs that are our own mappings, each with whether it is registered. The driver describes
+/// those and its own alike.
+fn mappings() -> MutexGuard<'static, BTreeMap<DevicePtr, (Mapping, bool)>> {
+    static MAPPINGS: Mutex<BTreeMap<DevicePtr, (Mapping, bool)>> = Mutex::new(BTreeMap::new());
+    MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unmap(ptr: DevicePtr) {
+    // Unmapping takes a while, so it comes after the lock is released.
+    let mapping = mappings().remove(&ptr);
+    drop(mapping);
 }
 
 impl CudaDriver {
@@ -36,29 +43,43 @@ impl CudaDriver {
         *CAN.get_or_init(|| host::pins_survive_forks() && self.library.contexts.iter().all(suits))
     }
 
-    fn register(&self, size: usize) -> DriverResult<DevicePtr> {
-        let mapping = Mapping::new(size)?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        let ptr = mapping.ptr();
-        // SAFETY: the range stays mapped until it is unregistered.
-        let register = || unsafe { cu!(cuMemHostRegister_v2(ptr.as_ptr(), size, flags)) };
-        self.context.enter_relaxed(register)?;
-        registered().insert(ptr, mapping);
-        Ok(ptr)
-    }
-
-    pub(crate) fn alloc_pinned(&self, size: usize) -> DriverResult<DevicePtr> {
+    /// A mapping that can be [registered](Self::register), unless none can.
+    pub(crate) fn alloc_unpinned(&self, size: usize) -> DriverResult<Option<DevicePtr>> {
         // Touching more than there is would not fail: the kernel would kill a process.
         let free = MemoryInfo::of_host()?.free;
         if size > free {
             let why = format!("{size} bytes cannot be pinned, as the host has {free} available");
             return Err(DriverError::new(DriverErrorKind::OutOfMemory, "/proc/meminfo", 0, why));
         }
-        if self.can_register() {
-            match self.register(size) {
-                Ok(ptr) => return Ok(ptr),
+        if !self.can_register() {
+            return Ok(None);
+        }
+        let mapping = Mapping::new(size)?;
+        let ptr = mapping.ptr();
+        mappings().insert(ptr, (mapping, false));
+        Ok(Some(ptr))
+    }
+
+    /// # Safety
+    ///
+    /// It is a slab from [`alloc_unpinned`](Self::alloc_unpinned).
+    pub(crate) unsafe fn register(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range stays mapped until it is unregistered.
+        let register = || unsafe { cu!(cuMemHostRegister_v2(ptr.as_ptr(), size, flags)) };
+        self.context.enter_relaxed(register)?;
+        mappings().get_mut(&ptr).expect("the slab is ours").1 = true;
+        Ok(())
+    }
+
+    pub(crate) fn alloc_pinned(&self, size: usize) -> DriverResult<DevicePtr> {
+        if let Some(ptr) = self.alloc_unpinned(size)? {
+            // SAFETY: it has just been made.
+            match unsafe { self.register(ptr, size) } {
+                Ok(()) => return Ok(ptr),
                 Err(error) => log::debug!("{error}; trying cuMemHostAlloc"),
             }
+            unmap(ptr);
         }
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         let mut ptr = null_mut();
@@ -69,24 +90,19 @@ impl CudaDriver {
 
     /// # Safety
     ///
-    /// `ptr` is from [`alloc_pinned`](Self::alloc_pinned) or `cuMemHostAlloc`, and no work can
-    /// still touch its memory.
+    /// `ptr` is a slab from here or from `cuMemHostAlloc`, and no work can still touch its memory.
     pub(crate) unsafe fn free_pinned(&self, ptr: DevicePtr) -> DriverResult<()> {
-        let ours = registered().contains_key(&ptr);
+        let is_registered = mappings().get(&ptr).map(|&(_, is_registered)| is_registered);
         // SAFETY: as the caller promises.
         self.context.enter_relaxed(|| unsafe {
-            if ours {
-                cu!(cuMemHostUnregister(ptr.as_ptr()))
-            } else {
-                cu!(cuMemFreeHost(ptr.as_ptr()))
+            match is_registered {
+                Some(true) => cu!(cuMemHostUnregister(ptr.as_ptr())),
+                Some(false) => Ok(()),
+                None => cu!(cuMemFreeHost(ptr.as_ptr())),
             }
         })?;
         // The driver's own addresses may be in another thread's mapping by now.
-        if ours {
-            // Unmapping takes a while, so it comes after the lock is released.
-            let mapping = registered().remove(&ptr);
-            drop(mapping);
-        }
+        is_registered.inspect(|_| unmap(ptr));
         Ok(())
     }
 }

@@ -49,7 +49,7 @@ impl SleepOptions {
     }
 
     fn saving(self) -> Saving<'static> {
-        if self.discard { Saving::Nowhere } else { Saving::Pinned }
+        if self.discard { Saving::Nowhere } else { Saving::OnHost }
     }
 }
 
@@ -93,7 +93,7 @@ pub unsafe fn sleep(tags: &[&str], options: SleepOptions) -> Result<Slept> {
     pool::sleep(&all_pools(), Selection(tags), options.saving())
 }
 
-/// As [`sleep`], with the backups in ordinary memory of the host's from `provider`.
+/// As [`sleep`], with the backups in the unpinned slabs of `provider`.
 ///
 /// # Safety
 ///

@@ -66,6 +66,21 @@ pub unsafe trait Provider: Any + Send + Sync {
     /// `ptr` and `size` are those of one `alloc`, and no work can still touch the slab.
     unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()>;
 
+    /// For pinned host memory: a slab that is not pinned yet, if that is much quicker to get and to
+    /// [`free`](Self::free). Only the host touches it until it is [pinned](Self::pin).
+    fn alloc_unpinned(&self, _size: usize) -> DriverResult<Option<DevicePtr>> {
+        Ok(None)
+    }
+
+    /// Makes such a slab like one from [`alloc`](Self::alloc).
+    ///
+    /// # Safety
+    ///
+    /// `ptr` and `size` are those of one `alloc_unpinned`, and it has not been pinned.
+    unsafe fn pin(&self, _ptr: DevicePtr, _size: usize) -> DriverResult<()> {
+        Err(DriverError::unsupported("pin", "this memory is never unpinned"))
+    }
+
     /// Free and total bytes. Must not disturb a graph capture.
     fn memory_info(&self) -> DriverResult<MemoryInfo>;
 

@@ -14,7 +14,7 @@ mod tuning;
 mod wake;
 
 pub(crate) use growth::{Effort, Load};
-pub(crate) use tuning::{SMALL, Tuning};
+pub(crate) use tuning::{SMALL, STAGE_PER_THREAD, Tuning};
 pub(crate) use wake::Remapped;
 
 use self::survivors::Survivors;

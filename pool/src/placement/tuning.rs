@@ -7,6 +7,7 @@
 use super::growth::Load;
 use crate::order::{Slot, Timeline};
 use crate::space::{Area, Role, SLAB_STEP, Wanted, Zone};
+use crate::store::Staging;
 
 const MIB: usize = 1 << 20;
 
@@ -78,6 +79,10 @@ const PACKED_ALLOCS: u64 = 1 << 14;
 
 /// By this many events that nobody has looked at, a queue has freed its peak some sixty times over.
 const MOST_UNASKED: u32 = 256;
+
+/// Each thread that copies a backup has this much of its stage. Eight keep the bus busy.
+pub(crate) const STAGE_PER_THREAD: usize = 8 * MIB;
+const MOST_STAGE: usize = 8 * STAGE_PER_THREAD;
 
 #[derive(Default)]
 pub(crate) struct Tuning {
@@ -300,6 +305,14 @@ impl Tuning {
     pub fn largest_page(zone: Zone, capacity: usize, granularity: usize) -> usize {
         let size = if zone.is_small() { 0 } else { LARGE_PAGE.min(capacity / PAGES_WHEN_FULL) };
         1 << size.max(granularity).ilog2()
+    }
+
+    /// For a backup of `size` bytes, with so many `cores`. Pinning and unpinning each take longer
+    /// than the copy, and a few threads that pass it through a stage keep up with the bus.
+    pub fn staging(size: usize, cores: usize) -> Staging {
+        let most = MOST_STAGE.min(cores * STAGE_PER_THREAD);
+        let pays = size >= 8 * most && 2 * most >= MOST_STAGE;
+        Staging { size: size.next_multiple_of(STAGE_PER_THREAD).min(most), pays }
     }
 
     /// How many allocations the device must serve in a row before free ones among these host `pages`

@@ -2,6 +2,7 @@
 
 mod advised;
 mod alloc;
+mod backups;
 mod bare;
 mod closing;
 mod core;

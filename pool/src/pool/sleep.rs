@@ -10,7 +10,7 @@ use std::sync::{MutexGuard, PoisonError};
 use super::core::Core;
 use crate::backend::Link;
 use crate::base::{Backing, DevicePtr, Error, PerProcess, Result, Tag};
-use crate::order::{Fences, Slot, Use};
+use crate::order::{Slot, Use};
 use crate::space::{Role, Transfer};
 use crate::store::Saving;
 use crate::sync::{Arc, Ordering};
@@ -66,28 +66,17 @@ impl<'a> Turn<'a> {
         if all.is_empty() {
             return Ok(0);
         }
-        let enqueue = |raw| {
-            all.iter().try_for_each(|&Transfer { ref range, host, ref backup }| {
-                let (driver, device, len) =
-                    (core.link.call(), DevicePtr::new(range.start), range.len());
-                // SAFETY: the queue is alive, the range has its pages, and both are ours for now.
-                unsafe {
-                    match (backup.is_pinned, to_host) {
-                        (true, true) => driver.copy(raw, host, device, len),
-                        (true, false) => driver.copy(raw, device, host, len),
-                        (false, true) => driver.download(raw, host.as_ptr(), device, len),
-                        (false, false) => driver.upload(raw, device, host.as_ptr(), len),
-                    }
-                }
-            })
-        };
-        let done = core.aside(&core.link, &Fences::default(), enqueue);
-        (done.and_then(|fence| core.timelines.block_on(fence)))
-            .inspect_err(|_| self.outlast(&all))?;
-        for Transfer { range, host, backup } in all.iter().filter(|_| !to_host) {
-            backup.woken.lock().insert(range.start, (range.end, *host));
-        }
+        core.copy_backups(&all, to_host).inspect_err(|_| self.outlast(&all))?;
         Ok(all.iter().map(|transfer| transfer.range.len()).sum())
+    }
+
+    /// Readies the sleeping ranges' backups to be used again and again.
+    pub fn pin_backups(&self) {
+        let transfers = |&tag: &Tag| self.core.heap().spaces.transfers(tag, false);
+        let mut backups: Vec<_> =
+            self.tags.iter().flat_map(transfers).map(|it| it.backup).collect();
+        backups.dedup_by_key(|backup| backup.slab.base);
+        backups.iter().for_each(|backup| backup.pin());
     }
 
     /// Keeps both ends of copies that may still be running, until the device has been seen idle.
@@ -214,15 +203,6 @@ impl Core {
             && spaces.ranges.find(ptr.addr()).is_some_and(|node| spaces.is_asleep(node))
     }
 
-    /// The host's copy of `range`, if that is asleep and was saved, or woke with its backup kept.
-    pub fn backup_of(&self, range: Range<usize>) -> Option<DevicePtr> {
-        if self.is_asleep(DevicePtr::new(range.start)) {
-            return self.heap().spaces.backup_of(range);
-        }
-        let tag = self.heap().spaces.tag_at(range.start);
-        self.backups.kept_copy(tag, range)
-    }
-
     fn live_bytes_of(&self, tags: Selection) -> usize {
         let all = self.tag_stats().into_iter();
         all.filter(|it| tags.0.is_empty() || tags.0.contains(&it.tag)).map(|it| it.used).sum()
@@ -270,20 +250,5 @@ impl Core {
         let mut others = users.iter().filter(|link| link.ordinal != self.link.ordinal);
         others.try_for_each(|link| self.timelines.synchronize(link))?;
         self.wait_for_frees(true, &mut false)
-    }
-
-    fn prepare_backup(&self, tag: Tag, saving: Saving) -> Result<()> {
-        let size = self.heap().spaces.bytes_to_save(tag);
-        if size == 0 {
-            return Ok(());
-        }
-        let Some(backup) = self.backups.obtain(tag, size, saving, &self.link, &self.timelines)?
-        else {
-            let mut figures = self.out_of_memory(size);
-            figures.for_backup = true;
-            return Err(Error::OutOfMemory(Box::new(figures)));
-        };
-        self.heap().spaces.assign_backup(tag, &backup);
-        Ok(())
     }
 }

@@ -55,6 +55,7 @@ fn try_wake<'a>(
                 }
             }
         }
+        turns.iter().filter(|_| keep_backup).for_each(|it| it.core.counting(|| it.pin_backups()));
         // After a failure here the pages stay, as a copy may be running, and a later wake uses them.
         turns.iter().try_for_each(|turn| turn.core.counting(|| turn.copy(false)).map(drop))?;
         pools.iter().for_each(|core| core.backups.keep(|tag| tags.has(tag), keep_backup));

@@ -115,7 +115,7 @@ impl Spaces {
     pub fn assign_backup(&mut self, tag: Tag, backup: &Arc<Backup>) {
         let (group, mut offset) = (self.sleepers.groups.entry(tag).or_default(), 0);
         for sleeper in group.ranges.values_mut().filter(|it| it.is_new && it.needed) {
-            sleeper.saved = Some((backup.clone(), backup.base.offset(offset)));
+            sleeper.saved = Some((backup.clone(), backup.slab.base.offset(offset)));
             offset += self.ranges[sleeper.node].size;
         }
     }

@@ -12,21 +12,138 @@ use crate::sync::{Arc, Mutex};
 #[derive(Clone, Copy)]
 pub(crate) enum Saving<'a> {
     Nowhere,
-    Pinned,
-    /// In ordinary memory of the host's from this provider, such as mapped files.
+    OnHost,
+    /// In this provider's unpinned slabs, such as mapped files.
     In(&'a Arc<dyn Provider>),
 }
 
-/// One slab. Each range that is saved in it holds a reference.
-pub(crate) struct Backup {
+/// How a new backup is made.
+#[derive(Clone, Copy)]
+pub(crate) struct Staging {
+    /// The size of its stage, should it not be pinned.
+    pub size: usize,
+    /// Whether that is quicker than pinning it.
+    pub pays: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Slab {
     pub base: DevicePtr,
-    size: usize,
+    pub size: usize,
     provider: Arc<dyn Provider>,
-    pub is_pinned: bool,
+}
+
+impl Slab {
+    /// `None` if the host has too little memory, or `alloc` gives that.
+    fn new(
+        provider: &Arc<dyn Provider>,
+        size: usize,
+        alloc: impl FnOnce(&dyn Provider) -> DriverResult<Option<DevicePtr>>,
+    ) -> DriverResult<Option<Self>> {
+        // Linux would grant more than it has, and kill the process as the pages are touched.
+        count_call();
+        if provider.memory_info()?.free < size {
+            return Ok(None);
+        }
+        count_call();
+        match alloc(&**provider) {
+            Err(error) if error.kind == DriverErrorKind::OutOfMemory => Ok(None),
+            base => Ok(base?.map(|base| Self { base, size, provider: provider.clone() })),
+        }
+    }
+
+    fn pinned(provider: &Arc<dyn Provider>, size: usize) -> DriverResult<Option<Self>> {
+        Self::new(provider, size, |provider| provider.alloc(size).map(Some))
+    }
+
+    /// # Safety
+    ///
+    /// It has not been freed, and no copy is running.
+    unsafe fn free(&self) -> DriverResult<()> {
+        count_call();
+        // SAFETY: it is that provider's slab.
+        unsafe { self.provider.free(self.base, self.size) }
+    }
+}
+
+/// Each range that is saved in it holds a reference.
+pub(crate) struct Backup {
+    pub slab: Slab,
+    /// Pinned memory for copies to pass through, if the slab was not pinned when it was made.
+    stage: Mutex<Option<Slab>>,
+    is_pinned: Mutex<bool>,
     /// A copy that could not be waited for has finished by this fence.
     pub stray: Mutex<Option<Fence>>,
     /// The ranges that have woken from it, by their starts: each one's end, and its bytes' place.
     pub woken: Mutex<BTreeMap<usize, (usize, DevicePtr)>>,
+}
+
+impl Backup {
+    fn new(
+        size: usize,
+        saving: Saving,
+        staging: Staging,
+        link: &Link,
+    ) -> DriverResult<Option<Self>> {
+        let host = link.call().provider(MemorySpec::new(MemoryKind::Host))?;
+        let with = |slab, stage: Option<Slab>| {
+            let (is_pinned, (stray, woken)) = (Mutex::new(stage.is_none()), Default::default());
+            Self { slab, stage: Mutex::new(stage), is_pinned, stray, woken }
+        };
+        let source = match saving {
+            Saving::In(provider) => Some(provider),
+            _ => staging.pays.then_some(&host),
+        };
+        let unpinned = source.map(|it| Slab::new(it, size, |it| it.alloc_unpinned(size)));
+        let Some(slab) = unpinned.transpose()?.flatten() else {
+            return Ok(Slab::pinned(&host, size)?.map(|slab| with(slab, None)));
+        };
+        match Slab::pinned(&host, staging.size) {
+            Ok(stage @ Some(_)) => Ok(Some(with(slab, stage))),
+            // SAFETY: nothing has used it.
+            lacking => unsafe { slab.free() }.and(lacking).map(|_| None),
+        }
+    }
+
+    /// The stage, unless the driver can copy straight to the slab.
+    pub fn stage(&self) -> Option<Slab> {
+        self.stage.lock().clone().filter(|_| !*self.is_pinned.lock())
+    }
+
+    /// One whose release has failed half way has no stage.
+    fn can_hold(&self, size: usize) -> bool {
+        self.slab.size >= size && (*self.is_pinned.lock() || self.stage.lock().is_some())
+    }
+
+    fn free_waits(&self) -> bool {
+        self.stage.lock().iter().chain([&self.slab]).any(|slab| slab.provider.free_waits())
+    }
+
+    /// After a failure it can be called again.
+    ///
+    /// # Safety
+    ///
+    /// It has not been freed, and no copy is running.
+    unsafe fn free(&self) -> DriverResult<()> {
+        let stage = self.stage.lock().clone();
+        // SAFETY: the caller's promise.
+        unsafe {
+            stage.iter().try_for_each(|stage| stage.free())?;
+            *self.stage.lock() = None;
+            self.slab.free()
+        }
+    }
+
+    /// Makes later copies faster, if the provider can. They work either way.
+    pub fn pin(&self) {
+        if self.stage().is_some() {
+            let Slab { base, size, provider } = &self.slab;
+            count_call();
+            // SAFETY: it is that provider's slab, and sleeps and wakes take turns.
+            let is_pinned = unsafe { provider.pin(*base, *size) }.is_ok();
+            *self.is_pinned.lock() = is_pinned;
+        }
+    }
 }
 
 struct Entry {
@@ -53,7 +170,7 @@ pub(crate) struct Backups(Mutex<Vec<Entry>>);
 impl Backups {
     /// The bytes held for each tag, a backup at a time.
     pub fn sizes(&self) -> Vec<(Tag, usize)> {
-        self.0.lock().iter().map(|entry| (entry.tag, entry.backup.size)).collect()
+        self.0.lock().iter().map(|entry| (entry.tag, entry.backup.slab.size)).collect()
     }
 
     pub fn has_stray_copy(&self, timelines: &Timelines) -> bool {
@@ -67,34 +184,21 @@ impl Backups {
         tag: Tag,
         size: usize,
         saving: Saving,
+        staging: Staging,
         link: &Link,
         timelines: &Timelines,
     ) -> DriverResult<Option<Arc<Backup>>> {
-        let serves = |it: &&Entry| it.tag == tag && it.backup.size >= size && it.is_idle(timelines);
+        let serves =
+            |it: &&Entry| it.tag == tag && it.backup.can_hold(size) && it.is_idle(timelines);
         if let Some(entry) = self.0.lock().iter().find(serves) {
             entry.backup.woken.lock().clear();
             return Ok(Some(entry.backup.clone()));
         }
         self.keep(|it| it == tag, false);
         self.release_idle(timelines, true)?;
-        let (provider, is_pinned) = match saving {
-            Saving::In(provider) => (provider.clone(), false),
-            _ => (link.call().provider(MemorySpec::new(MemoryKind::Host))?, true),
-        };
-        // Linux would grant more than it has, and kill the process as the pages are pinned.
-        count_call();
-        if provider.memory_info()?.free < size {
-            return Ok(None);
-        }
-        count_call();
-        let base = match provider.alloc(size) {
-            Err(error) if error.kind == DriverErrorKind::OutOfMemory => return Ok(None),
-            base => base?,
-        };
-        let (stray, woken) = Default::default();
-        let backup = Arc::new(Backup { base, size, provider, is_pinned, stray, woken });
-        self.0.lock().push(Entry { tag, backup: backup.clone(), kept: false });
-        Ok(Some(backup))
+        let backup = Backup::new(size, saving, staging, link)?.map(Arc::new);
+        self.0.lock().extend(backup.clone().map(|backup| Entry { tag, backup, kept: false }));
+        Ok(backup)
     }
 
     /// Says whether the backups of these tags outlast the ranges that are saved in them.
@@ -113,18 +217,15 @@ impl Backups {
 
     /// Frees those that nothing is saved in. A driver may wait for the device to do that.
     pub fn release_idle(&self, timelines: &Timelines, may_wait: bool) -> DriverResult<()> {
-        let is_due = |it: &Entry| {
-            !it.kept && it.is_idle(timelines) && (may_wait || !it.backup.provider.free_waits())
-        };
+        let is_due =
+            |it: &Entry| !it.kept && it.is_idle(timelines) && (may_wait || !it.backup.free_waits());
         loop {
             let mut entries = self.0.lock();
             let Some(index) = entries.iter().position(is_due) else { return Ok(()) };
             let entry = entries.swap_remove(index);
             drop(entries);
-            let Backup { base, size, provider, .. } = &*entry.backup;
-            count_call();
-            // SAFETY: it is that provider's slab, and no copy is running.
-            if let Err(error) = unsafe { provider.free(*base, *size) } {
+            // SAFETY: it is idle, and off the list.
+            if let Err(error) = unsafe { entry.backup.free() } {
                 self.0.lock().push(entry);
                 return Err(error);
             }

@@ -13,7 +13,7 @@ use std::ops::{Index, Range};
 
 use slab::Slab;
 
-pub(crate) use backup::{Backup, Backups, Saving};
+pub(crate) use backup::{Backup, Backups, Saving, Staging};
 pub(crate) use budget::Budget;
 pub(crate) use remote::Importers;
 pub(crate) use source::{ExtentSource, PageSource, SlabSource};

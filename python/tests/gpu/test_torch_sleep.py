@@ -113,6 +113,21 @@ def test_asleep_the_driver_has_it_all():
     assert all(holds(tensor, index) for index, tensor in enumerate(tensors))
 
 
+@on_streampool
+def test_a_large_backup_keeps_every_word_whether_it_is_kept_or_not():
+    with streampool.tag("weights"):
+        # Every other one is freed, so that the backup has many pieces.
+        sizes = [count * 100_003 for count in range(1, 100)]
+        tensors = [torch.arange(size, dtype=torch.int32, device="cuda") for size in sizes][::2]
+    for turn, keep in enumerate([False, True, True, False]):
+        streampool.sleep("weights")
+        streampool.wake(keep_backup=keep)
+        for tensor in tensors:
+            assert torch.equal(tensor - turn, torch.arange(len(tensor), device="cuda").int())
+            tensor += 1
+    assert streampool.Device("cuda").default_pool().stats().backup == 0
+
+
 def memory_saver_program(mode):
     from torch_memory_saver import torch_memory_saver as saver
 

@@ -9,6 +9,7 @@ mod growable;
 mod rig;
 mod sleep;
 mod spill;
+mod staging;
 
 use rig::*;
 use streampool_pool::{MemoryKind, TagStats};

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use streampool_cuda_rig::run_test;
-use streampool_pool::backend::{DriverErrorKind, MemorySpec, Provider, RawQueue};
+use streampool_pool::backend::{DriverErrorKind, MemorySpec, Provider};
 use streampool_pool::internal::DeviceInternals;
 use streampool_pool::{DevicePtr, MemoryKind, Pool};
 
@@ -127,23 +127,27 @@ fn a_forked_child_reads_the_block_and_its_drop_leaves_the_parent_alone() {
 }
 
 #[test]
-fn a_fill_may_span_pages_of_the_hosts_memory() {
-    run_test("", || {
-        enter(0);
-        let base = map_and_grant(&[(); 3].map(|()| Properties::HOST.create(PAGE)), 0);
-        let fill = |offset, byte, len| {
-            // SAFETY: the range is ours, and the null stream is live.
-            unsafe {
-                device(0).dyn_driver().fill(RawQueue(0), DevicePtr::new(base + offset), byte, len)
+fn a_slab_for_a_backup_is_pinned_only_when_asked() {
+    run_test("host-memory=4", || {
+        let provider = provider();
+        let slabs = [(); 2].map(|()| provider.alloc_unpinned(2 * PAGE).unwrap().unwrap());
+        // SAFETY: the slabs are ours, and no work uses them.
+        unsafe {
+            provider.pin(slabs[0], 2 * PAGE).unwrap();
+            assert_eq!(
+                provider.pin(slabs[1], 2 * PAGE).unwrap_err().kind,
+                DriverErrorKind::OutOfMemory
+            );
+            for slab in slabs {
+                provider.free(slab, 2 * PAGE).unwrap();
+                assert_eq!(mapping(slab, "Size:"), None);
             }
-        };
-        fill(0, 1, 3 * PAGE).and(fill(MIB, 2, 2 * PAGE)).unwrap();
-        let ends = [MIB - 1, MIB, 2 * PAGE + MIB - 1, 2 * PAGE + MIB];
-        assert_eq!(ends.map(|at| byte_at(base + at)), [1, 2, 2, 1]);
-
-        // One that leaves the mappings fills nothing.
-        assert_eq!(fill(0, 3, 4 * PAGE).unwrap_err().call, "cuMemsetD8Async");
-        was_found("not mapped");
-        assert_eq!(byte_at(base), 1);
+        }
+        provider.alloc(2 * PAGE).unwrap();
     });
+}
+
+#[test]
+fn there_is_no_such_slab_where_it_could_not_be_pinned() {
+    run_test("no-register", || assert_eq!(provider().alloc_unpinned(PAGE), Ok(None)));
 }
