@@ -70,7 +70,8 @@ def peaks() -> tuple[int, int]:
 
 def empty_loop(library: str) -> float:
     """Seconds for each `empty` and its free. CuPy is on its own pool in PyTorch's processes."""
-    empty, sizes = importlib.import_module(library).empty, [1 << it for it in range(6, 26, 2)] * 1000
+    empty = importlib.import_module(library).empty
+    sizes = [1 << bits for bits in range(6, 26, 2)] * 1000
     options = {"device": torch.device("cuda")} if library == "torch" else {"dtype": "f4"}
     start = time.perf_counter()
     for size in sizes:

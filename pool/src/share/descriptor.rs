@@ -64,6 +64,12 @@ extern "C" fn child() {
 }
 
 impl Descriptor {
+    /// `None` if the process has no room for another.
+    pub fn try_clone(&self) -> Option<Self> {
+        let mut no_fork = NoFork::new();
+        self.as_fd().try_clone_to_owned().ok().map(|fd| no_fork.adopt(fd))
+    }
+
     /// Whether a fork has closed it.
     pub fn is_inherited(&self) -> bool {
         !self.process.is_current()

@@ -23,6 +23,9 @@ pub(super) struct Sent {
     last_number: u64,
     /// Recalls that have yet to be sent.
     pub recalls: Vec<u64>,
+    /// A copy of the latest descriptor, for as long as its mapping keeps that memory anyway. While
+    /// the machine has no exported page, NVIDIA's driver takes over ten times as long to export one.
+    latest: Option<(u64, Descriptor)>,
 }
 
 struct Mapping {
@@ -36,7 +39,7 @@ struct Mapping {
 impl Sent {
     pub fn new(importers: Arc<dyn Importers>) -> Self {
         let (mappings, by_serial, recalls) = Default::default();
-        Self { importers, mappings, by_serial, last_number: 0, recalls }
+        Self { importers, mappings, by_serial, last_number: 0, recalls, latest: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -79,6 +82,9 @@ impl Sent {
             pieces.push(Piece { mapping, serial, range, has_fd: fd.is_some(), bytes });
             fds.extend(fd);
         }
+        if let Some(copy) = fds.last().and_then(Descriptor::try_clone) {
+            self.latest = Some((self.last_number, copy));
+        }
         Ok((pieces, fds))
     }
 
@@ -109,6 +115,7 @@ impl Sent {
     pub fn remove(&mut self, numbers: impl IntoIterator<Item = u64>) {
         let mut awaiting = Vec::new();
         for number in numbers {
+            self.latest.take_if(|(mapping, _)| *mapping == number);
             let Some(Mapping { core, serial, .. }) = self.mappings.remove(&number) else {
                 continue;
             };
