@@ -2,21 +2,25 @@
 
 import signal
 import sys
+from importlib import import_module
 from pathlib import Path
 
-from . import _check_gpus, _native
+from . import _native
 from ._run import USAGE, run
-from ._torch import _build
+
+# Each one's module and purpose. They are imported late, so that `exec` starts sooner.
+_COMMANDS = {
+    "check-gpus": ("._check_gpus", "check PyTorch on several GPUs"),
+    "build-torch-layer": ("._torch._build", "compile PyTorch's layer ahead of time"),
+}
 
 
 def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
         return run(arguments[1:])
-    if arguments[:1] == ["check-gpus"]:
-        return _check_gpus.main(arguments[1:])
-    if arguments[:1] == ["build-torch-layer"]:
-        return _build.main(arguments[1:])
+    if arguments and arguments[0] in _COMMANDS:
+        return int(import_module(_COMMANDS[arguments[0]][0], __package__).main(arguments[1:]))
     if arguments[:1] == ["doctor"] or arguments[:2] == ["--json", "doctor"]:
         arguments.insert(arguments.index("doctor") + 1, f"--python={sys.executable}")
     # Python's own handler would not run until the command was over.
@@ -29,8 +33,8 @@ def main() -> int:
     if arguments in ([], ["-h"], ["--help"], ["help"]):
         stream = sys.stderr if status else sys.stdout
         print(f"\nTo run Python with streampool installed:\n  {USAGE}", file=stream)
-        print(f"To check PyTorch on several GPUs:\n  {_check_gpus.USAGE}", file=stream)
-        print(f"To compile PyTorch's layer ahead of time:\n  {_build.USAGE}", file=stream)
+        for module, purpose in _COMMANDS.values():
+            print(f"To {purpose}:\n  {import_module(module, __package__).USAGE}", file=stream)
     return status
 
 
