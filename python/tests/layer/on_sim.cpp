@@ -144,12 +144,19 @@ void a_tracker_hears_of_each_segment_of_a_private_pool() {
     registered = bases();
     // The first pool is on pages already. The second has a slab for each block.
     for (const size_t segments : {2, 3}) {
-        const std::array blocks{pool->take(1000), pool->take(40 * MiB), pool->take(60 * MiB)};
+        std::array blocks{pool->take(1000), pool->take(40 * MiB), pool->take(60 * MiB)};
         block(8 * MiB);
         EXPECT(registered == bases() && registered.size() == segments);
         pool = std::make_unique<MemPool>();
+        get()->emptyCache();
+        EXPECT(registered.size() == segments);
+        early.clear(), blocks = {};
+        get()->emptyCache();
         EXPECT(registered.empty());
     }
+    pool->take(4 * MiB);
+    pool.reset();
+    EXPECT(registered.empty());
 }
 
 // PyTorch's own allocator of pinned memory, which only counts.

@@ -26,6 +26,7 @@ struct Device {
         bool freed = false;
         without_exceptions([&] {
             routes.sweep();
+            freed = ledger.untrack_emptied();
             for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
                 freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
             }

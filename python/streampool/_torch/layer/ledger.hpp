@@ -6,7 +6,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "counters.hpp"
-#include "history.hpp"
+#include "trackers.hpp"
 
 namespace streampool_torch {
 
@@ -33,7 +33,7 @@ class Ledger {
         if (C10_UNLIKELY(history_.is_heard())) {
             const Span span{address(ptr), block.size};
             if (!covers(drawn_, span) && !covers(slabs_, span)) redraw(block.context);
-            if (block.pool != no_pool) track(span);
+            if (block.pool != no_pool && !covers(slabs_, span)) trackers_.note(span, slabs_);
             note(TraceEntry::ALLOC, ptr, block, block.context);
         }
         tell_profiler(ptr, block.size);
@@ -73,14 +73,17 @@ class Ledger {
         return blocks;
     }
 
-    // Tells trackers to let go of a private pool's segments, before others can have that memory.
+    // For the last release of a private pool.
     void untrack(MempoolId_t pool) {
         if (!history_.is_tracked()) return;
         std::lock_guard lock(mutex_);
-        for (const auto &[base, segment] : pool_segments(source_, slabs_)) {
-            if (segment.pool == pool) tell_trackers(TraceEntry::SEGMENT_FREE, base, segment);
-        }
-        std::erase_if(tracked_, [&](const auto &it) { return it.second.pool == pool; });
+        trackers_.release(pool, pool_segments(source_, slabs_), blocks_);
+    }
+
+    // The same for those of its segments whose blocks have gone since. Says if there were any.
+    bool untrack_emptied() {
+        std::lock_guard lock(mutex_);
+        return trackers_.release_emptied(blocks_);
     }
 
     void note_pools_changed() {
@@ -185,19 +188,6 @@ class Ledger {
         history_.note(action, source_.index, span, segment.stream, segment.pool, context);
     }
 
-    void tell_trackers(History::Action action, size_t base, const Segment &segment) {
-        history_.tell_trackers(action, source_.index, {base, segment.size}, segment.pool);
-    }
-
-    // Tells trackers of the segment of a private pool's `block`, if it is new. NCCL registers it.
-    void track(Span block) {
-        if (!history_.is_tracked() || covers(tracked_, block) || covers(slabs_, block)) return;
-        const Segments all = pool_segments(source_, slabs_);
-        const auto &[base, segment] = *first_past(all, block.base);
-        const bool is_new = tracked_.insert_or_assign(base, segment).second;
-        if (is_new) tell_trackers(TraceEntry::SEGMENT_ALLOC, base, segment);
-    }
-
     // PyTorch's viewer replays the history, and needs each block to lie in a segment all the while.
     void redraw(const Context &context) {
         if (!history_.is_enabled()) return;
@@ -227,8 +217,7 @@ class Ledger {
     int32_t slabs_made_ = 0;
     // The pool's segments as the history last told of them.
     Segments drawn_;
-    // Those of private pools that trackers have been told of.
-    Segments tracked_;
+    Trackers trackers_{source_, history_};
 };
 
 }  // namespace streampool_torch

@@ -111,6 +111,7 @@ class Routes {
     // Gives `MemPool`s' own allocators the empty slabs of their released pools.
     void shed(const Context &context) {
         sweep();
+        ledger_.untrack_emptied();
         Block cause;
         cause.context = context;
         Supplier::Call call{cause};
