@@ -1,16 +1,52 @@
 //! Backups on the disk, for a host that has too little memory for them.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use streampool::DevicePtr;
+use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 use streampool::backend::{DriverError, DriverErrorKind, DriverResult, MemoryInfo, Provider};
+use streampool::{DevicePtr, Result, Slept, WakeOptions, internal};
 
-/// Maps unnamed files in a folder. Linux writes their pages out when it needs the memory.
-pub struct Files(pub PathBuf);
+/// The size of each file that is mapped, by its address.
+fn mapped() -> MutexGuard<'static, BTreeMap<DevicePtr, usize>> {
+    static MAPPED: Mutex<BTreeMap<DevicePtr, usize>> = Mutex::new(BTreeMap::new());
+    MAPPED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// # Safety
+///
+/// As for [`streampool::sleep`].
+pub unsafe fn sleep(tags: &[&str], folder: PathBuf) -> Result<Slept> {
+    let files = Arc::new(Files(folder));
+    // SAFETY: the caller's promise.
+    let slept = unsafe { internal::sleep_into(tags, &(files.clone() as _)) }?;
+    match write_out() {
+        Ok(()) => Ok(slept),
+        // The bytes are still in memory, but may not stay there.
+        Err(error) => {
+            streampool::wake(tags, WakeOptions::new()).and(Err(files.failed(error).into()))
+        }
+    }
+}
+
+/// Puts all backups on the disk, and out of the process's memory.
+fn write_out() -> io::Result<()> {
+    for (ptr, &size) in mapped().iter() {
+        // SAFETY: the lock keeps the mapping, and a file's pages come back as they were.
+        unsafe {
+            mm::msync(ptr.as_ptr(), size, MsyncFlags::SYNC)?;
+            mm::madvise(ptr.as_ptr(), size, Advice::LinuxDontNeed)?;
+        }
+    }
+    Ok(())
+}
+
+/// Maps unnamed files in a folder.
+struct Files(PathBuf);
 
 impl Files {
     fn map(&self, size: usize) -> io::Result<DevicePtr> {
@@ -23,9 +59,14 @@ impl Files {
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks addresses that nothing else has.
-        Ok(DevicePtr::from_ptr(unsafe {
-            mmap(null_mut(), size, access, MapFlags::SHARED, file, 0)
-        }?))
+        let ptr = unsafe {
+            let ptr = mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0)?;
+            // If this fails, a forked child only keeps the disk's space for longer.
+            _ = mm::madvise(ptr, size, Advice::LinuxDontFork);
+            DevicePtr::from_ptr(ptr)
+        };
+        mapped().insert(ptr, size);
+        Ok(ptr)
     }
 
     fn failed(&self, error: io::Error) -> DriverError {
@@ -46,12 +87,17 @@ unsafe impl Provider for Files {
     }
 
     unsafe fn free(&self, ptr: DevicePtr, size: usize) -> DriverResult<()> {
+        mapped().remove(&ptr);
         // SAFETY: it is one of our mappings, and no longer used.
-        unsafe { munmap(ptr.as_ptr(), size) }.map_err(|error| self.failed(error.into()))
+        unsafe { mm::munmap(ptr.as_ptr(), size) }.map_err(|error| self.failed(error.into()))
     }
 
-    /// An allocation finds out, and its error names the folder.
+    /// A folder such as `/tmp` may be in memory. A full disk fails the allocation, which names it.
     fn memory_info(&self) -> DriverResult<MemoryInfo> {
-        Ok(MemoryInfo::new(usize::MAX, usize::MAX))
+        let system = self.0.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
+        match system.is_some_and(|it| it.f_type == libc::TMPFS_MAGIC) {
+            true => MemoryInfo::of_host(),
+            false => Ok(MemoryInfo::new(usize::MAX, usize::MAX)),
+        }
     }
 }

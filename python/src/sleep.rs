@@ -1,14 +1,13 @@
 //! Tags and sleep. `streampool._sleep` gives them their public form.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use streampool::internal::{self, PoolInternals};
 use streampool::{DevicePtr, SleepOptions, Slept, WakeOptions};
 
-use crate::disk::Files;
+use crate::disk;
 use crate::errors::class;
 use crate::gil::call;
 use crate::pool::Pool;
@@ -43,7 +42,7 @@ pub fn sleep(
     // SAFETY: the public function passes the promise on to its caller.
     let slept = call(py, || unsafe {
         match folder {
-            Some(folder) => internal::sleep_into(&names(&tags), &(Arc::new(Files(folder)) as _)),
+            Some(folder) => disk::sleep(&names(&tags), folder),
             None => streampool::sleep(&names(&tags), SleepOptions::new().backup(backup)),
         }
     })?;

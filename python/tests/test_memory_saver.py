@@ -99,12 +99,19 @@ def test_a_backup_on_the_disk_is_a_file_that_goes_at_the_resume(check, tmp_path)
 
         with saver.region(enable_disk_backup=True):
             weights = tensor(1)
+        with saver.region(enable_cpu_backup=True):
+            on_host = tensor(2)
         with pytest.raises(streampool.DriverError, match="taken"):
             saver.pause()
-        assert state(weights) == [1]
+        assert state(weights, on_host) == [1, 2]
         saver.set_disk_backup_dir("backups")
         saver.pause()
         assert (state(weights), files()) == (["paused"], 1)
+        mapping = open("/proc/self/smaps").read().split(os.path.abspath("backups"))[1].split()
+        assert mapping[mapping.index("Rss:") + 1] == "0"
+        if (child := os.fork()) == 0:
+            os._exit(files())
+        assert os.waitpid(child, 0)[1] == 0
         saver.resume()
         assert (state(weights), files(), os.listdir("backups")) == ([1], 0, [])
     """

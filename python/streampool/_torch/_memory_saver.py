@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._errors import Error
 from .._pools import DevicePools
 
 _pools = DevicePools("hip" if torch.version.hip else "cuda")
@@ -78,6 +79,7 @@ class _Library:
         # Our tag for each of theirs, by its sort of backup. Where all memory pauses, that is
         # the blocks with no tag, which keep the fast path.
         self._tags = {self._outermost.key: ""} if self._outermost.pauses else {}
+        self._paused: set[str] = set()
         self._thread = threading.local()
         self._keeps_backups = _is_set("TMS_RETAIN_CPU_BACKUP")
         self._folder = os.environ.get("TMS_DISK_BACKUP_DIR", "/tmp")
@@ -118,21 +120,33 @@ class _Library:
         ]
 
     def tms_pause(self, tag: bytes | None) -> int:
-        for backup in _BACKUPS:
-            tags, folder = self._ours(tag, backup), self._folder if backup == _DISK else None
-            if tags and (awake := _native.sleep(tags, backup != _NONE, folder).awake):
-                warnings.warn(
-                    f"streampool left {awake:,} bytes on the GPU, since they are pinned, on slabs, "
-                    "or shared with another process",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
+        awake, before = 0, set(self._paused)
+        try:
+            for backup in _BACKUPS:
+                tags, folder = self._ours(tag, backup), self._folder if backup == _DISK else None
+                self._paused.update(tags)
+                awake += _native.sleep(tags, backup != _NONE, folder).awake if tags else 0
+        except Error:
+            # A caller that goes on must find all of it as it was.
+            self._wake([it for it in self._paused if it not in before])
+            raise
+        if awake:
+            warnings.warn(
+                f"streampool left {awake:,} bytes on the GPU, since they are pinned, on slabs, "
+                "or shared with another process",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         self._forward("tms_pause", tag)
         return 0
 
-    def tms_resume(self, tag: bytes | None) -> int:
-        if tags := self._ours(tag, *_BACKUPS):
+    def _wake(self, tags: list[str]) -> None:
+        if tags:
             _native.wake(tags, self._keeps_backups)
+        self._paused.difference_update(tags)
+
+    def tms_resume(self, tag: bytes | None) -> int:
+        self._wake(self._ours(tag, *_BACKUPS))
         self._forward("tms_resume", tag)
         return 0
 
