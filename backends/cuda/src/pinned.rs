@@ -48,8 +48,10 @@ impl CudaDriver {
         // Touching more than there is would not fail: the kernel would kill a process.
         let free = MemoryInfo::of_host()?.free;
         if size > free {
-            let why = format!("{size} bytes cannot be pinned, as the host has {free} available");
-            return Err(DriverError::new(DriverErrorKind::OutOfMemory, "/proc/meminfo", 0, why));
+            let why = format!(
+                "the host, or the limit of this container, leaves {free} bytes and not {size}"
+            );
+            return Err(DriverError::new(DriverErrorKind::OutOfMemory, "pinning", 0, why));
         }
         if !self.can_register() {
             return Ok(None);

@@ -12,8 +12,8 @@ struct Cgroups {
     controller: &'static str,
     limit: &'static str,
     usage: &'static str,
-    /// The fields of `memory.stat` that count the page cache.
-    cache: [&'static str; 2],
+    /// The fields of `memory.stat` that count the kernel's caches.
+    cache: &'static [&'static str],
 }
 
 const VERSIONS: [Cgroups; 2] = [
@@ -21,13 +21,13 @@ const VERSIONS: [Cgroups; 2] = [
         controller: "memory",
         limit: "memory.limit_in_bytes",
         usage: "memory.usage_in_bytes",
-        cache: ["total_active_file", "total_inactive_file"],
+        cache: &["total_active_file", "total_inactive_file"],
     },
     Cgroups {
         controller: "",
         limit: "memory.max",
         usage: "memory.current",
-        cache: ["active_file", "inactive_file"],
+        cache: &["active_file", "inactive_file", "slab_reclaimable"],
     },
 ];
 
@@ -106,9 +106,12 @@ mod tests {
             ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
             ("sys/fs/cgroup/pod/memory.max", "5000\n"),
             ("sys/fs/cgroup/pod/memory.current", "4000\n"),
-            ("sys/fs/cgroup/pod/memory.stat", "file 900\ninactive_file 200\nactive_file 30\n"),
+            (
+                "sys/fs/cgroup/pod/memory.stat",
+                "file 900\ninactive_file 200\nactive_file 30\nslab_reclaimable 4\n",
+            ),
         ];
-        assert_eq!(with(&second_version), (1230, 5000));
+        assert_eq!(with(&second_version), (1234, 5000));
         let first_version = [
             ("proc/self/cgroup", "5:cpu:/other\n4:memory:/docker/1f\n0::/\n"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"),
