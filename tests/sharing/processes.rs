@@ -164,8 +164,8 @@ fn nothing_listens_early_or_is_left_over(stage: &Stage) {
     let latecomer = stage.side();
     latecomer.open(0, &handle);
     drop(latecomer);
-    eventually("one connection is left", || {
-        resources(&exporter)[..2] == [sockets + 2, listening[1]]
+    eventually("one connection is left, with its latest descriptor", || {
+        resources(&exporter)[..2] == [sockets + 2, listening[1] + 1]
     });
     drop(exporter);
     eventually("the importer has nothing", || resources(&importer) == idle);
