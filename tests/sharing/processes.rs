@@ -161,12 +161,13 @@ fn nothing_listens_early_or_is_left_over(stage: &Stage) {
         importer.tell(Drop(0));
         eventually("it is closed", || !exporter.is_open(&handle));
     }
+    // A connection keeps its latest descriptor, which only the host's back end gives such a name.
+    let connected = resources(&exporter);
+    assert!(connected[0] == sockets + 2 && connected[1] <= listening[1] + 1, "{connected:?}");
     let latecomer = stage.side();
     latecomer.open(0, &handle);
     drop(latecomer);
-    eventually("one connection is left, with its latest descriptor", || {
-        resources(&exporter)[..2] == [sockets + 2, listening[1] + 1]
-    });
+    eventually("one connection is left", || resources(&exporter)[..2] == connected[..2]);
     drop(exporter);
     eventually("the importer has nothing", || resources(&importer) == idle);
 }
