@@ -131,6 +131,9 @@ impl Heap {
         self.spaces.fill_gaps(&plan.steps)?;
         let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
         self.tuning.note_moves(moved, self.spaces.store.len(), load.allocs);
+        if plan.steps.iter().any(|step| matches!(step.fill, Fill::Returned(_))) {
+            self.tuning.note_sign_of_thrashing(true, load.allocs);
+        }
         let most = Tuning::most_mappings(self.spaces.store.len());
         if self.spaces.mappings.len() > most {
             let unmapped = self.spaces.unmap_aliases(most - most / 8);
@@ -180,6 +183,7 @@ impl Heap {
             room,
             page_size: page_size.min(largest),
             frugal,
+            avoids_returns: tuning.thrashes,
             exact: (role != Role::Ordinary || is_small_tag) && !frugal,
             smallest_moved: if takes_any_page || small {
                 0

@@ -47,6 +47,8 @@ pub(super) struct Terms {
     pub page_size: usize,
     /// Count every byte that is not in use, even where an alias would save calls.
     pub frugal: bool,
+    /// Spend slack before a page returns to an alias, since it may be wanted back at once.
+    pub avoids_returns: bool,
     /// Use up the remnants of partly used pages, even if pages must move to join them.
     pub packing: bool,
     /// No page may stick out of the block, since nobody else could have that part.
@@ -165,13 +167,18 @@ impl Planner<'_> {
         // No page sticks out of the window further than this.
         let margin = free_pages.iter().map(|free| free.size).fold(self.terms.page_size, usize::max);
         let near = window.start.saturating_sub(margin)..window.end + margin;
-        let mut holes = Vec::new();
+        let Terms { slack, room, avoids_returns, .. } = self.terms;
+        let (mut holes, mut slack) = (Vec::new(), if avoids_returns { slack.min(room) } else { 0 });
         for gap in nodes.iter().rev().map(|&id| &self.spaces.ranges[id]).filter(|it| it.is_gap()) {
             let (mut from, to) = (gap.addr.max(near.start), gap.end().min(near.end));
             for (at, alias) in self.spaces.mappings.overlapping(from..to) {
                 let inside = at < window.end && at + alias.size > window.start;
-                let returns =
-                    inside && alias.granted && !self.terms.frugal && unused.remove(&alias.page);
+                let (is_busy, new) =
+                    (self.spaces.is_busy(alias), alias.size.max(self.terms.page_size));
+                let grows = inside && !is_busy && new <= slack;
+                slack -= if grows { new } else { 0 };
+                let may_return = inside && !grows && alias.granted && !self.terms.frugal;
+                let returns = may_return && unused.remove(&alias.page);
                 if returns {
                     plan.steps.push(Step {
                         at,
@@ -179,7 +186,7 @@ impl Planner<'_> {
                         fill: Fill::Returned(alias.page),
                     });
                 }
-                if returns || self.spaces.is_busy(alias) {
+                if returns || is_busy {
                     holes.push(from..at);
                     from = at + alias.size;
                 }

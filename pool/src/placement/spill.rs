@@ -24,6 +24,7 @@ impl Heap {
             page_size: Tuning::largest_page(wanted.area.zone, usize::MAX, store.granularity)
                 .min(store.largest_page()),
             frugal: true,
+            avoids_returns: false,
             packing: false,
             exact: true,
             smallest_moved: 0,

@@ -58,6 +58,13 @@ const LEAST_PATIENCE: f64 = 48.0;
 /// server that moves pages only at the start of each prompt stays tight.
 const CREDIT: f64 = 2.0;
 
+/// A pool *thrashes* if its zones or its queues keep taking the same memory from each other. It then
+/// has at least this much slack, which is a few pages for each.
+const THRASHING_FLOOR: usize = 16 * MIB;
+
+/// A page that returns to an alias needs no driver call, so this many take the time of one move.
+const RETURNS_PER_MOVE: f64 = 6.0;
+
 /// A tight pool's pages are the geometric mean of this and its peak: 16 MiB at 2 GiB. Stranded
 /// memory grows with the page size and driver time with the page count, and this balances them.
 const PAGE_SCALE: f64 = 128.0 * 1024.0;
@@ -92,6 +99,10 @@ pub(crate) struct Tuning {
     /// Moves that allocations have not paid for, or below 0 their credit.
     debt: f64,
     allocs_at_last_move: u64,
+    /// The same two for the misses that are signs of thrashing, and whether there have been too many.
+    signs: f64,
+    allocs_at_last_sign: u64,
+    pub thrashes: bool,
     /// The peak when the debt was last eased.
     eased_at: usize,
     /// The peak of live bytes since the last trim.
@@ -278,7 +289,8 @@ impl Tuning {
             slack = slack.saturating_sub(if self.wide { self.peak_small / 12 } else { 0 });
             let left = capacity.saturating_sub(self.peak_live);
             let is_wide = self.wide || self.peak_to_regain > 0;
-            slack = slack.max(if is_wide { WIDE_FLOOR } else { 0 }).min(left / 4);
+            let floor = if self.thrashes { THRASHING_FLOOR } else { 0 };
+            slack = slack.max(if is_wide { WIDE_FLOOR } else { floor }).min(left / 4);
         }
         self.peak_live.saturating_add(slack).max(self.initial)
     }
@@ -356,6 +368,20 @@ impl Tuning {
             (self.eased_at, self.debt) = (self.peak_live, self.debt.min(self.debt * 0.75));
         }
         self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
+    }
+
+    /// Notes a miss that was served by `returned` pages, or else by emptying buckets, when the pool
+    /// had served `allocs` allocations. One whose slack is above the floor gains less by the cure.
+    pub fn note_sign_of_thrashing(&mut self, returned: bool, allocs: u64) {
+        let is_small = self.peak_live as f64 * TIGHT < THRASHING_FLOOR as f64;
+        if is_small || returned {
+            let since =
+                allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_sign, allocs));
+            let paid =
+                since as f64 / ALLOCS_PER_MOVE * if is_small { 1.0 } else { RETURNS_PER_MOVE };
+            self.signs = (self.signs - paid).max(0.0) + 1.0;
+            self.thrashes |= self.signs > LEAST_PATIENCE;
+        }
     }
 
     /// Notes a request of the small zone that needs a page.

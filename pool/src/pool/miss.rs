@@ -154,6 +154,7 @@ impl<'a> Miss<'a> {
                 false => heap.poll_lightly(space, &self.view, size),
             });
             if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
+                heap.tuning.note_sign_of_thrashing(false, self.load.allocs);
                 return Ok(Some(node));
             }
             if self.is_over_budget(&mut heap) {

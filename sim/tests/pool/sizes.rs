@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use streampool_pool::{Backing, Error, MemoryKind, Pool, Request};
+use streampool_pool::{Backing, Error, MemoryKind, Pool, QueueOptions, Request};
 use streampool_sim::Sim;
 
 use crate::{GIB, MIB, Rig, log_uniform, stalled};
@@ -38,6 +38,33 @@ fn recurring_moves_widen_the_slack_until_they_stop() {
     let (moves, stats) = ([(); 4].map(|()| stretch()), rig.pool.stats());
     assert!(moves[0] > 10 && moves[3] < 5, "{moves:?}");
     assert!(stats.peak_reserved <= stats.peak_used + 72 * MIB, "{stats:?}");
+}
+
+#[test]
+fn a_cycle_of_sizes_stops_passing_the_same_memory_back_and_forth() {
+    let settles = |sizes: &[usize], queues: usize, undeclared: bool| {
+        let rig = Rig::new(Sim::builder(), |pool| pool);
+        let queue =
+            || rig.device.create_queue_with(QueueOptions::new().undeclared_uses(undeclared));
+        let queues: Vec<_> = (0..queues).map(|_| queue().unwrap()).collect();
+        let cycles = |count| {
+            for (&size, queue) in (0..count).flat_map(|_| sizes.iter().zip(queues.iter().cycle())) {
+                drop(rig.pool.alloc(queue, size).unwrap());
+            }
+            rig.pool.stats()
+        };
+        let (warm, later) = (cycles(200), cycles(50));
+        assert_eq!((later.moves, later.driver_calls), (warm.moves, warm.driver_calls), "{sizes:?}");
+        assert!(later.peak_reserved <= later.peak_used / 20 * 21 + 20 * MIB, "{later:?}");
+    };
+    for seed in 0..20 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut sizes = |most| [(); 10].map(|()| log_uniform(&mut rng, 64, most));
+        settles(&sizes(GIB), 1, seed % 2 == 0);
+        settles(&sizes(MIB), 5, false);
+    }
+    // The benchmark's loop of `torch.empty`.
+    settles(&Vec::from_iter((8..28).step_by(2).map(|bits| 1 << bits)), 1, true);
 }
 
 #[test]
