@@ -93,12 +93,16 @@ api! {
         (0..count as usize).try_for_each(|at| attributes.write(*names.add(at), *values.add(at)))?;
     }
 
-    // For pages this is one mapping, and not the reservation.
+    // For pages this is one mapping, and not the reservation. Driver 580 gives a host page no base.
     fn cuMemGetAddressRange_v2(base: *mut usize, size: *mut usize, ptr: usize) {
         current()?;
         let tables = tables();
         let slab = tables.slab_at(ptr).map(|(start, slab)| [start, slab.size]);
-        let range = slab.or(tables.mapping_at(ptr).map(|(start, mapping)| [start, mapping.size]));
+        let page = tables.mapping_at(ptr).map(|(start, mapping)| {
+            let on_host = tables.pages[&mapping.page].place == Place::Host;
+            [if on_host { 0 } else { start }, mapping.size]
+        });
+        let range = slab.or(page);
         for (to, value) in [base, size].into_iter().zip(range.ok_or(status(CUDA_ERROR_NOT_FOUND))?)
         {
             if !to.is_null() {

@@ -85,7 +85,7 @@ fn a_fill_may_span_host_pages_that_only_the_device_can_reach() {
     rule(|| {
         let base = map_and_grant(&[(); 2].map(|()| Properties::HOST.create(PAGE)), 0);
         fill(base, 2, 2 * PAGE);
-        assert_eq!(address_range(base + PAGE + 1), (base + PAGE, PAGE));
+        assert_eq!(address_range(base + PAGE + 1), (0, PAGE));
         assert_eq!((byte_at(base), byte_at(base + 2 * PAGE - 1)), (2, 2));
     });
 }
