@@ -1,5 +1,6 @@
 //! Fresh mappings of the host's memory that are quick to pin.
 
+use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::LazyLock;
 use std::thread;
@@ -14,6 +15,8 @@ use streampool_pool::backend::{DriverError, DriverErrorKind, DriverResult};
 /// is worth starting for this much, and eight of them reach the memory's bandwidth.
 const BYTES_PER_THREAD: usize = 32 << 20;
 const MOST_THREADS: usize = 8;
+/// Freeing a page takes a small part of that time.
+const FREED_BY_THREADS: usize = 1 << 30;
 
 /// Whether pinned pages of a private mapping stay with the parent at a fork. Before Linux 5.12,
 /// its next write could move it to a copy, while the device went on using the original.
@@ -73,32 +76,44 @@ impl Mapping {
         DevicePtr::new(self.start)
     }
 
-    /// Writes to every page, in shares of whole `unit`s.
     fn touch(&self, unit: usize) {
+        self.in_shares(unit, |share| {
+            for at in share.step_by(page_size()) {
+                // SAFETY: the byte is in the mapping, which nobody else has yet.
+                unsafe { with_exposed_provenance_mut::<u8>(at).write_volatile(0) };
+            }
+        });
+    }
+
+    /// Runs `work` side by side on all its addresses, in shares of whole `unit`s.
+    fn in_shares(&self, unit: usize, work: impl Fn(Range<usize>) + Sync) {
         let cores = || thread::available_parallelism().map_or(1, usize::from);
         let wanted = (self.len / BYTES_PER_THREAD).min(MOST_THREADS);
         let threads = if wanted > 1 { wanted.min(cores()) } else { 1 };
         let share = self.len.div_ceil(threads).next_multiple_of(unit);
-        let touch = |from: usize| {
-            for offset in (from..self.len.min(from + share)).step_by(page_size()) {
-                // SAFETY: the byte is in the mapping, which nobody else has yet.
-                unsafe { with_exposed_provenance_mut::<u8>(self.start + offset).write_volatile(0) };
-            }
-        };
+        let work = |from: usize| work(self.start + from..self.start + self.len.min(from + share));
         thread::scope(|scope| {
             for from in (share..self.len).step_by(share) {
                 let helper = thread::Builder::new().name("streampool-pin".into());
-                if helper.spawn_scoped(scope, move || touch(from)).is_err() {
-                    touch(from);
+                if helper.spawn_scoped(scope, move || work(from)).is_err() {
+                    work(from);
                 }
             }
-            touch(0);
+            work(0);
         });
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // Unmapping would free the pages one by one. Whatever this leaves, that still frees.
+        if self.len >= FREED_BY_THREADS {
+            self.in_shares(*HUGE_PAGE, |share| {
+                let start = with_exposed_provenance_mut(share.start);
+                // SAFETY: the range is ours, and its owner is done with it.
+                _ = unsafe { mm::madvise(start, share.len(), Advice::LinuxDontNeed) };
+            });
+        }
         if self.len > 0 {
             // SAFETY: the range is ours, and its owner is done with it.
             if let Err(errno) = unsafe { mm::munmap(self.ptr().as_ptr(), self.len) } {
