@@ -19,16 +19,22 @@ class GrowingCache:
         self._most, self._length = most, 0
         self._buffer = device.default_pool().alloc_growable(queue, most * self._token_bytes)
         self._room = torch.empty((0, *shape), dtype=dtype, device="cuda")
+        # The next is last. Making them together costs less than indexing at each token.
+        self._free_rows: list[torch.Tensor] = []
 
     def append(self, token: torch.Tensor) -> None:
-        if self._length == len(self._room):
-            pages = math.ceil((self._length + 1) * self._token_bytes / PAGE)
-            tokens = min(pages * PAGE // self._token_bytes, self._most)
-            self._buffer.resize(tokens * self._token_bytes)
-            room = torch.from_dlpack(self._buffer).view(self._room.dtype)
-            self._room = room.view(tokens, *self._room.shape[1:])
-        self._room[self._length] = token
+        if not self._free_rows:
+            self._grow()
+        self._free_rows.pop().copy_(token)
         self._length += 1
+
+    def _grow(self) -> None:
+        pages = math.ceil((self._length + 1) * self._token_bytes / PAGE)
+        tokens = min(pages * PAGE // self._token_bytes, self._most)
+        self._buffer.resize(tokens * self._token_bytes)
+        room = torch.from_dlpack(self._buffer).view(self._room.dtype)
+        self._room = room.view(tokens, *self._room.shape[1:])
+        self._free_rows = list(reversed(self._room[self._length :].unbind()))
 
     @property
     def tokens(self) -> torch.Tensor:
