@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 RIG = HERE.parents[1] / "target/debug/deps/libstreampool_cuda_rig.so"
 
 PROGRAM = """
-import jax, numpy, pytest, streampool
+import time, jax, numpy, pytest, streampool
 from jax._src import hardware_utils
 hardware_utils.has_visible_nvidia_gpu = lambda: True
 MIB = 1 << 20
@@ -35,6 +35,10 @@ with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):
 assert numpy.asarray(weights)[-1] == 7
 
 del weights
+# XLA keeps an array until a thread of its own has seen the copy from it end.
+deadline = time.monotonic() + 30
+while pool.stats().used and time.monotonic() < deadline:
+    time.sleep(0.01)
 assert device.memory_stats()["bytes_in_use"] == pool.stats().used == 0
 pool.alloc_sync(250 * MIB)
 """
