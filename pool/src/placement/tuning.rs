@@ -91,19 +91,32 @@ const MOST_UNASKED: u32 = 256;
 pub(crate) const STAGE_PER_THREAD: usize = 8 * MIB;
 const MOST_STAGE: usize = 8 * STAGE_PER_THREAD;
 
+/// Costly events that allocations have not paid for, or below 0 their credit.
+#[derive(Default)]
+struct Debt {
+    owed: f64,
+    allocs_at_last: u64,
+}
+
+impl Debt {
+    /// Pays it down to no less than `floor`, now that the pool has served `allocs` allocations.
+    /// `per_move` of these events cost as much as one move.
+    fn pay(&mut self, allocs: u64, per_move: f64, floor: f64) {
+        let since = allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last, allocs));
+        self.owed = (self.owed - since as f64 / ALLOCS_PER_MOVE * per_move).max(floor);
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
     fixed: Option<f64>,
     wide: bool,
-    /// Moves that allocations have not paid for, or below 0 their credit.
-    debt: f64,
-    allocs_at_last_move: u64,
-    /// The same two for the misses that are signs of thrashing, and whether there have been too many.
-    signs: f64,
-    allocs_at_last_sign: u64,
+    moves: Debt,
+    /// The misses that are signs of thrashing, and whether there have been too many.
+    signs: Debt,
     pub thrashes: bool,
-    /// The peak when the debt was last eased.
+    /// The peak when the debt of moves was last eased.
     eased_at: usize,
     /// The peak of live bytes since the last trim.
     pub peak_live: usize,
@@ -360,14 +373,14 @@ impl Tuning {
 
     /// Notes that `moved` of the pool's `pages` moved when it had served `allocs` allocations.
     pub fn note_moves(&mut self, moved: usize, pages: usize, allocs: u64) {
-        let since = allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_move, allocs));
-        let paid = self.debt - since as f64 / ALLOCS_PER_MOVE;
-        self.debt = paid.max(-CREDIT * pages as f64) + moved as f64;
+        let debt = &mut self.moves;
+        debt.pay(allocs, 1.0, -CREDIT * pages as f64);
+        debt.owed += moved as f64;
         // Moves on the way to a new peak say less about whether they will recur.
         if self.peak_live > self.eased_at + self.eased_at / 16 {
-            (self.eased_at, self.debt) = (self.peak_live, self.debt.min(self.debt * 0.75));
+            (self.eased_at, debt.owed) = (self.peak_live, debt.owed.min(debt.owed * 0.75));
         }
-        self.wide |= self.debt > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
+        self.wide |= debt.owed > LEAST_PATIENCE.max(pages as f64 * PATIENCE);
     }
 
     /// Notes a miss that was served by `returned` pages, or else by emptying buckets, when the pool
@@ -375,12 +388,9 @@ impl Tuning {
     pub fn note_sign_of_thrashing(&mut self, returned: bool, allocs: u64) {
         let is_small = self.peak_live as f64 * TIGHT < THRASHING_FLOOR as f64;
         if is_small || returned {
-            let since =
-                allocs.saturating_sub(std::mem::replace(&mut self.allocs_at_last_sign, allocs));
-            let paid =
-                since as f64 / ALLOCS_PER_MOVE * if is_small { 1.0 } else { RETURNS_PER_MOVE };
-            self.signs = (self.signs - paid).max(0.0) + 1.0;
-            self.thrashes |= self.signs > LEAST_PATIENCE;
+            self.signs.pay(allocs, if is_small { 1.0 } else { RETURNS_PER_MOVE }, 0.0);
+            self.signs.owed += 1.0;
+            self.thrashes |= self.signs.owed > LEAST_PATIENCE;
         }
     }
 
