@@ -14,7 +14,7 @@ pub use crate::debug::describe_origins_with;
 pub use crate::order::Guest;
 pub use crate::share::check_message;
 pub use crate::space::Segment;
-pub use crate::sync::{Lock, prepare_locks};
+pub use crate::sync::{Lock, prepare as prepare_locks};
 pub use crate::top::{
     Answer, PoolFigures, Question, Report, Watched, ask_all, find_watched, pool_figures,
     show_in_top,

@@ -104,7 +104,9 @@ impl CudaDriver {
             }
         })?;
         // The driver's own addresses may be in another thread's mapping by now.
-        is_registered.inspect(|_| unmap(ptr));
+        if is_registered.is_some() {
+            unmap(ptr);
+        }
         Ok(())
     }
 }

@@ -49,9 +49,8 @@ fn of_host_at(root: &Path) -> DriverResult<MemoryInfo> {
 
     let ours = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     for version in &VERSIONS {
-        let groups = version.folders(root, &ours).into_iter();
-        let limited: Vec<_> = groups.filter_map(|it| version.memory_of(&it, host.total)).collect();
-        for group in limited {
+        let (folders, total) = (version.folders(root, &ours), host.total);
+        for group in folders.iter().filter_map(|it| version.memory_of(it, total)) {
             host = MemoryInfo::new(host.free.min(group.free), host.total.min(group.total));
         }
     }

@@ -11,7 +11,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 static AVAILABLE: AtomicBool = AtomicBool::new(false);
 
 /// Asks the kernel for the heavy half. That can take milliseconds, so no allocation does it.
-pub(crate) fn prepare() {
+pub fn prepare() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| AVAILABLE.store(register_and_run(), Ordering::Relaxed));
 }

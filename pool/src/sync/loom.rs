@@ -75,7 +75,8 @@ impl<T> Entry<T> {
 pub(crate) mod barrier {
     use super::{Ordering, fence};
 
-    pub(crate) fn prepare() {}
+    /// A fence needs nothing of the kernel.
+    pub fn prepare() {}
 
     thread_local! {
         /// Favours multiply the interleavings, so each model says whether it wants them. All of

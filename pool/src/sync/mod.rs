@@ -11,7 +11,7 @@ mod table;
 pub(crate) use std::sync::atomic::Ordering;
 pub(crate) use std::sync::{Arc, OnceLock};
 
-pub(crate) use barrier::prepare;
+pub use barrier::prepare;
 pub(crate) use lock::Guard;
 pub use lock::Lock;
 pub(crate) use mutex::Mutex;
@@ -19,8 +19,3 @@ pub(crate) use primitives::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence,
 pub(crate) use table::Table;
 #[cfg(streampool_loom)]
 pub(crate) use {lock::STREAK, primitives::barrier};
-
-/// Does now what the first pool would ask of the kernel, which is slow once there are threads.
-pub fn prepare_locks() {
-    prepare();
-}
