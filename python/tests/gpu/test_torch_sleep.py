@@ -134,6 +134,8 @@ def memory_saver_program(mode):
     saver.hook_mode = mode
     with saver.region("weights", enable_cpu_backup=True):
         weights = filled(3, 256 * MIB)
+    with saver.region("on the disk", enable_disk_backup=True):
+        stored = torch.arange(100_000_003, dtype=torch.int32, device="cuda")
     with saver.region("cache"):
         cache = block(2 * GIB)
     other, before = filled(4), free_on_device()
@@ -144,6 +146,7 @@ def memory_saver_program(mode):
     assert saver.get_cpu_backup(cache) is None
     saver.resume()
     assert holds(weights, 3)
+    assert torch.equal(stored, torch.arange(len(stored), dtype=torch.int32, device="cuda"))
     assert holds(cache.fill_(5), 5)
 
 
@@ -201,15 +204,18 @@ def install_with_a_cap():
 @after(install_with_a_cap)
 def test_a_long_batch_spills_and_gives_the_right_sums():
     pool = streampool.Device("cuda").default_pool()
-    for count in [12, 20, 12]:
+
+    def spilled_by(count):
         tensors = [filled(index, 16 * MIB) for index in range(count)]
-        # Host pages that are free count as spilled until they are released.
-        torch.cuda.empty_cache()
-        assert (pool.stats().spilled > 0) == (count > 16)
         assert [tensor.max().item() for tensor in tensors] == list(range(count))
         # This is the driver's fill, and no kernel of PyTorch's.
         assert all(tensor.zero_().max() == 0 for tensor in tensors)
-        del tensors
+        return pool.stats().spilled
+
+    assert spilled_by(12) == 0
+    assert spilled_by(20) > 0
+    # The host pages go back by themselves, once a few batches have fitted.
+    assert [spilled_by(12) for _ in range(10)][-1] == 0
     with pytest.raises(torch.OutOfMemoryError):
         block(3 * GIB)
 
