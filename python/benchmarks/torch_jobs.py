@@ -90,11 +90,14 @@ class Server:
         self.last, self.position = torch.zeros(most, 1, dtype=torch.long), self.slots[:1].clone()
         self.writing = self.position
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        pool = torch.cuda.graph_pool_handle()
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
         for batch in self.BATCHES:
-            self.predict(self.last[:batch], self.position)
+            # This gives the stream its cuBLAS workspace, which must not belong to one graph.
+            with torch.cuda.stream(stream):
+                self.predict(self.last[:batch], self.position)
             self.graphs[batch] = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graphs[batch], pool):
+            with torch.cuda.graph(self.graphs[batch], pool, stream):
                 self.predict(self.last[:batch], self.position)
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: object) -> Any:
