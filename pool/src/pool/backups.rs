@@ -5,11 +5,15 @@ use std::sync::Mutex;
 use std::thread;
 
 use super::core::Core;
+use crate::backend::RawQueue;
 use crate::base::{DevicePtr, DriverResult, Error, Result, Tag};
-use crate::order::Fences;
+use crate::order::Signal;
 use crate::placement::{STAGE_PER_THREAD, Tuning};
 use crate::space::Transfer;
 use crate::store::Saving;
+use crate::sync::Arc;
+
+const BATCH: usize = STAGE_PER_THREAD / 2;
 
 /// Some bytes of the device's, and their place on the host.
 #[derive(Clone, Copy)]
@@ -69,23 +73,26 @@ impl Core {
         Ok(())
     }
 
-    fn copy_pinned(
-        &self,
-        mut pieces: impl Iterator<Item = Piece>,
-        to_host: bool,
-    ) -> DriverResult<()> {
-        let enqueue = |raw| {
-            pieces.try_for_each(|Piece { device, host, len }| {
-                let (dst, src) = if to_host { (host, device) } else { (device, host) };
-                // SAFETY: the queue is alive, the range has its pages, and both are ours for now.
-                unsafe { self.link.call().copy(raw, dst, src, len) }
-            })
-        };
-        self.timelines.block_on(self.aside(&self.link, &Fences::default(), enqueue)?).map(drop)
+    fn copy_pinned(&self, pieces: impl Iterator<Item = Piece>, to_host: bool) -> DriverResult<()> {
+        self.on_own_queue(|raw| self.start_copies(raw, pieces, to_host)?.synchronize())
     }
 
-    /// A thread for each of the `stages` takes batch after batch, so that the bus works for one
-    /// while the others copy within the host.
+    fn start_copies(
+        &self,
+        raw: RawQueue,
+        pieces: impl Iterator<Item = Piece>,
+        to_host: bool,
+    ) -> DriverResult<Arc<Signal>> {
+        for Piece { device, host, len } in pieces {
+            let (dst, src) = if to_host { (host, device) } else { (device, host) };
+            // SAFETY: the queue is alive, the range has its pages, and both are ours for now.
+            unsafe { self.link.call().copy(raw, dst, src, len) }?;
+        }
+        self.signal_on(raw)
+    }
+
+    /// A thread for each of the `stages` takes batch after batch, since one thread copies within the
+    /// host far more slowly than the bus carries.
     fn copy_staged(
         &self,
         pieces: impl Iterator<Item = Piece>,
@@ -95,8 +102,8 @@ impl Core {
         let batches = Mutex::new(batches(pieces));
         let next = || batches.lock().expect("nothing panics with it").pop();
         let work = |stage| {
-            let mut own = std::iter::from_fn(next);
-            self.counting(|| own.try_for_each(|batch| self.copy_batch(&batch, stage, to_host)))
+            let copy = |raw| self.copy_batches(raw, std::iter::from_fn(next), stage, to_host);
+            self.counting(|| self.on_own_queue(copy))
         };
         thread::scope(|scope| {
             let own = stages.next().expect("a stage has room for one thread");
@@ -113,28 +120,50 @@ impl Core {
         })
     }
 
-    fn copy_batch(&self, batch: &[Piece], stage: DevicePtr, to_host: bool) -> DriverResult<()> {
-        let staged = batch.iter().scan(stage, |next, &piece| {
-            Some(Piece { host: std::mem::replace(next, next.offset(piece.len)), ..piece })
-        });
-        let within_host = || {
-            for (piece, staged) in batch.iter().zip(staged.clone()) {
-                let (dst, src) =
-                    if to_host { (piece.host, staged.host) } else { (staged.host, piece.host) };
-                // SAFETY: both are host memory that only this thread is using.
-                unsafe { dst.as_ptr::<u8>().copy_from_nonoverlapping(src.as_ptr(), piece.len) };
+    /// Uses the halves of `stage` in turn, so that the bus works on one and this thread on the other.
+    fn copy_batches(
+        &self,
+        raw: RawQueue,
+        batches: impl Iterator<Item = Vec<Piece>>,
+        stage: DevicePtr,
+        to_host: bool,
+    ) -> DriverResult<()> {
+        let finish = |(batch, half, copied): (Vec<Piece>, DevicePtr, Arc<Signal>)| {
+            copied.synchronize()?;
+            if to_host {
+                copy_within_host(&batch, half, to_host);
             }
+            Ok(())
         };
-        if to_host {
-            self.copy_pinned(staged.clone(), true).map(|()| within_host())
-        } else {
-            within_host();
-            self.copy_pinned(staged.clone(), false)
+        let mut running = None;
+        for (batch, half) in batches.zip([stage, stage.offset(BATCH)].into_iter().cycle()) {
+            if !to_host {
+                copy_within_host(&batch, half, to_host);
+            }
+            let copied = self.start_copies(raw, staged(&batch, half), to_host)?;
+            running.replace((batch, half, copied)).map_or(Ok(()), finish)?;
         }
+        running.map_or(Ok(()), finish)
     }
 }
 
-/// Cuts and gathers `pieces` into batches that each fill one thread's stage.
+/// The pieces of a batch, with their places in `stage`.
+fn staged(batch: &[Piece], stage: DevicePtr) -> impl Iterator<Item = Piece> {
+    batch.iter().scan(stage, |next, &piece| {
+        Some(Piece { host: std::mem::replace(next, next.offset(piece.len)), ..piece })
+    })
+}
+
+fn copy_within_host(batch: &[Piece], stage: DevicePtr, to_backup: bool) {
+    for (piece, staged) in batch.iter().zip(staged(batch, stage)) {
+        let (dst, src) =
+            if to_backup { (piece.host, staged.host) } else { (staged.host, piece.host) };
+        // SAFETY: both are host memory that only this thread is using.
+        unsafe { dst.as_ptr::<u8>().copy_from_nonoverlapping(src.as_ptr(), piece.len) };
+    }
+}
+
+/// Cuts and gathers `pieces` into batches of [`BATCH`] bytes.
 fn batches(pieces: impl Iterator<Item = Piece>) -> Vec<Vec<Piece>> {
     let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
     for Piece { device, host, len: whole } in pieces {
@@ -142,7 +171,7 @@ fn batches(pieces: impl Iterator<Item = Piece>) -> Vec<Vec<Piece>> {
         while at < whole {
             if room == 0 {
                 batches.push(Vec::new());
-                room = STAGE_PER_THREAD;
+                room = BATCH;
             }
             let len = room.min(whole - at);
             let piece = Piece { device: device.offset(at), host: host.offset(at), len };

@@ -17,12 +17,21 @@ impl Core {
         if let Some(raw) = site.raw {
             return fill(raw).and_then(|()| self.barrier(site));
         }
-        // A queue of its own, so that the wait is for the fill alone.
-        let raw = link.call().create_queue(Order::InOrder)?;
-        self.heap().counts.host_waits += 1;
-        let done = fill(raw).and_then(|()| self.signal_on(raw)?.synchronize());
+        self.on_own_queue(|raw| {
+            self.heap().counts.host_waits += 1;
+            fill(raw).and_then(|()| self.signal_on(raw)?.synchronize())
+        })
+    }
+
+    /// Gives `work` a new queue, so that a wait there is for nothing else.
+    pub(super) fn on_own_queue(
+        &self,
+        work: impl FnOnce(RawQueue) -> DriverResult<()>,
+    ) -> DriverResult<()> {
+        let raw = self.link.call().create_queue(Order::InOrder)?;
+        let done = work(raw);
         // SAFETY: the queue was made above.
-        link.note(unsafe { link.call().destroy_queue(raw) });
+        self.link.note(unsafe { self.link.call().destroy_queue(raw) });
         done
     }
 
@@ -34,7 +43,7 @@ impl Core {
         unsafe { self.link.call().wait(raw, signal.raw) }
     }
 
-    fn signal_on(&self, raw: RawQueue) -> DriverResult<Arc<Signal>> {
+    pub(super) fn signal_on(&self, raw: RawQueue) -> DriverResult<Arc<Signal>> {
         let signal = Signal::new(&self.link)?;
         // SAFETY: the event is ours, and callers hold the queue alive.
         unsafe { self.link.call().record(signal.raw, raw) }.map(|()| signal)
