@@ -13,8 +13,8 @@ use pyo3::ffi;
 /// Offsets in bytes, from CPython's headers for 64-bit builds.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    /// The pointers that lead from a thread's state to its innermost frame.
-    innermost: &'static [usize],
+    /// The one or two pointers that lead from a thread's state to its innermost frame.
+    innermost: (usize, Option<usize>),
     // In a frame.
     caller: usize,
     code: usize,
@@ -30,7 +30,7 @@ pub struct Layout {
 }
 
 const V3_10: Layout = Layout {
-    innermost: &[24],
+    innermost: (24, None),
     caller: 24,
     code: 32,
     instruction: 96,
@@ -42,7 +42,7 @@ const V3_10: Layout = Layout {
     characters: (48, 72),
 };
 const V3_11: Layout = Layout {
-    innermost: &[56, 8],
+    innermost: (56, Some(8)),
     caller: 48,
     instruction: 56,
     bytecode: Some(184),
@@ -52,7 +52,7 @@ const V3_11: Layout = Layout {
     ..V3_10
 };
 const V3_12: Layout = Layout {
-    innermost: &[56, 0],
+    innermost: (56, Some(0)),
     caller: 8,
     code: 0,
     owner: Some(70),
@@ -61,7 +61,7 @@ const V3_12: Layout = Layout {
     characters: (40, 56),
     ..V3_11
 };
-const V3_13: Layout = Layout { innermost: &[72], bytecode: Some(200), ..V3_12 };
+const V3_13: Layout = Layout { innermost: (72, None), bytecode: Some(200), ..V3_12 };
 const V3_14: Layout = Layout { owner: Some(74), bytecode: Some(208), ..V3_13 };
 
 /// From this owner on, a frame is the interpreter's own, and runs no code of the program's.
@@ -118,20 +118,25 @@ impl Reader {
     /// While they are in use, the interpreter does not end and this thread runs no Python.
     #[inline]
     pub unsafe fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        let follow = |from: usize, &offset: &usize| {
-            // SAFETY: it is a field of this thread's state, or of one of its frames.
-            Some(unsafe { read::<usize>(from + offset) }).filter(|&to| to != 0)
-        };
+        let Layout { innermost: (first, second), caller, code, owner, .. } = self.layout;
+        // SAFETY: it is a field of this thread's state, or of one of its frames.
+        let follow = |from, offset| if from == 0 { 0 } else { unsafe { read(from + offset) } };
         // SAFETY: the call needs no GIL.
         let thread = unsafe { ffi::PyGILState_GetThisThreadState() }.expose_provenance();
-        let Layout { innermost, caller, code, owner, .. } = &self.layout;
-        let innermost = (thread != 0).then(|| innermost.iter().try_fold(thread, follow)).flatten();
-        let frames = std::iter::successors(innermost, move |&frame| follow(frame, caller));
-        frames.filter_map(move |address| {
-            // SAFETY: as above.
-            let owner = owner.map_or(0, |offset| unsafe { read::<u8>(address + offset) });
-            let code = (owner < OWNED_BY_INTERPRETER).then(|| follow(address, code))??;
-            Some(Frame { reader: self, address, code: code & !REFERENCE_FLAGS })
+        let mut next = follow(thread, first);
+        next = second.map_or(next, |offset| follow(next, offset));
+        std::iter::from_fn(move || {
+            while next != 0 {
+                let address = next;
+                next = follow(address, caller);
+                // SAFETY: as above.
+                let owner = owner.map_or(0, |offset| unsafe { read::<u8>(address + offset) });
+                let code = if owner < OWNED_BY_INTERPRETER { follow(address, code) } else { 0 };
+                if code != 0 {
+                    return Some(Frame { reader: self, address, code: code & !REFERENCE_FLAGS });
+                }
+            }
+            None
         })
     }
 }
@@ -160,13 +165,19 @@ impl Text<'_> {
 }
 
 impl<'a> Frame<'a> {
+    /// The address of its file's name, which the functions of one module share.
+    #[inline]
+    pub fn file_id(self) -> usize {
+        // SAFETY: the frame keeps its code alive.
+        unsafe { read(self.code + self.reader.layout.file) }
+    }
+
     /// The name of its file, unless that is of a subclass of `str`.
     #[inline]
     pub fn file(self) -> Option<Text<'a>> {
-        let Layout { file, characters: (ascii, other), .. } = self.reader.layout;
+        let (string, (ascii, other)) = (self.file_id(), self.reader.layout.characters);
         // SAFETY: the frame keeps its code alive, and that its file's name.
         unsafe {
-            let string = read::<usize>(self.code + file);
             let (flags, len) = (read::<u32>(string + STRING_FLAGS), read::<usize>(string + LENGTH));
             let start = string + if flags & ASCII == 0 { other } else { ascii };
             let (start, width) =

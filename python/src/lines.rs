@@ -43,13 +43,15 @@ enum Author {
 #[derive(Default)]
 struct Caches {
     /// By the address, length and end of a file's name, since hashing it whole for each frame is slow.
-    authors: HashMap<(usize, usize, u64), Author>,
+    authors: HashMap<u128, Author>,
     /// By a hash of the file and position. An address would not do, as code is freed and compiled anew.
     lines: HashMap<u64, Option<Line>>,
 }
 
 impl Setup {
-    fn author(&self, file: &str) -> Author {
+    #[cold]
+    fn author(&self, file: Text) -> Author {
+        let file = &*file.decode();
         let is_in = |folder: &String| file.starts_with(folder);
         let is_generated = ["<frozen ", "<eval_with_key>", "/torchinductor_"];
         if LIBRARIES.iter().any(|(_, it)| is_in(it))
@@ -65,6 +67,7 @@ impl Setup {
         }
     }
 
+    #[cold]
     fn name(&self, file: Text, frame: Frame) -> Option<Line> {
         let file = file.decode();
         let short = installed_name(&file).or(file.strip_prefix(&self.home)).unwrap_or(&file);
@@ -78,16 +81,18 @@ impl Setup {
         }
         let mut best: Option<(Author, Text, Frame)> = None;
         // A stack goes back and forth between a few files, and only the innermost frame of each counts.
-        let mut met = [std::ptr::null(); 4];
+        let mut met = [0; 4];
         // SAFETY: the caller has put off the interpreter's end, and nothing here runs Python.
         for frame in unsafe { self.reader.frames() }.take(MOST_FRAMES) {
-            let Some(file) = frame.file().filter(|it| !met.contains(&it.bytes.as_ptr())) else {
+            let id = frame.file_id();
+            if met.contains(&id) {
                 continue;
-            };
-            met = [file.bytes.as_ptr(), met[0], met[1], met[2]];
+            }
+            met = [id, met[0], met[1], met[2]];
+            let Some(file) = frame.file() else { continue };
             let end = file.bytes.last_chunk().map_or(0, |&end| u64::from_ne_bytes(end));
-            let key = (file.bytes.as_ptr().addr(), file.bytes.len(), end);
-            let author = *authors.entry(key).or_insert_with(|| self.author(&file.decode()));
+            let key = u128::from(end) << 64 | (id ^ file.bytes.len().rotate_right(16)) as u128;
+            let author = *authors.entry(key).or_insert_with(|| self.author(file));
             if best.is_none_or(|(best, ..)| author < best) {
                 best = Some((author, file, frame));
             }
