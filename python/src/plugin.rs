@@ -1,6 +1,7 @@
 //! What the plug-ins that are written in Python are built on. They vouch for the streams they pass.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, ThreadId};
 
 use pyo3::prelude::*;
@@ -20,6 +21,8 @@ const PER_THREAD: usize = 2;
 /// Blocks whose free failed, as it does inside a host callback, where the driver takes no calls.
 /// The next allocation tries again.
 static ORPHANS: Mutex<Vec<(streampool::Pool, DevicePtr)>> = Mutex::new(Vec::new());
+/// Written under that lock.
+static HAS_ORPHANS: AtomicBool = AtomicBool::new(false);
 
 /// Another library's block, which is freed with its last reference.
 ///
@@ -52,6 +55,16 @@ struct Stream {
 }
 
 impl Stream {
+    fn new(
+        raw: usize,
+        guest: Guest,
+        keeper: Option<Py<PyAny>>,
+        current: Option<Py<PyAny>>,
+    ) -> Self {
+        let (identity, thread) = (Identity::Unknown, thread::current().id());
+        Self { raw, guest, identity, thread, keeper, current }
+    }
+
     /// Whether this thread can name it at all.
     fn is_in_reach(&self) -> bool {
         self.raw != PER_THREAD || self.thread == thread::current().id()
@@ -88,7 +101,7 @@ impl Block {
     ) -> PyResult<Self> {
         let pool = pool.get().clone();
         let mut alloc = || {
-            adopt_orphans();
+            has_orphans().then(adopt_orphans);
             let After::Stream(stream) = &mut after else {
                 return pool.alloc_raw(On::no_queue(), size);
             };
@@ -102,6 +115,22 @@ impl Block {
         };
         let ptr = call(py, || alloc().inspect(|&ptr| attribute(&pool, None, ptr, size, library)))?;
         Ok(Self { pool, ptr, after })
+    }
+
+    /// Takes back a block of CuPy's on its null stream, from [`Self::into_ptr`] or the pool.
+    pub fn of_null_stream(
+        pool: &Pool,
+        ptr: DevicePtr,
+        stream: Py<PyAny>,
+        current: Py<PyAny>,
+    ) -> Self {
+        let stream = Stream::new(0, Guest::CuPy, Some(stream), Some(current));
+        Self { pool: pool.get().clone(), ptr, after: After::Stream(stream) }
+    }
+
+    /// Leaves the free to the caller.
+    pub fn into_ptr(mut self) -> DevicePtr {
+        std::mem::take(&mut self.ptr)
     }
 
     /// Frees it after the work on the live streams `home` and `also`. With no `home`, the block's
@@ -122,14 +151,27 @@ impl Block {
         };
         py.detach(|| match free() {
             Ok(()) | Err(Error::Forked) => {}
-            Err(_) => ORPHANS.lock().expect("nothing panics with it").push((pool.clone(), ptr)),
+            Err(_) => {
+                let mut orphans = ORPHANS.lock().expect("nothing panics with it");
+                orphans.push((pool.clone(), ptr));
+                HAS_ORPHANS.store(true, Relaxed);
+            }
         });
     }
 }
 
+#[inline]
+pub fn has_orphans() -> bool {
+    HAS_ORPHANS.load(Relaxed)
+}
+
+#[cold]
 fn adopt_orphans() {
     // Not `lock`, which a forked child could wait on for ever.
-    let orphans = ORPHANS.try_lock().map(|mut orphans| std::mem::take(&mut *orphans));
+    let orphans = ORPHANS.try_lock().map(|mut orphans| {
+        HAS_ORPHANS.store(false, Relaxed);
+        std::mem::take(&mut *orphans)
+    });
     for (pool, ptr) in orphans.into_iter().flatten() {
         // SAFETY: nothing owns the block, and the free follows all work on the device.
         report(unsafe { pool.free_raw(On::no_queue(), ptr) });
@@ -153,8 +195,7 @@ impl Block {
     ) -> PyResult<Self> {
         let (guest, library) =
             if rmm { (Guest::Rmm, Library::Rmm) } else { (Guest::CuPy, Library::CuPy) };
-        let (identity, thread) = (Identity::Unknown, thread::current().id());
-        let stream = Stream { raw: stream, guest, identity, thread, keeper, current };
+        let stream = Stream::new(stream, guest, keeper, current);
         Self::alloc(py, pool, size, After::Stream(stream), library)
     }
 

@@ -97,10 +97,11 @@ class MemoryPool(cuda.MemoryPool):
     def __init__(self) -> None:
         super().__init__()
         self._watch = Watch()
-        usual = MethodType(CuPyHook(_devices, cuda).malloc, self)
-        self.malloc = self._watched_malloc if self._watch.limited else usual
+        hook = CuPyHook.find(_devices, cuda, None if _per_thread else cuda.Stream.null)
+        native = None if self._watch.limited else hook
+        self.malloc = MethodType(native.malloc, self) if native else self._malloc
 
-    def _watched_malloc(self, size: int) -> Any:
+    def _malloc(self, size: int) -> Any:
         try:
             return self._take(size)
         except _errors.OutOfMemoryError:
@@ -119,7 +120,9 @@ class MemoryPool(cuda.MemoryPool):
         pool, current = _devices[ordinal]
         stream = current()
         keeper = None if isinstance(stream, cuda.ExternalStream) else stream
-        block = self._watch.alloc(pool, size, stream.ptr, keeper, current)
+        is_watched = self._watch.limited or cuda.memory_hook._has_memory_hooks()
+        alloc = self._watch.alloc if is_watched else Block.on_stream
+        block = alloc(pool, size, stream.ptr, keeper, current)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.ptr, size, block, ordinal), 0)
 
     def free_all_blocks(self, stream: object = None) -> None:

@@ -1,7 +1,4 @@
-"""CuPy's memory hooks and `CUPY_GPU_MEMORY_LIMIT`, which must see each of its arrays come and go.
-
-Without either, an allocation comes through here only after memory has run out.
-"""
+"""CuPy's memory hooks and `CUPY_GPU_MEMORY_LIMIT`, which must see each array come and go."""
 
 import threading
 import weakref

@@ -274,9 +274,10 @@ class Block:
 
 @final
 class CuPyHook:
-    def __new__(
-        cls, devices: dict[int, tuple[Pool, Callable[[], object]]], cuda: object
-    ) -> Self: ...
+    @staticmethod
+    def find(
+        devices: dict[int, tuple[Pool, Callable[[], object]]], cuda: object, null_stream: object
+    ) -> CuPyHook | None: ...
     def malloc(self, pool: object, size: int) -> object: ...
 
 @final

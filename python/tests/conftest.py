@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import streampool
 
+RIG = Path(__file__).parents[2] / "target/debug/streampool-cuda-rig"
 # Taken before any test changes it.
 ENVIRONMENT = dict(os.environ)
 
@@ -30,6 +31,22 @@ def python(tmp_path):
             timeout=timeout,
         )
         assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
+        return done
+
+    return run
+
+
+@pytest.fixture
+def on_rig(tmp_path):
+    if not RIG.exists():
+        pytest.skip("needs `cargo test --workspace` to build the CUDA rig")
+
+    def run(program, *, under=(), env=None):
+        (tmp_path / "program.py").write_text(textwrap.dedent(program))
+        command = [RIG, "--gpus=2", *under, sys.executable, "program.py"]
+        env = ENVIRONMENT | (env or {})
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
         return done
 
     return run

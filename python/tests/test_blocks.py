@@ -3,13 +3,11 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import streampool
 from streampool import Pool
-from streampool._native import Announcement, Block, CuPyHook
+from streampool._native import Announcement, Block
 
 PER_THREAD = 2
 
@@ -104,60 +102,3 @@ def test_an_announcement_lasts_as_long_as_its_object():
         sim.synchronize()
     del announcement
     sim.synchronize()
-
-
-class Cuda:
-    """As much of `cupy.cuda` as the hook calls, with a pool that it calls back."""
-
-    class ExternalStream(Stream):
-        pass
-
-    def __init__(self, pool, stream):
-        self.stream, self.hooked, self.runtime, self.memory_hook = stream, False, self, self
-        self.malloc = partial(CuPyHook({3: (pool, lambda: self.stream)}, self).malloc, self)
-
-    def getDevice(self):
-        return 3
-
-    def _has_memory_hooks(self):
-        return self.hooked
-
-    def UnownedMemory(self, ptr, size, owner, device):
-        return SimpleNamespace(ptr=ptr, size=size, owner=owner, device=device)
-
-    def MemoryPointer(self, memory, offset):
-        return SimpleNamespace(mem=memory, ptr=memory.ptr + offset)
-
-    def _watched_malloc(self, size):
-        return "watched", size
-
-    def _collect_and_malloc(self, size):
-        return "collected", size
-
-
-def test_cupys_hook_allocates_on_the_current_stream_until_the_array_goes(host, hold):
-    pool = Pool(host)
-    cuda = Cuda(pool, Stream(host))
-    hold(cuda.stream.queue)
-    first = cuda.malloc(4096)
-    assert (first.mem.size, first.mem.device, pool.stats().used) == (4096, 3, 4096)
-    address = first.ptr
-    del first
-    assert (pool.stats().used, cuda.malloc(4096).ptr) == (0, address)
-    cuda.stream = Stream(host)
-    assert cuda.malloc(4096).ptr != address
-
-
-@pytest.mark.parametrize(("kind", "kept"), [(Stream, True), (Cuda.ExternalStream, False)])
-def test_cupys_hook_keeps_a_stream_unless_it_is_external(host, kind, kept):
-    cuda = Cuda(Pool(host), kind(host))
-    array, stream = cuda.malloc(4096), weakref.ref(cuda.stream)
-    cuda.stream = Stream(host)
-    assert (stream() is not None, array.ptr != 0) == (kept, True)
-
-
-def test_cupys_hook_leaves_hooks_and_shortages_to_python(host):
-    cuda = Cuda(Pool(host, limit="4MiB"), Stream(host))
-    assert cuda.malloc(8 << 20) == ("collected", 8 << 20)
-    cuda.hooked = True
-    assert cuda.malloc(4096) == ("watched", 4096)

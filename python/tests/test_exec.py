@@ -1,35 +1,14 @@
 """The wheel's ``exec``, JAX's plug-in and the example for ONNX Runtime, on the CUDA rig."""
 
-import os
 import re
 import signal
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-RIG = Path(__file__).parents[2] / "target/debug/streampool-cuda-rig"
 EXEC = [sys.executable, "-m", "streampool", "exec"]
-# Taken before any test changes it.
-ENVIRONMENT = dict(os.environ)
-
-
-@pytest.fixture
-def on_rig(tmp_path):
-    if not RIG.exists():
-        pytest.skip("needs `cargo test --workspace` to build the CUDA rig")
-
-    def run(program, *, under=(), env=None):
-        (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        command = [RIG, "--gpus=2", *under, sys.executable, "program.py"]
-        env = ENVIRONMENT | (env or {})
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
-        return done
-
-    return run
 
 
 def test_the_wheel_preloads_into_a_program_that_is_not_python():

@@ -3,9 +3,11 @@
 
 use std::ffi::c_void;
 
-use streampool::DevicePtr;
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, Library, PoolInternals, attribute};
+use streampool::internal::{
+    DeviceInternals, Guest, Library, PoolInternals, attribute, free_attributed,
+};
+use streampool::{DevicePtr, On};
 
 use super::torch::pytorchs;
 use crate::args::need;
@@ -43,46 +45,47 @@ pub unsafe extern "C" fn streampool_framework_stream_state(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn streampool_framework_alloc_bare(
-    pool: Option<&streampool_pool_t>,
+pub unsafe extern "C" fn streampool_framework_alloc(
+    pool: &streampool_pool_t,
+    queue: Option<&streampool_queue_t>,
     stream: *mut c_void,
     size: usize,
-    ptr: Option<&mut *mut c_void>,
+    ptr: &mut *mut c_void,
 ) -> streampool_status_t {
     boundary(|| {
-        need!(pool, ptr);
+        let queue = queue.and_then(streampool_queue_t::as_registered);
         // SAFETY: the layer's stream is alive for this call.
-        let on = unsafe { pytorchs(pool.device, stream) };
-        *ptr = pool.pool.alloc_raw(on, size)?.as_ptr();
+        let on = queue.map_or_else(|| unsafe { pytorchs(pool.device, stream) }, On::queue);
+        let block = pool.pool.alloc_raw(on, size)?;
+        attribute(&pool.pool, queue, block, size, Library::PyTorch);
+        *ptr = block.as_ptr();
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn streampool_framework_free(
+    pool: &streampool_pool_t,
+    queue: Option<&streampool_queue_t>,
+    stream: *mut c_void,
+    ptr: *mut c_void,
+) -> streampool_status_t {
+    // SAFETY: the layer's stream is alive for this call, and PyTorch's rules are kept.
+    boundary(|| unsafe {
+        let on = queue.map_or_else(|| pytorchs(pool.device, stream), streampool_queue_t::on);
+        Ok(unless_too_late(free_attributed(&pool.pool, on, DevicePtr::from_ptr(ptr)))?)
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn streampool_framework_attribute(
     pool: &streampool_pool_t,
-    queue: Option<&streampool_queue_t>,
     ptr: *mut c_void,
     size: usize,
 ) -> streampool_status_t {
     boundary(|| {
-        let queue = queue.map(streampool_queue_t::registered).transpose()?;
-        attribute(&pool.pool, queue, DevicePtr::from_ptr(ptr), size, Library::PyTorch);
+        attribute(&pool.pool, None, DevicePtr::from_ptr(ptr), size, Library::PyTorch);
         Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn streampool_framework_free_bare(
-    pool: Option<&streampool_pool_t>,
-    stream: *mut c_void,
-    ptr: *mut c_void,
-) -> streampool_status_t {
-    boundary(|| {
-        need!(pool);
-        let ptr = DevicePtr::from_ptr(ptr);
-        // SAFETY: the layer's stream is alive for this call, and PyTorch's rules are kept.
-        Ok(unless_too_late(unsafe { pool.pool.free_raw(pytorchs(pool.device, stream), ptr) })?)
     })
 }
 

@@ -1,8 +1,10 @@
-//! Asking who holds the memory, and the plug-ins' call that says who does.
+//! Asking who holds the memory, and the plug-ins' calls that say who does.
 
+use super::calls::free;
+use super::on::On;
 use super::pool::Pool;
 use super::queue::Queue;
-use crate::base::{DevicePtr, Holders, Library};
+use crate::base::{DevicePtr, Holders, Library, Result};
 
 impl Pool {
     /// Who holds its memory: by source line, library, tag and graph pool, and on the rest of the
@@ -25,4 +27,34 @@ pub fn attribute(
     if !ptr.is_null() && !pool.core.link.is_forked() {
         pool.core.attribute_here(ptr, queue.map(Queue::home), size, library);
     }
+}
+
+/// As [`Pool::free_raw`], but quicker for a block that is attributed.
+///
+/// # Safety
+///
+/// As for that.
+#[inline]
+pub unsafe fn free_attributed(pool: &Pool, on: On, ptr: DevicePtr) -> Result<()> {
+    match on.direct(&pool.core.link) {
+        Some(queue) if pool.core.free_at_home(queue.home(), ptr, true) => Ok(()),
+        _ => free(&pool.core, on, ptr),
+    }
+}
+
+/// Allocates and attributes a block on the legacy stream, if that needs no wait for another thread
+/// and no driver call. So an interpreter may keep its own lock.
+#[inline]
+pub fn try_alloc(pool: &Pool, on: On, size: usize, library: Library) -> Option<DevicePtr> {
+    pool.core.try_alloc_legacy(on.bare_on(&pool.core.link)?, size, library)
+}
+
+/// Frees a block in the same way, and says whether it did.
+///
+/// # Safety
+///
+/// As for [`Pool::free_raw`].
+#[inline]
+pub unsafe fn try_free(pool: &Pool, on: On, ptr: DevicePtr) -> bool {
+    on.bare_on(&pool.core.link).and_then(|bare| pool.core.try_free_legacy(bare, ptr)).is_some()
 }

@@ -89,7 +89,9 @@ impl Lane {
     #[inline(never)]
     fn untie(&self, ties: &mut HashMap<usize, Ties>, attributed: &mut Attributed, block: &Block) {
         attributed.remove(block);
-        if let Some(born) = ties.remove(&block.addr).and_then(|ties| ties.born) {
+        if block.status == Status::Tied
+            && let Some(born) = ties.remove(&block.addr).and_then(|ties| ties.born)
+        {
             self.shared.roster.lock().note_death(born, block.size);
         }
     }
@@ -97,6 +99,12 @@ impl Lane {
     #[inline(always)]
     pub fn open(&self) -> OpenLane<'_> {
         OpenLane { lane: self, books: self.books.lock() }
+    }
+
+    /// Opens it only if that needs no wait, because this thread has had it to itself.
+    #[inline(always)]
+    pub fn try_open(&self) -> Option<OpenLane<'_>> {
+        Some(OpenLane { lane: self, books: self.books.lock_as_favourite()? })
     }
 
     #[inline(always)]
@@ -117,6 +125,13 @@ pub(crate) struct OpenLane<'a> {
 }
 
 impl OpenLane<'_> {
+    #[inline(always)]
+    pub fn has_cached(&self, shape: Shape) -> bool {
+        let Books { blocks, buckets, recent, .. } = &*self.books;
+        let first = if shape.class == LARGE { *recent } else { buckets[shape.class as usize] };
+        blocks.get(first).is_some_and(|block| block.size == shape.size)
+    }
+
     /// Takes a cached block of exactly this shape.
     #[inline(always)]
     pub fn reuse(&mut self, shape: Shape) -> Option<usize> {
@@ -234,28 +249,35 @@ impl OpenLane<'_> {
         self.lane.used.store(self.lane.used() - block.size, Ordering::Relaxed);
     }
 
+    #[inline(always)]
+    pub fn has_room_for(&self, id: BlockId) -> bool {
+        let books = &*self.books;
+        books.bypass == 0
+            && match books.blocks[id].class {
+                // Others that are waiting for this queue's memory should get it with an early event.
+                LARGE => books.recent == NONE && !self.lane.timeline.is_contended(),
+                _ => books.bucket_bytes <= books.bucket_limit,
+            }
+    }
+
     /// Keeps a retired block, freed in `epoch`, if there is room.
     #[inline(always)]
     pub fn cache(&mut self, id: BlockId, epoch: u64) -> bool {
+        self.has_room_for(id).then(|| self.keep(id, epoch)).is_some()
+    }
+
+    /// The same, once it has been seen to have room.
+    #[inline(always)]
+    pub fn keep(&mut self, id: BlockId, epoch: u64) {
         let books = &mut *self.books;
         let block = &mut books.blocks[id];
-        if books.bypass != 0 {
-            return false;
-        } else if block.class == LARGE {
-            // Others that are waiting for this queue's memory should get it with an early event.
-            if books.recent != NONE || self.lane.timeline.is_contended() {
-                return false;
-            }
+        if block.class == LARGE {
             books.recent = id;
         } else {
-            if books.bucket_bytes > books.bucket_limit {
-                return false;
-            }
             books.bucket_bytes += block.size;
             block.next = std::mem::replace(&mut books.buckets[block.class as usize], id);
         }
         (block.status, block.word) = (Status::Bucketed, epoch);
-        true
     }
 
     /// Forgets a block that is in no bucket.

@@ -69,6 +69,31 @@ impl Timelines {
         raw: RawQueue,
         guest: Option<Guest>,
     ) -> Option<(&Timeline, bool)> {
+        let (identity, home) = self.met(link, raw, guest)?;
+        // SAFETY: the caller holds the stream alive.
+        let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
+        let same = matches!(capture, None | Some(Ok(None)))
+            // SAFETY: the stream is alive, and is not capturing.
+            && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(now) if now == identity);
+        let home = same.then(|| &**self.get(home))?;
+        Some((home, !home.is_owner() && identity != Identity::Legacy))
+    }
+
+    /// The same for the legacy stream alone, with no driver call. It is never captured or destroyed.
+    #[inline]
+    pub fn familiar_legacy(
+        &self,
+        link: &Link,
+        raw: RawQueue,
+        guest: Option<Guest>,
+    ) -> Option<&Timeline> {
+        let (identity, home) = self.met(link, raw, guest)?;
+        (identity == Identity::Legacy).then(|| &**self.get(home))
+    }
+
+    /// The identity and home that this thread last saw with the handle.
+    #[inline]
+    fn met(&self, link: &Link, raw: RawQueue, guest: Option<Guest>) -> Option<(Identity, Slot)> {
         // The general path looks out for the end of an unannounced capture.
         if link.unannounced.load(Ordering::Relaxed) != 0 {
             return None;
@@ -77,14 +102,7 @@ impl Timelines {
         let find = |known: &RefCell<Vec<Familiar>>| {
             known.borrow().iter().find(|f| f.is(device, raw, guest)).map(|f| (f.identity, f.home))
         };
-        let (identity, home) = FAMILIAR.try_with(find).ok()??;
-        // SAFETY: the caller holds the stream alive.
-        let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
-        let same = matches!(capture, None | Some(Ok(None)))
-            // SAFETY: the stream is alive, and is not capturing.
-            && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(now) if now == identity);
-        let home = same.then(|| &**self.get(home))?;
-        Some((home, !home.is_owner() && identity != Identity::Legacy))
+        FAMILIAR.try_with(find).ok()?
     }
 
     /// Lets this thread find a stream's `home` again, for as long as it has that `identity`.

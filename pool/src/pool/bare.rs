@@ -5,7 +5,7 @@
 use super::core::Core;
 use super::request::Request;
 use crate::backend::{RawQueue, counting_calls};
-use crate::base::{DevicePtr, Result};
+use crate::base::{Attribution, DevicePtr, Library, Result};
 use crate::cache::OpenLane;
 use crate::order::{Guest, Timelines};
 
@@ -48,5 +48,40 @@ impl Core {
         let freed = fence.map(|fence| self.put_back(lane, id, fence.epoch));
         self.link.reports.deliver();
         Some(freed.map_err(Into::into))
+    }
+
+    /// Takes a block from the legacy stream's buckets, with no wait for a lock and no driver call.
+    #[inline]
+    pub fn try_alloc_legacy(
+        &self,
+        (raw, guest): (RawQueue, Option<Guest>),
+        size: usize,
+        library: Library,
+    ) -> Option<DevicePtr> {
+        let shape = Request::new(size).is_plain(self.unit()).then(|| self.shape(size))?;
+        let lane = self.lanes.get(self.timelines.familiar_legacy(&self.link, raw, guest)?.slot)?;
+        // Finding the line is the larger cost, and runs under no lock.
+        lane.try_open()?.has_cached(shape).then_some(())?;
+        let to = (self.stacks != Some(false)).then(|| Attribution::here(library, size));
+        let mut lane = lane.try_open()?;
+        let addr = lane.reuse(shape)?;
+        to.inspect(|&to| _ = lane.attribute(addr, to));
+        Some(DevicePtr::new(addr))
+    }
+
+    /// Puts one back in the same way.
+    #[inline]
+    pub fn try_free_legacy(
+        &self,
+        (raw, guest): (RawQueue, Option<Guest>),
+        ptr: DevicePtr,
+    ) -> Option<()> {
+        let home = self.timelines.familiar_legacy(&self.link, raw, guest)?;
+        let mut lane = self.lanes.get(home.slot).filter(|_| home.is_in_order())?.try_open()?;
+        let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.is_untied())?;
+        lane.has_room_for(id).then(|| {
+            lane.retire(id);
+            lane.keep(id, home.open().epoch);
+        })
     }
 }

@@ -206,7 +206,7 @@ struct Allocator : AllocatorBase {
         for (const auto &[ptr, block] : checkpoint->blocks) {
             check(streampool_private_alloc_at(private_pools(index), to_c(block.pool),
                                               block.stream.handle, {address(ptr), block.size}));
-            device.ledger.enter(ptr, block);
+            device.ledger.enter(ptr, Block(block));
             delta.dataptrs_allocd.push_back(owning(ptr, index));
         }
         return delta;

@@ -20,19 +20,21 @@ struct streampool_stream_state_t {
 streampool_stream_state_t streampool_framework_stream_state(const streampool_device_t *device,
                                                             void *stream);
 
-/* On a bare stream, by PyTorch's rule for undeclared uses. */
-streampool_status_t streampool_framework_alloc_bare(const streampool_pool_t *pool, void *stream,
-                                                    size_t size, void **ptr);
+/* On a registered `queue`, or with none on the bare `stream`, by PyTorch's rule for undeclared uses.
+   The block is put down to PyTorch, and to this thread's line. */
+streampool_status_t streampool_framework_alloc(const streampool_pool_t *pool,
+                                               const streampool_queue_t *queue, void *stream,
+                                               size_t size, void **ptr);
 
-streampool_status_t streampool_framework_free_bare(const streampool_pool_t *pool, void *stream,
-                                                   void *ptr);
+streampool_status_t streampool_framework_free(const streampool_pool_t *pool,
+                                              const streampool_queue_t *queue, void *stream,
+                                              void *ptr);
 
-/* Puts a new block down to PyTorch, and to this thread's line. `queue` is registered, or null. */
-streampool_status_t streampool_framework_attribute(const streampool_pool_t *pool,
-                                                   const streampool_queue_t *queue, void *ptr,
+/* Puts a block from another call down to PyTorch in the same way. */
+streampool_status_t streampool_framework_attribute(const streampool_pool_t *pool, void *ptr,
                                                    size_t size);
 
-/* As `streampool_framework_free_bare`, for a stream that may be gone.
+/* As `streampool_framework_free`, for a stream that may be gone.
    With an id of 0, no stream has the memory at once. */
 streampool_status_t streampool_framework_free_absent(const streampool_pool_t *pool,
                                                      uint64_t stream_id, void *ptr);

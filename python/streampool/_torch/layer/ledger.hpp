@@ -27,7 +27,7 @@ class Ledger {
   public:
     Ledger(const Source &source, History &history) : source_(source), history_(history) {}
 
-    void enter(void *ptr, Block block) {
+    void enter(void *ptr, Block &&block) {
         std::lock_guard lock(mutex_);
         counters_.count<&Stat::increase>(block.size, block.requested);
         if (C10_UNLIKELY(history_.is_heard())) {

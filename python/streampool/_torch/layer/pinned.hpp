@@ -33,7 +33,7 @@ class PinnedAllocator : public at::HostAllocator {
         TORCH_CHECK_WITH(OutOfMemoryError, status != STREAMPOOL_OUT_OF_MEMORY,
                          "Pinned host memory: streampool is ", streampool_last_error());
         check(status);
-        warn(streampool_framework_attribute(pool_of(source), nullptr, ptr, size));
+        warn(streampool_framework_attribute(pool_of(source), ptr, size));
         std::lock_guard lock(mutex_);
         blocks_[address(ptr)] = {size, &source, {}};
         stats_.active_requests.increase(1);

@@ -70,18 +70,15 @@ class Source {
     void *alloc(const Stream &stream, size_t size) {
         void *ptr = nullptr;
         const auto *queue = queue_of(stream, &Registered::for_blocks);
-        check_room(queue ? streampool_alloc(pool, queue, size, &ptr)
-                         : streampool_framework_alloc_bare(pool, stream.handle, size, &ptr));
-        warn(streampool_framework_attribute(pool, queue, ptr, size));
+        check_room(streampool_framework_alloc(pool, queue, stream.handle, size, &ptr));
         return ptr;
     }
 
     void free(const Stream &stream, void *ptr) {
         streampool_status_t status = STREAMPOOL_UNAVAILABLE;
-        if (const auto *queue = queue_of(stream, &Registered::for_blocks)) {
-            status = streampool_free(queue, ptr);
-        } else if (stream.registered || is_current(stream)) {
-            status = streampool_framework_free_bare(pool, stream.handle, ptr);
+        if (stream.registered || is_current(stream)) {
+            const auto *queue = queue_of(stream, &Registered::for_blocks);
+            status = streampool_framework_free(pool, queue, stream.handle, ptr);
         }
         // The stream may be gone, or in a capture that has failed.
         if (C10_UNLIKELY(status != STREAMPOOL_SUCCESS)) {
@@ -126,10 +123,14 @@ class Source {
     // Null if the stream must be passed bare: it is external, or was first met in a capture.
     const streampool_queue_t *queue_of(const Stream &stream, Role role) {
         if (!stream.registered) return nullptr;
-        auto &slot = stream.registered->*role;
-        streampool_queue_t *queue = slot.load(std::memory_order_acquire);
-        if (C10_LIKELY(queue) || is_capturing(stream.handle)) return queue;
+        const auto *queue = (stream.registered->*role).load(std::memory_order_acquire);
+        return C10_LIKELY(queue) || is_capturing(stream.handle) ? queue : register_for(stream, role);
+    }
+
+    C10_NOINLINE const streampool_queue_t *register_for(const Stream &stream, Role role) {
         std::lock_guard lock(mutex_);
+        auto &slot = stream.registered->*role;
+        streampool_queue_t *queue = nullptr;
         streampool_queue_options_t options{};
         options.undeclared_uses = role == &Registered::for_blocks;
         options.no_late_fences = role == &Registered::for_uses;

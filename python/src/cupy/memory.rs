@@ -1,0 +1,102 @@
+//! A subclass of CuPy's `BaseMemory` that owns a block of the pool.
+
+use std::ffi::{c_int, c_void};
+
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use streampool::DevicePtr;
+
+use super::Gpu;
+use super::cython::BaseMemory;
+use crate::plugin::Block;
+
+pub enum Owner {
+    /// The block is the null stream's. Most are, and so need nothing that counts references.
+    NullStream(&'static Gpu, DevicePtr),
+    Block(Block),
+}
+
+/// As with a [`Block`], the garbage collector does not look inside it.
+#[repr(C)]
+struct Memory {
+    base: BaseMemory,
+    owner: Owner,
+}
+
+pub struct MemoryClass(Py<PyType>);
+
+impl MemoryClass {
+    /// # Safety
+    ///
+    /// `base` is laid out as [`BaseMemory`].
+    pub unsafe fn new(py: Python<'_>, base: &Py<PyType>) -> PyResult<Self> {
+        let dealloc = ffi::PyType_Slot { slot: ffi::Py_tp_dealloc, pfunc: dealloc as *mut c_void };
+        let mut slots = [dealloc, ffi::PyType_Slot::default()];
+        let mut spec = ffi::PyType_Spec {
+            name: c"streampool._native.CuPyMemory".as_ptr(),
+            basicsize: size_of::<Memory>() as c_int,
+            itemsize: 0,
+            flags: ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION as _,
+            slots: slots.as_mut_ptr(),
+        };
+        // SAFETY: the name is static, and the rest is copied.
+        let class = unsafe {
+            Bound::from_owned_ptr_or_err(
+                py,
+                ffi::PyType_FromSpecWithBases(&mut spec, base.as_ptr()),
+            )
+        };
+        Ok(Self(class?.cast_into::<PyType>()?.unbind()))
+    }
+
+    #[inline]
+    pub fn make<'py>(
+        &self,
+        py: Python<'py>,
+        owner: Owner,
+        size: usize,
+        device: c_int,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let ptr = match &owner {
+            Owner::NullStream(_, ptr) => ptr.addr(),
+            Owner::Block(block) => block.ptr(),
+        };
+        // SAFETY: the class is ours, and nobody else has the object yet.
+        unsafe {
+            let memory = ffi::PyType_GenericAlloc(self.0.as_ptr().cast(), 0).cast::<Memory>();
+            if memory.is_null() {
+                owner.free(py);
+            } else {
+                ((*memory).base.ptr, (*memory).base.size, (*memory).base.device) =
+                    (ptr, size, device);
+                (&raw mut (*memory).owner).write(owner);
+            }
+            Bound::from_owned_ptr_or_err(py, memory.cast())
+        }
+    }
+}
+
+impl Owner {
+    #[inline]
+    fn free(self, py: Python<'_>) {
+        match self {
+            Self::NullStream(gpu, ptr) if gpu.try_free(py, ptr) => {}
+            // PyO3 must be told of the GIL before a block gives up its references.
+            Self::NullStream(gpu, ptr) => _ = Python::try_attach(|py| drop(gpu.block_at(py, ptr))),
+            Self::Block(block) => _ = Python::try_attach(|_| drop(block)),
+        }
+    }
+}
+
+unsafe extern "C" fn dealloc(object: *mut PyObject) {
+    // SAFETY: Python has the GIL, and is done with the object, which only `make` can have made. The
+    // base class has nothing to release.
+    unsafe {
+        let (class, owner) =
+            (ffi::Py_TYPE(object), (&raw const (*object.cast::<Memory>()).owner).read());
+        ffi::PyObject_Free(object.cast());
+        ffi::Py_DECREF(class.cast());
+        owner.free(Python::assume_attached());
+    }
+}
