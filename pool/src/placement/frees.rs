@@ -106,7 +106,14 @@ impl Heap {
     }
 
     /// As [`Self::poll`], with the fewest driver calls, for a request of `size` that could grow.
-    pub fn poll_lightly(&mut self, space: SpaceId, view: &View, size: usize) {
+    /// `live` gives the bytes in the blocks of one queue, and in those of all others.
+    pub fn poll_lightly(
+        &mut self,
+        space: SpaceId,
+        view: &View,
+        size: usize,
+        live: impl Fn(Slot) -> (usize, usize),
+    ) {
         let (spaces, timelines) = (&mut self.spaces, view.timelines);
         let has_waiting = spaces.waiting(space) > 0;
         // What a growable block gives up can move only when it is idle, even for its own queue.
@@ -125,7 +132,11 @@ impl Heap {
             }
             let stalled = timeline.is_contended() && view.next_is_pending(timeline);
             let complete = !stalled && timelines.poll(fence, false);
-            timeline.note_contention(!complete);
+            let is_rivalled = || {
+                let (own, others) = live(fence.slot);
+                Tuning::is_rivalled(own + held, others + size)
+            };
+            timeline.note_contention(!complete && is_rivalled());
         }
         spaces.settle(space, Scope::Bounded);
     }

@@ -415,6 +415,12 @@ impl Tuning {
         self.shared && timeline.is_owner()
     }
 
+    /// Whether a busy queue that has `own` bytes should fence its frees finely, for others that want
+    /// `wanted` in all. That scatters its blocks, which costs more than a small rival's own memory.
+    pub fn is_rivalled(own: usize, wanted: usize) -> bool {
+        wanted > own / 8
+    }
+
     /// Whether the queues that found an owner busy are gone, after `unasked` events for them. They
     /// seldom see it idle before they go, since it seems busy whenever any queue is.
     pub fn has_no_rival(&self, unasked: u32) -> bool {

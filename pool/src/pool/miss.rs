@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::core::Core;
 use super::pressure::Attempt;
 use crate::base::{DevicePtr, Error, Result};
-use crate::cache::Shape;
+use crate::cache::{Lane, Shape};
 use crate::order::{Site, View};
 use crate::placement::{Effort, Heap, Load, Served, Tuning};
 use crate::space::{
@@ -24,6 +24,8 @@ pub(super) struct Miss<'a> {
     /// The space whose free ranges are likeliest to serve the queue's next requests.
     ordinary: SpaceId,
     load: Load,
+    /// The pool's live bytes when it began.
+    used: usize,
     spares_clean: bool,
 }
 
@@ -74,6 +76,7 @@ impl<'a> Miss<'a> {
             wanted,
             ordinary,
             load,
+            used,
             spares_clean: heap.tuning.spares_clean(site.home()),
         }
     }
@@ -151,7 +154,7 @@ impl<'a> Miss<'a> {
             self.in_sources(&mut heap, clean_idle);
             self.in_sources(&mut heap, |heap, space| match over_budget {
                 true => heap.poll(space, Some(home), Scope::Bounded),
-                false => heap.poll_lightly(space, &self.view, size),
+                false => self.poll_lightly(heap, space),
             });
             if let Some(node) = self.reuse_ready(&mut heap, self.ready())? {
                 heap.tuning.note_sign_of_thrashing(false, self.load.allocs);
@@ -187,13 +190,20 @@ impl<'a> Miss<'a> {
                 if turn > 0 {
                     heap.spaces.pass_turn(space, self.site.home().slot);
                 }
-                heap.poll_lightly(space, &self.view, size);
+                self.poll_lightly(heap, space);
             });
             if let Some(node) = self.reuse_ready(heap, self.ready())? {
                 return Ok(Some(node));
             }
         }
         Ok(None)
+    }
+
+    fn poll_lightly(&self, heap: &mut Heap, space: SpaceId) {
+        heap.poll_lightly(space, &self.view, self.wanted.size, |slot| {
+            let own = self.core.lanes.get(slot).map_or(0, Lane::used);
+            (own, self.used.saturating_sub(own))
+        });
     }
 
     fn is_over_budget(&self, heap: &mut Heap) -> bool {
