@@ -110,9 +110,10 @@ impl Core {
                 (heap.reserved(), heap.spaces.addresses)
             };
             let (may_wait, before) = (wait && no_capture, held());
+            let release_waits = pool.heap().spaces.store.release_waits();
             let trimmed = pool.trim(0, may_wait);
             // A trim that fails part of the way may have waited already.
-            let (after, release_waits) = (held(), pool.heap().spaces.store.release_waits());
+            let after = held();
             waited |= may_wait && release_waits && after.0 < before.0;
             progress |= trimmed? > 0 || after.1 < before.1;
             Ok::<_, Error>(())

@@ -63,6 +63,8 @@ pub(crate) struct Shelf {
     pub unasked: u32,
     /// Looks to skip, to make up for a walk that found mostly pending ranges.
     pub(super) skips: usize,
+    /// At most this many of its bytes came from other shelves, the last of them in this epoch.
+    pub(super) transferred: (usize, u64),
 }
 
 impl Shelf {
@@ -76,6 +78,12 @@ impl Shelf {
     /// Its bytes, less those that were idle when they came.
     pub fn pending_bytes(&self) -> usize {
         self.bytes - self.idle.bytes
+    }
+
+    /// The same, less those that another queue freed. That queue must not come to wait for them.
+    pub(super) fn own_pending_bytes(&self, completed: u64) -> usize {
+        let (bytes, epoch) = self.transferred;
+        self.pending_bytes().saturating_sub(if epoch > completed { bytes } else { 0 })
     }
 
     pub(super) fn ranges<'a>(&'a self, nodes: &'a Nodes) -> impl Iterator<Item = NodeId> {
@@ -117,7 +125,7 @@ impl Shelves {
         let mut shelf = self.spare.take().unwrap_or_default();
         (shelf.newest, shelf.sealed, shelf.unsealed_bytes, shelf.unasked, shelf.skips) =
             Default::default();
-        shelf.idle = IdleParts::default();
+        (shelf.idle, shelf.transferred) = Default::default();
         self.by_slot[slot.index()] = Some(shelf);
         self.turns.push_back(slot);
     }

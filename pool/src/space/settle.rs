@@ -132,8 +132,11 @@ impl Spaces {
             .filter(|&id| ranges.fences(id).all(is_covered))
             .collect();
         for id in covered {
+            let size = ranges[id].size;
             ranges.unfile(id);
             ranges.shelve(id, to, self.timelines.get(to.slot).completed(), false);
+            let shelf = ranges.shelf_mut(space, to.slot).expect("it was just shelved");
+            shelf.transferred = ((shelf.transferred.0 + size).min(shelf.bytes), to.epoch);
         }
     }
 
@@ -169,9 +172,9 @@ impl Spaces {
             !(timeline.is_graph() || timeline.is_owner() && needs_wait(fence))
         };
         let shelved = (space.shelves.stocked(Scope::Exhaustive))
-            .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf.pending_bytes()))
+            .map(|(slot, shelf)| (Fence { slot, epoch: shelf.newest }, shelf))
             .filter(|&(fence, _)| needs_wait(fence) && can_wait(fence))
-            .map(|(_, bytes)| bytes);
+            .map(|(fence, shelf)| shelf.own_pending_bytes(timelines.get(fence.slot).completed()));
         let waiting = (space.waiting.totals())
             .filter(|(_, fences)| fences.iter().any(needs_wait) && fences.iter().all(can_wait))
             .map(|&(bytes, _)| bytes);

@@ -135,3 +135,29 @@ fn a_passed_through_block_that_starts_between_two_units_keeps_within_the_limit()
     let pool = PoolSpec { passthrough: true, alignment, limit_mib, ..PoolSpec::default() };
     run(&Program { diverted: true, pool, ..program(vec![alloc(0, 1 << 10); 8]) });
 }
+
+#[test]
+fn a_queue_does_not_wait_for_its_own_frees_that_another_took_over() {
+    use crate::program::Sort::Borrowed;
+    let pool = PoolSpec { budget_mib: Some(0), ..PoolSpec::default() };
+    let mut ops = vec![alloc(0, 1 << 20), alloc(0, 42 << 20), NewLane(Borrowed, 0)];
+    ops.extend([alloc(0, 24577), Free(1, Home), alloc(1, 2 << 20), alloc(0, 256)]);
+    run(&Program { pool, ..program(ops) });
+}
+
+#[test]
+fn the_wait_for_releasing_the_last_slab_is_counted() {
+    use crate::program::Step::Input;
+    let pool = PoolSpec { private_slabs: true, limit_mib: Some(9), ..PoolSpec::default() };
+    let capture = Capture {
+        lane: 0,
+        announce: false,
+        share: false,
+        mode: streampool_sim::CaptureMode::Global,
+        body: vec![Input { pool: 4, size: 1681009, freed_on: Some(11) }],
+    };
+    let private = |size| PrivateAlloc { pool: 0, which: 0, stream: 0, size };
+    let mut ops = vec![alloc(0, 256), capture.clone(), private(256), private(1 << 20), capture];
+    ops.extend([DropPool(0), alloc(0, 6 << 20), alloc(0, 256), alloc(0, 4194401)]);
+    run(&Program { pace: AtOnce, pool, ..program(ops) });
+}
