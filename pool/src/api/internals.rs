@@ -13,6 +13,9 @@ pub trait PoolInternals {
     /// Checks the invariants of a quiet pool.
     fn validate(&self) -> Result<(), String>;
 
+    /// Makes it act as after much irregular work: it has more slack, and soon compacts its pages.
+    fn hasten_compaction(&self);
+
     /// Each run of addresses with memory behind it, in order.
     fn segments(&self) -> Result<Vec<Segment>>;
 
@@ -133,6 +136,10 @@ impl Pool {
 impl PoolInternals for Pool {
     fn validate(&self) -> Result<(), String> {
         self.core.validate()
+    }
+
+    fn hasten_compaction(&self) {
+        self.core.heap().hasten_compaction();
     }
 
     fn segments(&self) -> Result<Vec<Segment>> {

@@ -128,6 +128,16 @@ impl Heap {
             plan = self.plan(wanted, reach, terms)?;
         }
         let Some(plan) = plan else { return Ok(None) };
+        if wanted.area == Area::default() && !terms.frugal {
+            match self.tuning.compacts_up_to(target).filter(|_| self.spaces.store.can_alias()) {
+                Some(most) => {
+                    let allowance = most.saturating_sub(self.reserved() + plan.growth);
+                    self.keep_compacting(terms.page_size, allowance);
+                }
+                None => self.stop_compacting(),
+            }
+        }
+        self.note_steps(wanted.area, &plan.steps);
         self.spaces.fill_gaps(&plan.steps)?;
         let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
         self.tuning.note_moves(moved, self.spaces.store.len(), load.allocs);
@@ -157,6 +167,8 @@ impl Heap {
         let (space, in_small_blocks) = (wanted.area.space, self.in_small_blocks());
         let (role, backed) =
             (self.spaces.label(space).role, self.spaces.ranges.space(space).backed);
+        let compaction = self.compaction.as_ref().filter(|_| wanted.area == Area::default());
+        let least_page = compaction.map_or(0, |it| it.page_size);
         let (reserved, tuning) = (self.reserved(), &mut self.tuning);
         let capacity = reserved.saturating_add(room);
         let (frugal, small) = (effort != Effort::Normal, wanted.area.zone.is_small());
@@ -169,7 +181,7 @@ impl Heap {
         }
         let page_size = match frugal || small {
             true => granularity,
-            false => tuning.page_size(wanted.size, capacity, granularity),
+            false => tuning.page_size(wanted.size, capacity, granularity).max(least_page),
         };
         let is_small_tag =
             space != SpaceId::MAIN && Tuning::cannot_afford_remnant(backed, page_size);
@@ -187,6 +199,8 @@ impl Heap {
             exact: (role != Role::Ordinary || is_small_tag) && !frugal,
             smallest_moved: if takes_any_page || small {
                 0
+            } else if least_page > 0 {
+                Tuning::smallest_compacted(least_page)
             } else {
                 tuning.smallest_moved(page_size)
             },
@@ -228,7 +242,8 @@ impl Heap {
                 }
                 break at;
             }
-            match (Planner { spaces: &self.spaces, wanted, reach, terms }).window(&free_pages) {
+            let planner = Planner { spaces: &self.spaces, wanted, reach, terms };
+            match planner.window(&free_pages, self.compaction.as_ref()) {
                 Some(start) => break start,
                 None => self.reserve(wanted, self.reserved().saturating_add(terms.room))?,
             }
@@ -267,8 +282,9 @@ impl Heap {
     /// once rather than at every miss, and then others until `owed` bytes have gone.
     fn exchange(&mut self, plan: &mut Plan, owed: usize, terms: Terms) {
         let goal = self.reserved().saturating_sub(owed);
-        let is_undersized =
-            |it: &FreePage| !it.rank.for_small_blocks && it.size <= terms.smallest_moved / 2;
+        // Compaction replaces them itself, side by side.
+        let undersized = if self.compaction.is_some() { 0 } else { terms.smallest_moved / 2 };
+        let is_undersized = |it: &FreePage| !it.rank.for_small_blocks && it.size <= undersized;
         let mut spare: Vec<_> = std::mem::take(&mut plan.spare).into_values().flatten().collect();
         spare.retain(|free| owed > 0 || is_undersized(free));
         spare.sort_unstable_by_key(|free| (!is_undersized(free), free.rank));

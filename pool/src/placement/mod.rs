@@ -2,6 +2,7 @@
 //!
 //! The [`Heap`] decides, and its spaces carry that out. `tuning.rs` has every figure.
 
+mod compaction;
 mod fit;
 mod frees;
 mod growth;
@@ -17,6 +18,7 @@ pub(crate) use growth::{Effort, Load};
 pub(crate) use tuning::{SMALL, STAGE_PER_THREAD, Tuning};
 pub(crate) use wake::Remapped;
 
+use self::compaction::Compaction;
 use self::survivors::Survivors;
 use crate::backend::Extent;
 use crate::base::{DevicePtr, DriverResult};
@@ -29,6 +31,9 @@ pub(crate) struct Heap {
     pub counts: Counts,
     pub peak_used: usize,
     survivors: Survivors,
+    compaction: Option<Compaction>,
+    /// One more than the large blocks until it next compacts, or 0 if it has nothing to do.
+    until_compaction: usize,
     /// All blocks share the large zone, where the memory was given as one piece.
     one_zone: bool,
 }
@@ -65,8 +70,24 @@ impl Counts {
 
 impl Heap {
     pub fn new(spaces: Spaces, tuning: Tuning) -> Self {
-        let (counts, peak_used, one_zone) = Default::default();
-        Self { spaces, tuning, counts, peak_used, one_zone, survivors: Survivors::default() }
+        let (counts, peak_used, survivors, compaction, until_compaction, one_zone) =
+            Default::default();
+        Self {
+            spaces,
+            tuning,
+            counts,
+            peak_used,
+            survivors,
+            compaction,
+            until_compaction,
+            one_zone,
+        }
+    }
+
+    /// As [`Tuning::restart`].
+    pub fn restart(&mut self, live: usize, pages: usize, allocs: u64) {
+        self.tuning.restart(live, pages, allocs);
+        self.stop_compacting();
     }
 
     /// Takes the user's memory as all that there is.
@@ -103,6 +124,7 @@ impl Heap {
     #[inline(always)]
     pub fn note_large_block(&mut self, area: Area, size: usize) {
         let [.., medium, large] = self.spaces.ranges.space(area.space).handed_out;
+        self.until_compaction -= usize::from(self.until_compaction > 1);
         self.survivors.note(area.zone, size, [medium, large]);
     }
 

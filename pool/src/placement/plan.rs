@@ -8,6 +8,7 @@ use std::ops::Range;
 use hashbrown::HashSet;
 
 use super::Served;
+use super::compaction::Compaction;
 use super::movable::FreePage;
 use crate::space::{
     Fill, LOOKS, Mapping, NodeId, Piece, Reach, Spaces, Step, Wanted, cheapest_window,
@@ -16,6 +17,12 @@ use crate::store::ExtentId;
 
 /// The price of a byte that needs a page mapped, far above that of any wait.
 const UNMAPPED: u64 = 1 << 32;
+/// That of a byte that a page returns to. It is not 0, so that free ranges in place are used first.
+const RETURNED: u64 = UNMAPPED / 4;
+/// In a pool that compacts, that of a byte whose alias must be unmapped first.
+const REPLACED: u64 = UNMAPPED / 4 * 7;
+/// And that of one that its page should return to later, which is a last resort.
+const AWAITING: u64 = UNMAPPED << 10;
 
 pub(super) struct Plan {
     /// Where the block starts.
@@ -78,29 +85,41 @@ impl Planner<'_> {
         pieces.extend(parts.into_iter().filter(|part| part.start < part.end));
     }
 
-    /// The aliases in a gap that no block may cover, and those that a free page could return to,
-    /// each with whether it is the first sort. The middle of a crowded gap counts as that too.
-    fn aliases_in(&self, gap: Range<usize>, free: &HashSet<ExtentId>) -> Vec<(Range<usize>, bool)> {
+    /// The aliases in a gap that have a price of their own, or none if no block may cover them. The
+    /// middle of a crowded gap has none either.
+    fn aliases_in(
+        &self,
+        gap: Range<usize>,
+        free: &HashSet<ExtentId>,
+        compaction: Option<&Compaction>,
+    ) -> Vec<(Range<usize>, Option<u64>)> {
         let most =
             self.reach.scope.up_to(LOOKS + 2 * self.wanted.size / self.spaces.store.granularity);
         let describe = |(at, alias): (usize, &Mapping)| {
-            let busy = self.spaces.is_busy(alias);
-            (busy || alias.granted && free.contains(&alias.page))
-                .then_some((at..at + alias.size, busy))
+            let price = match () {
+                () if self.spaces.is_busy(alias) => None,
+                () if alias.granted && free.contains(&alias.page) => Some(RETURNED),
+                () => Some(if compaction?.awaits(at) { AWAITING } else { REPLACED }),
+            };
+            Some((at..at + alias.size, price))
         };
         let mut all = self.spaces.mappings.within(gap);
         let mut found: Vec<_> = all.by_ref().take(most).filter_map(describe).collect();
         let last: Vec<_> = all.by_ref().rev().take(most).filter_map(describe).collect();
         if let Some(first @ (start, _)) = all.next() {
             let (at, alias) = all.next_back().unwrap_or(first);
-            found.push((start..at + alias.size, true));
+            found.push((start..at + alias.size, None));
         }
         found.extend(last.into_iter().rev());
         found
     }
 
     /// The start of the window that needs the fewest bytes mapped.
-    pub fn window(&self, free_pages: &[FreePage]) -> Option<usize> {
+    pub fn window(
+        &self,
+        free_pages: &[FreePage],
+        compaction: Option<&Compaction>,
+    ) -> Option<usize> {
         let Self { spaces: Spaces { ranges, .. }, reach, wanted, terms } = *self;
         let may_return = free_pages.iter().filter(|_| !terms.frugal && !terms.packing);
         let may_return: HashSet<_> = may_return.map(|free| free.page).collect();
@@ -129,14 +148,12 @@ impl Planner<'_> {
                     }
                     continue;
                 }
-                for (alias, is_busy) in self.aliases_in(start..end, &may_return) {
+                for (alias, price) in self.aliases_in(start..end, &may_return, compaction) {
                     pieces.extend(unmapped(start, alias.start));
                     start = alias.end;
-                    if is_busy {
-                        end_stretch(&mut pieces);
-                    } else {
-                        // Not nothing, so that free ranges in place are used first.
-                        pieces.push(Piece { start: alias.start, end: start, price: UNMAPPED / 4 });
+                    match price {
+                        Some(price) => pieces.push(Piece { start: alias.start, end: start, price }),
+                        None => end_stretch(&mut pieces),
                     }
                 }
                 pieces.extend(unmapped(start, end));

@@ -111,7 +111,7 @@ impl Debt {
 pub(crate) struct Tuning {
     /// The user's slack, if the default is not wanted.
     fixed: Option<f64>,
-    wide: bool,
+    pub(super) wide: bool,
     moves: Debt,
     /// The misses that are signs of thrashing, and whether there have been too many.
     signs: Debt,
@@ -366,6 +366,24 @@ impl Tuning {
         size <= self.packing.largest && handed_out() > self.packing.above
     }
 
+    /// How much a pool with this `target` may hold by compacting, unless it should not compact: with
+    /// little slack, pages would have to leave the run again at once. Small blocks get the rest.
+    pub fn compacts_up_to(&self, target: usize) -> Option<usize> {
+        let has_slack = target > self.peak_live + self.peak_live / 8 && target > self.initial;
+        (self.wide && has_slack).then(|| target.saturating_sub(THRASHING_FLOOR))
+    }
+
+    /// The smallest page that a run of pages of `page_size` takes in. Blocks strand less of a mix.
+    pub fn smallest_compacted(page_size: usize) -> usize {
+        page_size / 2
+    }
+
+    /// The large blocks until the next try to compact, when so many pages are `away`. Temporaries go
+    /// within a few, but after a `fruitless` interval the pages are likely to be held for long.
+    pub fn compaction_interval(fruitless: Option<usize>, away: usize) -> usize {
+        fruitless.map_or(8, |last| 2 * last).max(away / 8)
+    }
+
     /// The smallest page that is worth moving, rather than replacing, when new ones are this size.
     pub fn smallest_moved(&self, page_size: usize) -> usize {
         if self.slack() > TIGHT { page_size } else { 0 }
@@ -418,7 +436,7 @@ impl Tuning {
     /// Whether a busy queue that has `own` bytes should fence its frees finely, for others that want
     /// `wanted` in all. That scatters its blocks, which costs more than a small rival's own memory.
     pub fn is_rivalled(own: usize, wanted: usize) -> bool {
-        wanted > own / 8
+        wanted > own / 16
     }
 
     /// Whether the queues that found an owner busy are gone, after `unasked` events for them. They

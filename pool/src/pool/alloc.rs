@@ -34,7 +34,7 @@ impl Core {
                 let area = heap.area_for(SpaceId::MAIN, shape.requested);
                 if shape.class == LARGE {
                     lane.flush_recent(heap);
-                    if heap.packs(area, shape.size) {
+                    if heap.packs(area, shape.size) || heap.is_compaction_due() {
                         return None;
                     }
                 }

@@ -39,6 +39,14 @@ impl Core {
         space: SpaceId,
     ) -> Result<DevicePtr> {
         let mut heap = self.heap();
+        if heap.is_compaction_due() && space == SpaceId::MAIN && align == self.unit() {
+            heap.compact();
+            drop(heap);
+            if let Some(ptr) = self.take_ready(self.lane(site.home()).open(), shape) {
+                return Ok(ptr);
+            }
+            heap = self.heap();
+        }
         heap.tuning.note_miss(site.home().slot);
         let wanted = Wanted::new(shape.size, align, heap.area_for(space, shape.requested));
         drop(heap);

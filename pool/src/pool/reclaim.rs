@@ -80,7 +80,7 @@ impl Core {
     pub(super) fn restart_tuning(&self, extents: usize) {
         let (mut heap, (used, allocs)) = (self.heap(), self.lanes.sum());
         let (demand, gone) = (heap.demand(used), extents.saturating_sub(heap.spaces.store.len()));
-        heap.tuning.restart(demand, gone, allocs);
+        heap.restart(demand, gone, allocs);
     }
 
     /// Releases completed frees until at most `keep` bytes are held. Returns the bytes released.

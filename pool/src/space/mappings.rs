@@ -66,6 +66,10 @@ impl Mappings {
         &self.by_address[&addr]
     }
 
+    pub fn starting_at(&self, addr: usize) -> Option<&Mapping> {
+        self.by_address.get(&addr)
+    }
+
     /// The mappings that start in `range`, in order.
     pub fn within(
         &self,

@@ -8,7 +8,7 @@ use super::nodes::{NodeId, RangeState};
 use super::ranges::{Ranges, Taken};
 use super::search::LOOKS;
 use crate::base::DriverResult;
-use crate::order::Fences;
+use crate::order::{Fence, Fences};
 use crate::store::ExtentId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,6 +68,28 @@ impl Spaces {
                 }
             }
         }
+    }
+
+    /// Carries out `steps` for no block.
+    pub fn move_free_pages(&mut self, steps: &[Step]) -> DriverResult<()> {
+        self.fill_gaps(steps).map(|()| self.file_moved(steps, 0..0))
+    }
+
+    /// Whether the page in `range` is free to move. Its fences go with it, so they may be pending.
+    pub fn can_move(&mut self, page: ExtentId, range: Range<usize>) -> bool {
+        let first = self.ranges.find(range.start).expect("a page is in a region");
+        let Self { ranges, timelines, store, .. } = &*self;
+        let is_of_graph = |fence: Fence| timelines.get(fence.slot).is_graph();
+        let mut nodes = ranges.onward(first).take_while(|&id| ranges[id].addr < range.end);
+        store[page].is_loose()
+            && nodes.all(|id| ranges[id].is_free() && !ranges.fences(id).any(is_of_graph))
+    }
+
+    /// Whether a page can be put in `range`: it lies in a gap, and no work uses an alias there.
+    pub fn can_map(&mut self, range: Range<usize>) -> bool {
+        let node = self.ranges.find(range.start).map(|id| self.ranges[id]);
+        node.is_some_and(|node| node.is_gap() && range.end <= node.end())
+            && !self.mappings.overlapping(range).any(|(_, alias)| self.is_busy(alias))
     }
 
     /// Leaves a gap and an alias where a free page was. Returns the size and fences of each of its

@@ -107,6 +107,7 @@ const ALWAYS: &[Choice] = &[
     (1, |dice| Op::SyncDevice(dice.index())),
     (3, |dice| Op::Trim { pool: dice.index(), keep_mib: dice.below(40) >> dice.shift }),
     (1, |dice| Op::Limit { pool: dice.index(), mib: dice.scarce(80) }),
+    (6, |dice| Op::HastenCompaction(dice.index())),
     (2, |dice| Op::Pin(dice.index())),
     (2, |dice| Op::Unpin(dice.index())),
     (1, |dice| Op::AllowPeer(dice.index())),

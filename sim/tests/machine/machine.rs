@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use streampool_pool::internal::PoolInternals;
 use streampool_pool::{Device, Event, Platform};
 use streampool_sim::{Call, Sim};
 
@@ -182,6 +183,7 @@ impl<'a> Machine<'a> {
             Op::UseUndeclared { block, lane } => self.use_undeclared(block, lane),
             Op::DropLane(lane) => self.drop_lane(lane),
             Op::NewPool(spec) => self.new_pool(spec),
+            Op::HastenCompaction(pool) => self.pool(pool).hasten_compaction(),
             Op::DropPool(pool) => self.drop_pool(pool),
             Op::Alloc { pool, lane, size, extra, make } => {
                 self.alloc(pool, lane, size, extra, make)

@@ -167,6 +167,7 @@ pub enum Op {
     /// Finishes all work and trims, which must leave only what is in use.
     Quiesce,
     ResetPeaks(usize),
+    HastenCompaction(usize),
     Steps(usize),
     Run(usize),
     SyncLane(usize),

@@ -2,6 +2,7 @@
 
 mod busy;
 mod captures;
+mod compaction;
 mod events;
 mod faults;
 mod frameworks;

@@ -287,6 +287,44 @@ fn owners_that_take_turns_on_a_busy_device_hold_no_more_each_round() {
     assert!(rig.pool.stats().peak_reserved <= 4 * each_at_most * 5 / 4, "{:?}", rig.pool.stats());
 }
 
+/// As under FSDP, where the gradients are a side stream's.
+#[test]
+fn a_small_rival_does_not_scatter_a_busy_owners_blocks() {
+    let run = |with_rival: bool| {
+        let rig = Rig::new(stalled(), |pool| pool);
+        let (main, side, mut rng) = (rig.owner(), rig.owner(), fastrand::Rng::with_seed(1));
+        let side = if with_rival { &side } else { &main };
+        for step in 0..40 {
+            let unit = rng.usize(4 * MIB..16 * MIB);
+            let layer = || {
+                rig.cycle(&main, 4 * unit);
+                [1, 3, 4, 1].map(|count| rig.alloc(&main, count * unit))
+            };
+            let saved = [(); 24].map(|()| layer());
+            let logits = [(); 3].map(|()| rig.alloc(&main, 90 * unit));
+            logits.into_iter().for_each(|block| rig.free(&main, block));
+            let mut gradients = Vec::new();
+            for layer in saved.into_iter().rev() {
+                rig.cycle(&main, 4 * unit);
+                layer.into_iter().for_each(|block| rig.free(&main, block));
+                gradients.push(rig.alloc(side, 12 * MIB));
+                rig.sim.step_random(20);
+            }
+            gradients.into_iter().for_each(|block| rig.free(side, block));
+            if step % 4 == 3 {
+                rig.device.synchronize().unwrap();
+            }
+        }
+        rig.pool.stats()
+    };
+    let (alone, beside) = (run(false), run(true));
+    assert!(
+        beside.peak_reserved <= alone.peak_reserved + 2 * 24 * 12 * MIB,
+        "{beside:?} {alone:?}"
+    );
+    assert!(beside.page_calls <= 2 * alone.page_calls, "{beside:?} {alone:?}");
+}
+
 #[test]
 fn a_kept_graph_whose_stream_is_never_seen_again_does_not_make_the_pool_run_out() {
     let rig = Rig::new(Sim::builder().pace(Pace::AtOnce), |pool| pool.limit(34 * MIB));
