@@ -163,7 +163,7 @@ fn nothing_listens_early_or_is_left_over(stage: &Stage) {
     }
     // A connection keeps its latest descriptor, which only the host's back end gives such a name.
     let connected = resources(&exporter);
-    assert!(connected[0] == sockets + 2 && connected[1] <= listening[1] + 1, "{connected:?}");
+    assert_eq!(connected[..2], [sockets + 2, listening[1] + usize::from(stage.is_host())]);
     let latecomer = stage.side();
     latecomer.open(0, &handle);
     drop(latecomer);

@@ -7,14 +7,16 @@ use crate::base::Result;
 use crate::space::{Fill, Reach, Taken, Wanted};
 
 impl Heap {
-    /// As [`Self::supply`], within what the pool may spill. No page moves.
+    /// As [`Self::supply`], within what the pool may spill and what the host has `free`. No page
+    /// moves.
     pub fn supply_spilled(
         &mut self,
         wanted: Wanted,
         reach: Reach,
+        free: usize,
     ) -> Result<Option<(Taken, Served)>> {
         let store = &self.spaces.store;
-        let room = store.spilled.limit - store.spilled.bytes;
+        let room = free.min(store.spilled.limit - store.spilled.bytes);
         if wanted.size > store.spilled.limit {
             return Ok(None);
         }

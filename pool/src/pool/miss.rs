@@ -114,11 +114,11 @@ impl<'a> Miss<'a> {
         if role == Role::Ordinary {
             wanted.area.space = core.heap().spaces.space_for(Label { tag, role: Role::Spill })?;
         }
-        core.spill_with(wanted.size, || {
+        core.spill_with(wanted.size, |free| {
             let heap = &mut *core.heap();
             let reach = self.last_resort(site.can_wait(), Scope::Exhaustive);
             heap.poll(wanted.area.space, Some(site.home()), reach.scope);
-            let taken = heap.supply_spilled(wanted, reach)?;
+            let taken = heap.supply_spilled(wanted, reach, free)?;
             self.claim(heap, taken)
         })
     }

@@ -6,7 +6,8 @@
 use bytesize::ByteSize;
 
 use super::core::Core;
-use crate::base::{Diversion, Result, is_diverted, tell};
+use crate::backend::{MemorySpec, count_call};
+use crate::base::{Diversion, MemoryKind, Result, is_diverted, tell};
 use crate::placement::Tuning;
 
 #[derive(Default)]
@@ -19,12 +20,19 @@ pub(crate) struct Spilling {
 }
 
 impl Core {
-    /// Runs an `attempt` to spill `size` bytes, and again after making room among the host pages.
+    /// Runs an `attempt` to spill `size` bytes, and again after making room among the host pages. It
+    /// is told what the host has free.
     pub(super) fn spill_with<T>(
         &self,
         size: usize,
-        attempt: impl Fn() -> Result<Option<T>>,
+        attempt: impl Fn(usize) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        // Linux would grant more than it has, and kill the process as the pages are touched.
+        let host = self.link.call().provider(MemorySpec::new(MemoryKind::Host))?;
+        let attempt = || {
+            count_call();
+            attempt(host.memory_info()?.free)
+        };
         let mut found = attempt()?;
         if found.is_none() && self.heap().spaces.store.spilled.bytes > 0 {
             let mut waited = false;

@@ -10,6 +10,7 @@ use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
 use crate::program::{End, Extra, Make, Sort, Tell};
 use crate::promises::Asked;
+use crate::sharing::Exported;
 use crate::undeclared::{Owner, Use};
 
 /// What other queues must be ordered after to touch a block.
@@ -48,7 +49,7 @@ pub struct Block {
     /// What its first and last bytes hold.
     pub tag: u8,
     pub advised: bool,
-    pub exported: bool,
+    pub exported: Exported,
     /// It may have declared uses, the library's own included.
     pub tied: bool,
     pub undeclared: Vec<Use>,
@@ -178,7 +179,7 @@ impl Machine<'_> {
             home: Home::Lane(lane),
             tag,
             advised: false,
-            exported: false,
+            exported: Exported::No,
             tied: sync && safe,
             undeclared: Vec::new(),
         });
@@ -251,7 +252,7 @@ impl Machine<'_> {
             (_, Home::Lane(lane)) => lane.clone(),
             _ => self.lane_on(0, pool.device(), buffer.is_some()),
         };
-        let tied = tied || advised || exported;
+        let tied = tied || advised || exported != Exported::No;
         let on_lane = match end {
             End::Home => buffer.is_none() || matches!(home, Home::Lane(_)),
             End::On(_) | End::After(_) => buffer.is_none(),

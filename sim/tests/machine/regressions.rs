@@ -159,5 +159,13 @@ fn the_wait_for_releasing_the_last_slab_is_counted() {
     let private = |size| PrivateAlloc { pool: 0, which: 0, stream: 0, size };
     let mut ops = vec![alloc(0, 256), capture.clone(), private(256), private(1 << 20), capture];
     ops.extend([DropPool(0), alloc(0, 6 << 20), alloc(0, 256), alloc(0, 4194401)]);
-    run(&Program { pace: AtOnce, pool, ..program(ops) });
+    let without = vec![crate::program::Without::DeviceEvents];
+    run(&Program { memory_mib: Some(9), without, pool, ..program(ops) });
+}
+
+#[test]
+fn a_spill_takes_no_more_than_the_host_has() {
+    let pool = PoolSpec { spill_mib: 200, ..PoolSpec::default() };
+    let without = vec![crate::program::Without::Honesty];
+    run(&Program { memory_mib: Some(43), without, pool, ..program(vec![alloc(0, 44 << 20)]) });
 }

@@ -1,10 +1,11 @@
 //! Exports, opened in the same process so that a run stays repeatable.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use streampool_pool::{DevicePtr, Error, ShareError};
 
-use crate::blocks::Home;
+use crate::blocks::{Block, Home};
 use crate::lanes::Lane;
 use crate::machine::{Machine, wrap};
 
@@ -16,6 +17,15 @@ pub struct Opening {
     /// As rounded.
     pub size: usize,
     pub lane: Lane,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exported {
+    No,
+    WithHandle,
+    Withdrawn,
+    /// Withdrawn and closed at a sleep that left it awake, which may have ended its export.
+    Perhaps,
 }
 
 impl Machine<'_> {
@@ -38,7 +48,9 @@ impl Machine<'_> {
             // SAFETY: no buffer owns the block, and its home is ordered after the allocation.
             None => unsafe { pool.export_raw(home.on(), ptr) },
         });
-        block.exported = true;
+        if block.exported != Exported::WithHandle {
+            block.exported = if withdraw { Exported::Withdrawn } else { Exported::WithHandle };
+        }
         // SAFETY: the machine's kernels change no bytes, so they cannot race with each other.
         let open = || unsafe { pool.device().open_raw(lane.on(), &handle) };
         assert_eq!(self.faults.insist(open), ptr);
@@ -74,11 +86,33 @@ impl Machine<'_> {
         }
     }
 
+    /// A block can sleep once nobody has it open or could open it, and is then no longer exported.
+    pub fn end_exports_after_sleep(&mut self, pool: usize) {
+        let is_closed = |ptr| self.openings.iter().all(|it| it.ptr != ptr);
+        let has_ended = |it: &Block| {
+            it.pool == pool
+                && matches!(it.exported, Exported::Withdrawn | Exported::Perhaps)
+                && is_closed(it.ptr)
+        };
+        for block in self.blocks.iter_mut().filter(|it| has_ended(it)) {
+            block.exported = Exported::Perhaps;
+        }
+        for block in &mut self.asleep {
+            assert!(block.exported == Exported::No || has_ended(block), "an export is asleep");
+            block.exported = Exported::No;
+        }
+    }
+
     /// The bytes of a pool's exported blocks that are live or open.
-    pub fn exported(&self, pool: usize) -> usize {
-        let live = self.blocks.iter().filter(|block| block.pool == pool && block.exported);
-        let live = live.map(|block| (block.ptr, self.pools[pool].live[&block.ptr].1));
-        let open = self.openings.iter().filter(|it| it.pool == pool).map(|it| (it.ptr, it.size));
-        live.chain(open).collect::<BTreeMap<_, _>>().values().sum()
+    pub fn exported(&self, pool: usize) -> RangeInclusive<usize> {
+        let bytes_without = |left_out: &[Exported]| {
+            let live = self.blocks.iter().filter(|it| it.pool == pool);
+            let live = live.filter(|it| !left_out.contains(&it.exported));
+            let live = live.map(|block| (block.ptr, self.pools[pool].live[&block.ptr].1));
+            let open =
+                self.openings.iter().filter(|it| it.pool == pool).map(|it| (it.ptr, it.size));
+            live.chain(open).collect::<BTreeMap<_, _>>().values().sum()
+        };
+        bytes_without(&[Exported::No, Exported::Perhaps])..=bytes_without(&[Exported::No])
     }
 }

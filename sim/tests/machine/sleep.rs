@@ -64,6 +64,7 @@ impl Machine<'_> {
         let slept =
             self.faults.attempt(|| unsafe { pool.sleep(tags, SleepOptions::new().backup(backup)) });
         self.sort_by_sleep(id);
+        self.end_exports_after_sleep(id);
         let Ok(Some(slept)) = slept else {
             assert_eq!(asleep(self), before, "a sleep that failed has changed something");
             let cannot = pool.backing() == Backing::Slabs || pool.kind() != MemoryKind::Device;
