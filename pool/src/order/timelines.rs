@@ -184,6 +184,12 @@ impl Timelines {
         Ok(self.is_complete(fence))
     }
 
+    /// The fence that `fence` completes with: that of its graph's release, or else itself.
+    pub fn followed(&self, fence: Fence) -> Fence {
+        let source = self.get(fence.slot).state.lock().source;
+        if let Source::Follows(leader) = source { self.followed(leader) } else { fence }
+    }
+
     /// Whether only the release of a graph can complete `fence`.
     pub fn is_held_by_graph(&self, fence: Fence) -> bool {
         let timeline = self.get(fence.slot);

@@ -172,6 +172,7 @@ impl Core {
         drop(heap);
         let timelines = &self.timelines;
         fences.retain(|&fence| !timelines.poll(fence, true) && !timelines.is_held_by_graph(fence));
+        fences.iter_mut().for_each(|fence| *fence = timelines.followed(*fence));
         // An owner's fence has no event of its own, and may follow several devices.
         let mut leaders = Fences::default();
         fences.retain(|&fence| {

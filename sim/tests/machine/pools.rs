@@ -166,7 +166,10 @@ impl Machine<'_> {
 
     /// Drops a pool with its blocks live. The raw ones are later freed by their pointers alone.
     pub fn drop_pool(&mut self, index: usize) {
-        let (id, waits) = (self.member(index), Sim::host_waits_of_this_thread());
+        let id = self.member(index);
+        // These are held to the rules for frees, which may wait in a debugging mode.
+        self.free_private_blocks(id);
+        let waits = Sim::host_waits_of_this_thread();
         self.end_framework(id);
         let member = &mut self.pools[id];
         self.unseen |= member.window.is_none();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use streampool_pool::internal::{PrivateId, PrivatePools};
 use streampool_pool::{DevicePtr, Queue};
+use streampool_sim::Sim;
 
 use crate::machine::{Machine, wrap};
 use crate::promises::Asked;
@@ -82,8 +83,11 @@ impl Machine<'_> {
         }
         self.sim.kernel(own, ptr, len);
         self.sim.freed(ptr);
+        let waits = Sim::host_waits_of_this_thread();
         // SAFETY: it is that pool's, and its other use is declared.
         self.faults.insist(|| unsafe { pools.free(IDS[which], ptr) });
+        let waited = Sim::host_waits_of_this_thread() > waits;
+        assert!(!waited || self.program.diverted, "promise 2: a free waited");
         self.pools[id].dismiss(ptr, None, true);
     }
 
@@ -95,11 +99,15 @@ impl Machine<'_> {
         }
     }
 
-    pub fn end_framework(&mut self, id: usize) {
+    pub fn free_private_blocks(&mut self, id: usize) {
         self.private_release(id, 0);
         while self.pools[id].framework.as_ref().is_some_and(|it| !it.blocks.is_empty()) {
             self.private_free(id, 0, false);
         }
+    }
+
+    pub fn end_framework(&mut self, id: usize) {
+        self.free_private_blocks(id);
         self.faults.dispose(self.pools[id].framework.take());
     }
 }

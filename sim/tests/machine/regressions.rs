@@ -169,3 +169,30 @@ fn a_spill_takes_no_more_than_the_host_has() {
     let without = vec![crate::program::Without::Honesty];
     run(&Program { memory_mib: Some(43), without, pool, ..program(vec![alloc(0, 44 << 20)]) });
 }
+
+#[test]
+fn a_wait_for_a_graph_that_follows_two_devices_is_counted() {
+    use streampool_sim::CaptureMode::Relaxed;
+
+    use crate::program::Sort::{Bare, OutOfOrder};
+    use crate::program::Step::*;
+    let capture = |lane, body| Capture { lane, announce: false, share: true, mode: Relaxed, body };
+    let take = |size| Take { pool: 0, size };
+    let beside = Beside { lane: 2, pool: 0, size: 1 << 20 };
+    let ops = vec![
+        PrivateAlloc { pool: 0, which: 1, stream: 1, size: 4 << 20 },
+        Alloc { pool: 0, lane: 0, size: 3 << 20, extra: Plain, make: Make::Safe },
+        NewLane(OutOfOrder, 0),
+        PrivateFree { pool: 0, block: 0, shared: true },
+        capture(7, vec![]),
+        NewLane(Bare, 1),
+        AllowPeer(2),
+        Sleep { pool: 0, tag: Some(0), backup: true, keep: false, body: vec![Free(5, Home)] },
+        PrivateRelease { pool: 0, which: 1 },
+        Wait { first: 5, then: 2 },
+        capture(6, vec![beside, take(6742401), Give(4), take(626641), take(1986865)]),
+    ];
+    let (pool, without) =
+        (PoolSpec { device: 1, ..PoolSpec::default() }, vec![crate::program::Without::StreamIds]);
+    run(&Program { seed: 119, devices: 2, memory_mib: Some(13), without, pool, ..program(ops) });
+}
