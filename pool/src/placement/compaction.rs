@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::Heap;
-use super::tuning::Tuning;
+use super::tuning::{COMPACTION_CALLS, Tuning};
 use crate::base::{DriverErrorKind, DriverResult};
 use crate::space::{Area, Fill, LOOKS, Scope, Spaces, Step};
 use crate::store::ExtentId;
@@ -54,18 +54,24 @@ impl Compaction {
 
     /// Says whether any page moved.
     fn advance(&mut self, spaces: &mut Spaces) -> DriverResult<bool> {
+        let most_calls = spaces.store.page_calls + COMPACTION_CALLS;
         let mut has_moved = self.bring_back(spaces)?;
         let in_turn = self.outside.range(self.cursor..).chain(self.outside.range(..self.cursor));
-        for at in in_turn.copied().take(4 * LOOKS + self.interval / 8).collect::<Vec<_>>() {
-            self.cursor = at + 1;
-            has_moved |= self.gather(spaces, at)?;
+        for at in in_turn.copied().take(4 * LOOKS).collect::<Vec<_>>() {
+            if spaces.store.page_calls < most_calls {
+                self.cursor = at + 1;
+                has_moved |= self.gather(spaces, at)?;
+            }
         }
         let size = self.page_size;
-        while self.allowance >= size && spaces.store.room(size)? >= size {
+        while self.allowance >= size
+            && spaces.store.page_calls < most_calls + COMPACTION_CALLS
+            && spaces.store.room(size)? >= size
+        {
             // Spent first, so that a refusal is not repeated at each try.
             let allowance = std::mem::take(&mut self.allowance);
             match self.add(spaces, size, Fill::New) {
-                Ok(true) => self.allowance = allowance - size,
+                Ok(true) => (self.allowance, has_moved) = (allowance - size, true),
                 Err(error) if error.kind != DriverErrorKind::OutOfMemory => return Err(error),
                 _ => {}
             }
@@ -155,7 +161,7 @@ impl Heap {
         self.until_compaction = self.until_compaction.min(1);
     }
 
-    pub(super) fn stop_compacting(&mut self) {
+    pub fn stop_compacting(&mut self) {
         (self.compaction, self.until_compaction) = (None, 0);
     }
 
@@ -192,6 +198,9 @@ impl Heap {
         let Some(it) = &mut self.compaction else { return };
         it.interval = Tuning::compaction_interval((!soon).then_some(it.interval), it.vacated.len());
         let has_work = !it.vacated.is_empty() || !it.outside.is_empty();
-        self.until_compaction = if has_work { it.interval + 1 } else { 0 };
+        // Frequent misses must not keep putting it off.
+        let running = Some(self.until_compaction).filter(|&left| left > 1);
+        self.until_compaction =
+            if has_work { running.unwrap_or(usize::MAX).min(it.interval + 1) } else { 0 };
     }
 }

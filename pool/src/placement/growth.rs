@@ -129,7 +129,11 @@ impl Heap {
         }
         let Some(plan) = plan else { return Ok(None) };
         if wanted.area == Area::default() && !terms.frugal {
-            match self.tuning.compacts_up_to(target).filter(|_| self.spaces.store.can_alias()) {
+            match self
+                .tuning
+                .compacts_up_to(target, self.reserved() + plan.growth)
+                .filter(|_| self.spaces.store.can_alias())
+            {
                 Some(most) => {
                     let allowance = most.saturating_sub(self.reserved() + plan.growth);
                     self.keep_compacting(terms.page_size, allowance);
@@ -141,6 +145,9 @@ impl Heap {
         self.spaces.fill_gaps(&plan.steps)?;
         let moved = plan.steps.iter().filter(|step| matches!(step.fill, Fill::Moved(_))).count();
         self.tuning.note_moves(moved, self.spaces.store.len(), load.allocs);
+        if self.compaction.is_some() {
+            self.tuning.judge_compaction(moved, self.spaces.store.len(), load.allocs);
+        }
         if plan.steps.iter().any(|step| matches!(step.fill, Fill::Returned(_))) {
             self.tuning.note_sign_of_thrashing(true, load.allocs);
         }

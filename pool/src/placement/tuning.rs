@@ -5,6 +5,7 @@
 //! becomes *wide*, with more slack and larger pages.
 
 use super::growth::Load;
+use crate::backend::MemoryInfo;
 use crate::order::{Slot, Timeline};
 use crate::space::{Area, Role, SLAB_STEP, Wanted, Zone};
 use crate::store::Staging;
@@ -65,6 +66,9 @@ const THRASHING_FLOOR: usize = 16 * MIB;
 /// A page that returns to an alias needs no driver call, so this many take the time of one move.
 const RETURNS_PER_MOVE: f64 = 6.0;
 
+/// A try to compact makes about this many page calls to gather pages, and as many to add new ones.
+pub(super) const COMPACTION_CALLS: u64 = 32;
+
 /// A tight pool's pages are the geometric mean of this and its peak: 16 MiB at 2 GiB. Stranded
 /// memory grows with the page size and driver time with the page count, and this balances them.
 const PAGE_SCALE: f64 = 128.0 * 1024.0;
@@ -113,6 +117,8 @@ pub(crate) struct Tuning {
     fixed: Option<f64>,
     pub(super) wide: bool,
     moves: Debt,
+    moves_despite_compaction: Debt,
+    compaction_failed: bool,
     /// The misses that are signs of thrashing, and whether there have been too many.
     signs: Debt,
     pub thrashes: bool,
@@ -340,6 +346,11 @@ impl Tuning {
         Staging { size: size.next_multiple_of(STAGE_PER_THREAD).min(most), pays }
     }
 
+    /// What a pool may spill to a `host`, whose other users need some of its memory too.
+    pub fn spare_on_host(host: MemoryInfo) -> usize {
+        host.free.saturating_sub(host.total / 32)
+    }
+
     /// How many allocations the device must serve in a row before free ones among these host `pages`
     /// are released. Making one takes as long as ten passes over it, so a long batch keeps them.
     pub fn allocs_until_unspill(pages: usize) -> usize {
@@ -366,11 +377,23 @@ impl Tuning {
         size <= self.packing.largest && handed_out() > self.packing.above
     }
 
-    /// How much a pool with this `target` may hold by compacting, unless it should not compact: with
-    /// little slack, pages would have to leave the run again at once. Small blocks get the rest.
-    pub fn compacts_up_to(&self, target: usize) -> Option<usize> {
+    /// How much a pool with this `target` may hold by compacting, unless it should not compact.
+    ///
+    /// With little slack, pages would have to leave the run again at once. A pool that has `reserved`
+    /// less than its peak has been trimmed, and must not take that memory back unasked.
+    pub fn compacts_up_to(&self, target: usize, reserved: usize) -> Option<usize> {
         let has_slack = target > self.peak_live + self.peak_live / 8 && target > self.initial;
-        (self.wide && has_slack).then(|| target.saturating_sub(THRASHING_FLOOR))
+        (self.wide && has_slack && reserved >= self.peak_live && !self.compaction_failed)
+            .then(|| target.saturating_sub(THRASHING_FLOOR))
+    }
+
+    /// Notes that a miss `moved` some of the `pages` of a pool that compacts. Some work keeps tearing
+    /// the run apart, and settles sooner if it is left alone until the next trim.
+    pub fn judge_compaction(&mut self, moved: usize, pages: usize, allocs: u64) {
+        let debt = &mut self.moves_despite_compaction;
+        debt.pay(allocs, 1.0, 0.0);
+        debt.owed += moved as f64;
+        self.compaction_failed |= debt.owed > pages as f64;
     }
 
     /// The smallest page that a run of pages of `page_size` takes in. Blocks strand less of a mix.

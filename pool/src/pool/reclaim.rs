@@ -107,6 +107,9 @@ impl Core {
                 heap.spaces.trim(keep)?;
             }
             let mut released = before - heap.reserved();
+            if released > 0 {
+                heap.stop_compacting();
+            }
             if no_capture.is_none() {
                 return Ok(released);
             }

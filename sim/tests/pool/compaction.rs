@@ -1,7 +1,7 @@
 //! Irregular work, under which the pool gathers its pages side by side.
 
 use streampool_pool::internal::PoolInternals;
-use streampool_pool::{Error, Queue};
+use streampool_pool::{Error, Pool, Queue};
 use streampool_sim::{Call, Fault, Sim, SimBuilder};
 
 use crate::{Block, GIB, MIB, Rig, stalled};
@@ -106,11 +106,23 @@ fn failed_calls_lose_nothing() {
 
 #[test]
 fn what_a_trim_released_is_not_taken_back_unasked() {
-    let mut server = Server::new(Sim::builder(), 1);
-    server.serve(30, 1);
-    server.rig.drain_and_trim();
-    for size in (0..2000).map(|index| (2 + index % 7) * MIB) {
-        server.rig.cycle(&server.queues[0], size);
+    for by_another_pool in [false, true] {
+        let mut server = Server::new(Sim::builder().memory(8 * GIB), 1);
+        server.serve(30, 1);
+        let (rig, queue) = (&server.rig, &server.queues[0]);
+        // This keeps the run's addresses.
+        rig.alloc(queue, 64 * MIB);
+        if by_another_pool {
+            let other = Pool::builder(&rig.device).build().unwrap();
+            drop(other.alloc(queue, 7 * GIB).unwrap());
+            rig.device.synchronize().unwrap();
+            other.trim(0).unwrap();
+        } else {
+            rig.drain_and_trim();
+        }
+        for size in (0..2000).map(|index| (2 + index % 7 * 10) * MIB) {
+            rig.cycle(queue, size);
+        }
+        assert!(rig.pool.stats().reserved < GIB * 3 / 4, "{:?}", rig.pool.stats());
     }
-    assert!(server.rig.pool.stats().reserved < GIB / 2, "{:?}", server.rig.pool.stats());
 }
