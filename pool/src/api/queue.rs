@@ -218,7 +218,8 @@ impl Queue {
     /// their release thresholds.
     pub fn synchronize(&self) -> Result<()> {
         self.record()?.synchronize()?;
-        self.0.device.state().registry.after_synchronize(false)
+        let device = &self.0.device;
+        device.link().enter(|| device.state().registry.after_synchronize(false))
     }
 
     /// Orders later work after earlier work, where the queue does not by itself.

@@ -247,6 +247,8 @@ pub struct OutOfMemory {
     pub spilled: usize,
     /// Whether it was host memory that ran out, for the backup of a [sleep](crate::sleep).
     pub for_backup: bool,
+    /// The pool would have spilled, but the host has too little memory.
+    pub host_is_full: bool,
     /// Who holds the memory. It is empty for a [handler](crate::PoolBuilder::on_out_of_memory).
     pub holders: Holders,
 }
@@ -269,7 +271,8 @@ impl OutOfMemory {
             (at_limit, "raise the pool's limit"),
             (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
             (self.capturing && self.pending + self.cached > 0, "trim the pool before a capture"),
-            (self.spilled > 0, "raise `spill`"),
+            (self.host_is_full, "free host memory, as there is too little to spill to"),
+            (self.spilled > 0 && !self.host_is_full, "raise `spill`"),
             (self.pinned > 0, "unpin blocks"),
             (self.graph_owned > 0, "release graphs' memory and private pools"),
             (self.exported > 0, "close exported blocks in the processes that opened them"),

@@ -99,7 +99,10 @@ impl<'a> Miss<'a> {
         };
         let climb = || self.core.under_pressure(self.site, requested, self.wanted.size, attempt);
         match self.with_room()?.map_or_else(climb, Ok) {
-            Err(Error::OutOfMemory(figures)) => self.spill()?.ok_or(Error::OutOfMemory(figures)),
+            Err(Error::OutOfMemory(mut figures)) => self.spill()?.ok_or_else(|| {
+                figures.host_is_full = self.core.is_host_short_of(self.wanted.size);
+                Error::OutOfMemory(figures)
+            }),
             served => served,
         }
     }

@@ -21,18 +21,13 @@ pub(crate) struct Spilling {
 
 impl Core {
     /// Runs an `attempt` to spill `size` bytes, and again after making room among the host pages. It
-    /// is told what the host has free.
+    /// is told what the host can spare.
     pub(super) fn spill_with<T>(
         &self,
         size: usize,
         attempt: impl Fn(usize) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        // Linux would grant more than it has, and kill the process as the pages are touched.
-        let host = self.link.call().provider(MemorySpec::new(MemoryKind::Host))?;
-        let attempt = || {
-            count_call();
-            attempt(host.memory_info()?.free)
-        };
+        let attempt = || attempt(self.spare_on_host());
         let mut found = attempt()?;
         if found.is_none() && self.heap().spaces.store.spilled.bytes > 0 {
             let mut waited = false;
@@ -56,6 +51,23 @@ impl Core {
             }
         }
         Ok(found)
+    }
+
+    /// Linux would grant more than it has, and kill the process as the pages are touched.
+    fn spare_on_host(&self) -> usize {
+        let info = self.link.call().provider(MemorySpec::new(MemoryKind::Host)).and_then(|host| {
+            count_call();
+            host.memory_info()
+        });
+        self.link.note(info).map_or(0, Tuning::spare_on_host)
+    }
+
+    /// Whether the host, and not the allowance, keeps `size` bytes from spilling.
+    pub(super) fn is_host_short_of(&self, size: usize) -> bool {
+        let heap = self.heap();
+        let allowed = heap.spaces.store.spilled.limit - heap.spaces.store.spilled.bytes;
+        drop(heap);
+        size <= allowed && self.spare_on_host() < size
     }
 
     /// Notes the free of a block that was on host pages.

@@ -173,6 +173,7 @@ impl Core {
             out_of_addresses,
             spilled,
             for_backup: false,
+            host_is_full: false,
             holders: Default::default(),
         }
     }

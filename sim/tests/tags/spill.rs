@@ -1,8 +1,12 @@
 //! Host pages for the requests that the device has no room for.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use streampool_pool::internal::PrivatePools;
 use streampool_pool::{Backing, Error, Pool, Queue, tag};
-use streampool_sim::Call;
+use streampool_sim::{Call, Fault};
 
 use crate::{Block, GIB, MIB, Rig, stalled};
 
@@ -124,4 +128,30 @@ fn what_would_stay_slow_or_cannot_be_mapped_is_refused() {
 
     let on_slabs = Pool::builder(&rig.device).backing(Backing::Slabs).spill(GIB).build();
     assert!(matches!(on_slabs, Err(Error::Setting { name, .. }) if name == "spill"));
+}
+
+#[test]
+fn the_error_says_when_it_is_the_host_that_is_full() {
+    let rig = Rig::new(stalled().memory(64 * MIB), |pool| pool.spill(GIB));
+    let [queue] = rig.queues();
+    let error = rig.refusal(&queue, 100 * MIB);
+    assert!(error.host_is_full && error.to_string().contains("free host memory"), "{error}");
+    assert!(!rig.refusal(&queue, 2 * GIB).host_is_full);
+}
+
+#[test]
+fn a_failure_while_a_queues_wait_releases_host_pages_is_heard_at_once() {
+    for nth in 0..16 {
+        let (rig, queue) = capped();
+        let [other] = rig.queues();
+        rig.alloc(&queue, GIB);
+        rig.cycle(&other, 8 * MIB);
+        let heard = Arc::new(AtomicBool::new(false));
+        let flag = heard.clone();
+        rig.device.platform().on_error(move |_| flag.store(true, Relaxed));
+        rig.sim.inject(Fault::nth(nth));
+        let failed = queue.synchronize().is_err();
+        assert_eq!(failed || heard.load(Relaxed), rig.sim.failed_calls() > 0);
+        rig.sim.clear_faults();
+    }
 }
