@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(find_spec("cupy") is None, reason="cupy is not i
 
 # CUDA's runtime refuses the rig, so the few calls that an allocation makes are answered here.
 START = """
-import ctypes, gc, threading, weakref
+import copy, ctypes, gc, threading, weakref
 from cupy_backends.cuda.api import runtime
 
 ordinal = 0
@@ -61,7 +61,7 @@ def test_an_array_has_its_block_until_its_last_view_goes(check):
             own = streampool.Device("cuda", ordinal).default_pool()
             for size in [0, 1, 4096, 4096, 3 << 20, 3 << 20]:
                 array = empty(size)
-                memory, view = array.data.mem, array[1:]
+                memory, view = copy.copy(array.data.mem), array[1:]
                 assert memory.size == size and memory.device_id == array.data.device_id == ordinal
                 assert isinstance(memory, cupy.cuda.BaseMemory) and memory.ptr == array.data.ptr
                 del array, memory

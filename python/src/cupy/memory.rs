@@ -32,7 +32,15 @@ impl MemoryClass {
     /// `base` is laid out as [`BaseMemory`].
     pub unsafe fn new(py: Python<'_>, base: &Py<PyType>) -> PyResult<Self> {
         let dealloc = ffi::PyType_Slot { slot: ffi::Py_tp_dealloc, pfunc: dealloc as *mut c_void };
-        let mut slots = [dealloc, ffi::PyType_Slot::default()];
+        let copy = ffi::PyMethodDef {
+            ml_name: c"__copy__".as_ptr(),
+            ml_meth: ffi::PyMethodDefPointer { PyCFunction: itself },
+            ml_flags: ffi::METH_NOARGS,
+            ml_doc: std::ptr::null(),
+        };
+        let methods = Box::into_raw(Box::new([copy, ffi::PyMethodDef::zeroed()]));
+        let methods = ffi::PyType_Slot { slot: ffi::Py_tp_methods, pfunc: methods.cast() };
+        let mut slots = [dealloc, methods, ffi::PyType_Slot::default()];
         let mut spec = ffi::PyType_Spec {
             name: c"streampool._native.CuPyMemory".as_ptr(),
             basicsize: size_of::<Memory>() as c_int,
@@ -40,7 +48,7 @@ impl MemoryClass {
             flags: ffi::Py_TPFLAGS_DISALLOW_INSTANTIATION as _,
             slots: slots.as_mut_ptr(),
         };
-        // SAFETY: the name is static, and the rest is copied.
+        // SAFETY: the name and the methods are never freed, and the rest is copied.
         let class = unsafe {
             Bound::from_owned_ptr_or_err(
                 py,
@@ -87,6 +95,12 @@ impl Owner {
             Self::Block(block) => _ = Python::try_attach(|_| drop(block)),
         }
     }
+}
+
+/// A copy shows the same memory, and must keep it too.
+unsafe extern "C" fn itself(object: *mut PyObject, _: *mut PyObject) -> *mut PyObject {
+    // SAFETY: Python calls it with the GIL, on a live object.
+    unsafe { ffi::Py_NewRef(object) }
 }
 
 unsafe extern "C" fn dealloc(object: *mut PyObject) {
