@@ -1,5 +1,7 @@
 //! Growable blocks, which keep their address while pages come and go at their end.
 
+use std::ops::Range;
+
 use super::core::Core;
 use super::miss::Miss;
 use super::pressure::Attempt;
@@ -104,6 +106,11 @@ impl Core {
         Ok(())
     }
 
+    fn is_pending(&self, range: Range<usize>) -> bool {
+        let ranges = &mut self.heap().spaces.ranges;
+        ranges.across(range).into_iter().any(|node| ranges.fences(node).next().is_some())
+    }
+
     /// Allocates the addresses after a block, and joins them to it.
     fn grow(&self, site: &Site, block: Block, shape: Shape) -> Result<()> {
         self.count_down_to_unspill();
@@ -114,7 +121,13 @@ impl Core {
         let area = ranges[ranges.region_of(at).expect("it is within the capacity").first].area;
         drop(heap);
         let wanted = Wanted { at: Some(at), ..Wanted::new(more, self.unit(), area) };
-        let end = Miss::new(self, site, wanted).serve(more)?;
+        let end = Miss::new(self, site, wanted).serve(more).map_err(|error| match error {
+            // No other addresses will do, and no wait is safe while a capture may be open.
+            Error::OutOfMemory(it) if it.capturing && self.is_pending(at..at + more) => {
+                Misuse::Capturing("grow a buffer over an end that queued work still uses").into()
+            }
+            error => error,
+        })?;
 
         let found = self.locate_growable(site, DevicePtr::new(block.addr), shape.requested);
         let (mut lane, id, block) = found.inspect_err(|_| {

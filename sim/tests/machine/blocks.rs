@@ -127,8 +127,14 @@ impl Machine<'_> {
         let waits: Vec<_> = other.iter().map(Lane::record).collect();
         // Where a queue's order is loose or unknown, it waits for its own zeroing.
         let may_order = other.is_some() || zeroed && self.in_order(&lane).is_none();
-        let asked =
-            Asked { len, align, lane: self.in_order(&lane), may_order, may_block: sync && zeroed };
+        let asked = Asked {
+            len,
+            align,
+            lane: self.in_order(&lane),
+            may_order,
+            may_block: sync && zeroed,
+            ..Asked::default()
+        };
 
         let raw = |ptr, done| (ptr, (None, done));
         let owned = |buffer: Buffer, done| (buffer.ptr(), (Some(buffer), done));

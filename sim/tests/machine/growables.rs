@@ -87,6 +87,7 @@ impl Machine<'_> {
                 lane: self.in_order(&lane),
                 may_order: may_wait,
                 may_block: may_wait,
+                over_own_end: may_wait,
                 ..Asked::default()
             };
             self.taking_memory(it.pool, asked, || resize().map(|()| (ptr, ()))).is_some()

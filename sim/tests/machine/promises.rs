@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use streampool_pool::internal::DeviceInternals;
-use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Result};
+use streampool_pool::{Backing, Device, DevicePtr, Error, MemoryKind, Misuse, Result};
 use streampool_sim::{Call, Sim};
 
 use crate::machine::Machine;
@@ -24,6 +24,8 @@ pub struct Asked {
     pub may_order: bool,
     /// It waits for its own zeroing.
     pub may_block: bool,
+    /// It grows a block over addresses that may still be pending.
+    pub over_own_end: bool,
 }
 
 /// Whether a device is known to have no work, by a question behind the library's back.
@@ -116,6 +118,10 @@ impl Machine<'_> {
             self.check_exhausted(pool, needed, device, &"it spilled");
         }
         let made = result.unwrap_or_else(|error| {
+            if asked.over_own_end && matches!(error, Error::Misuse(Misuse::Capturing(_))) {
+                assert!(self.may_be_capturing(&self.pools[pool].device), "{error}");
+                return None;
+            }
             assert!(scarce && matches!(error, Error::OutOfMemory(_)), "{error}");
             assert!(!self.pools[pool].handler.has_spares(), "the handler could have freed more");
             self.check_exhausted(pool, needed, device, &error);

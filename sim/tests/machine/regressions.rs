@@ -196,3 +196,35 @@ fn a_wait_for_a_graph_that_follows_two_devices_is_counted() {
         (PoolSpec { device: 1, ..PoolSpec::default() }, vec![crate::program::Without::StreamIds]);
     run(&Program { seed: 119, devices: 2, memory_mib: Some(13), without, pool, ..program(ops) });
 }
+
+#[test]
+fn a_buffer_that_cannot_grow_beside_a_capture_is_not_out_of_memory() {
+    use crate::program::Sort::*;
+    use crate::program::Step::{self, Give, Input, Take};
+    use crate::program::Without::{LateFences, WaitingFrees};
+    let take = |size| Take { pool: 0, size };
+    let input = Input { pool: 0, size: 256, freed_on: Some(6) };
+    let mut body = vec![take(28 << 20), take(66157281), Step::Advance(16), take(25403841)];
+    body.extend([take(2845105), input, Give(4), Step::Advance(6), Give(5)]);
+    let mode = streampool_sim::CaptureMode::ThreadLocal;
+    let ops = vec![
+        Wait { first: 11, then: 6 },
+        Alloc { pool: 0, lane: 5, size: 46463201, extra: Plain, make: Make::After(9) },
+        NewLane(Borrowed, 0),
+        NewLane(Borrowed, 1),
+        NewLane(OwnedBlocking, 1),
+        Capture { lane: 2, announce: false, share: false, mode, body },
+        NewLane(Legacy, 1),
+        DropLane(5),
+        NewGrowable { pool: 0, lane: 9, capacity: 8 << 20 },
+        Resize { growable: 0, lane: 1, part: 126, shared: Some(6) },
+        NewGrowable { pool: 0, lane: 0, capacity: 41451201 },
+        NewGrowable { pool: 0, lane: 4, capacity: 1464001 },
+        NewGrowable { pool: 0, lane: 2, capacity: 32 << 20 },
+        Resize { growable: 0, lane: 3, part: 61, shared: None },
+        Resize { growable: 8, lane: 0, part: 72, shared: None },
+    ];
+    let pool = PoolSpec { device: 1, default: true, ..PoolSpec::default() };
+    let without = vec![LateFences, WaitingFrees];
+    run(&Program { seed: 239, devices: 2, without, pool, ..program(ops) });
+}
