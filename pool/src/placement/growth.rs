@@ -190,6 +190,8 @@ impl Heap {
             true => granularity,
             false => tuning.page_size(wanted.size, capacity, granularity).max(least_page),
         };
+        let page_size =
+            page_size.min(tuning.page_limit(wanted.size, reserved, capacity).max(granularity));
         let is_small_tag =
             space != SpaceId::MAIN && Tuning::cannot_afford_remnant(backed, page_size);
         let takes_any_page = frugal || role == Role::Growable;

@@ -327,6 +327,13 @@ impl Tuning {
         1 << size.max(granularity).ilog2()
     }
 
+    /// The largest new page for a request of `size`. A wide pool of one queue that has `reserved` more
+    /// than its target has lost the rest to partly used pages, and large ones would lose it more.
+    pub fn page_limit(&self, size: usize, reserved: usize, capacity: usize) -> usize {
+        let is_stranding = self.wide && !self.shared && reserved > self.target(capacity);
+        if is_stranding { 1 << (size / 8).max(1).ilog2() } else { usize::MAX }
+    }
+
     /// Whether a tag with `backed` bytes is too small for the part of such a page that would be left.
     pub fn cannot_afford_remnant(backed: usize, page_size: usize) -> bool {
         backed < 8 * page_size

@@ -178,3 +178,21 @@ fn rising_requests_on_the_slabs_of_a_busy_device_leave_few_behind() {
     assert!(rig.pool.stats().peak_reserved <= 4 * 400 * MIB, "{:?}", rig.pool.stats());
     rig.free(&busy, other);
 }
+
+#[test]
+fn blocks_a_little_larger_than_a_page_strand_little() {
+    for (layers, token) in [(60, 87_849), (67, 183_533), (28, 113_800)] {
+        let rig = Rig::new(Sim::builder(), |pool| pool);
+        let [queue] = rig.queues();
+        for _ in 0..2 {
+            let mut cache: Vec<_> = (0..layers).map(|_| rig.alloc(&queue, token)).collect();
+            for length in 2..300 {
+                for layer in &mut cache {
+                    rig.free(&queue, std::mem::replace(layer, rig.alloc(&queue, length * token)));
+                }
+            }
+            cache.into_iter().for_each(|layer| rig.free(&queue, layer));
+        }
+        assert_lean(&rig.pool);
+    }
+}
