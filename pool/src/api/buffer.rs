@@ -260,7 +260,8 @@ impl Buffer {
     pub fn move_to(&mut self, queue: &Queue) -> Result<()> {
         self.lease.link().check_platform(queue.device().link())?;
         match &self.queue {
-            Some(present) if present == queue => return Ok(()),
+            // Two wrappers of the default stream are equal, though one may allow undeclared uses.
+            Some(present) if present == queue => {}
             Some(present) => {
                 let event = present.record()?;
                 // A captured event orders the graph's work, and none from before the capture.

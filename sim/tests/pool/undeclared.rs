@@ -2,7 +2,7 @@
 
 use streampool_pool::backend::{DefaultQueue, Driver, Identity, RawQueue};
 use streampool_pool::internal::{DeviceInternals, Guest, PoolInternals};
-use streampool_pool::{Device, GraphMemory, On, Order, Pool, Queue, QueueOptions};
+use streampool_pool::{Device, GraphMemory, On, Order, Ownership, Pool, Queue, QueueOptions};
 use streampool_sim::{Call, CaptureMode, Pace, Sim, Stream};
 
 use crate::{Block, MIB, Rig, Target, stalled};
@@ -367,4 +367,19 @@ fn an_owner_goes_back_to_making_no_driver_call_once_its_rival_has_gone() {
     };
     assert!(calls_in_a_run() > 0);
     assert_eq!(calls_in_a_run(), 0);
+}
+
+#[test]
+fn a_buffer_that_moves_between_wrappers_of_the_default_stream_takes_the_new_ones_rule() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let (plain, [reader]) = (rig.device.default_queue().unwrap(), rig.queues());
+    let options = QueueOptions::new().undeclared_uses(true);
+    // SAFETY: the default stream is never destroyed.
+    let owner = unsafe { rig.device.wrap_queue(plain.native(), Ownership::Borrowed, options) };
+    let mut buffer = rig.pool.alloc(&plain, 4 * MIB).unwrap();
+    let block = Block { ptr: buffer.ptr(), len: buffer.size() };
+    buffer.move_to(&owner.unwrap()).unwrap();
+    rig.sim.kernel(&reader, block.ptr, block.len);
+    drop(buffer);
+    assert!(!rig.peek(&plain, block.len).overlaps(block));
 }
