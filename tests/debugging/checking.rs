@@ -246,3 +246,15 @@ fn poison_and_the_next_guard_wait_for_undeclared_uses_and_an_overrun_is_still_fo
         rig.finish();
     }
 }
+
+#[test]
+fn a_guard_is_not_read_before_another_queue_has_written_it() {
+    let rig = Rig::stalled(Sim::builder().device_events(false), CHECK);
+    let options = QueueOptions::new().undeclared_uses(true);
+    let (owner, [writer]) = (rig.device.create_queue_with(options).unwrap(), rig.queues());
+    let hold = rig.sim().hold(&writer);
+    rig.pool.alloc(&writer, 1000).unwrap().free_on(&owner).unwrap();
+    owner.record().unwrap().synchronize().unwrap();
+    drop((hold, owner, writer));
+    rig.finish();
+}

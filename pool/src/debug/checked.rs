@@ -101,7 +101,7 @@ impl Checker {
         };
         core.tie_to(block.ptr, undeclared);
         let Some(armed) = &block.armed else { return Ok(false) };
-        // A free with a queue is ordered after the allocation, and so after the guard.
+        // A free on a queue comes after the guard, by that queue's order or by a declared use.
         let mut after = if site.is_none() { armed.clone() } else { Fences::default() };
         core.tie_to(block.ptr, after.iter());
         if site.is_some_and(|site| !core.may_add_work(site))
@@ -123,7 +123,12 @@ impl Checker {
             after.extend(site.map(Site::stamp_free).transpose()?);
             if !after.iter().all(|fence| core.can_wait_for(fence)) {
                 // With no device-wide event there can be no poison, but reading a guard is harmless.
-                (own, poisoned) = (here.filter(|_| undeclared.is_some()), 0);
+                // It must have been written by then, perhaps by another queue.
+                let is_written = |site: &&Site| {
+                    let view = site.view();
+                    armed.iter().all(|it| view.is_after(it) || core.timelines.poll(it, false))
+                };
+                (own, poisoned) = (here.filter(|_| undeclared.is_some()).filter(is_written), 0);
                 if own.is_none() {
                     return Ok(false);
                 }
