@@ -64,7 +64,7 @@ impl Machine<'_> {
         let unit = spec.alignment.unwrap_or(256);
         // With ample slack, large blocks are rounded to classes too.
         let len = asked.len + if spec.slack >= Some(2.0) { asked.len / 8 + unit } else { 0 };
-        let needed = (len + asked.align.max(unit) - 1).next_multiple_of(PAGE);
+        let needed = (len.max(unit) + asked.align.max(unit) - 1).next_multiple_of(PAGE);
         let device = self.program.memory_mib.map(|mib| (mib - spec.headroom_mib) * MIB);
         let bound = member.limit.into_iter().chain(device).min();
         let held = sim.held(member.device.ordinal(), spec.kind);

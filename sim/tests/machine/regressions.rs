@@ -228,3 +228,10 @@ fn a_buffer_that_cannot_grow_beside_a_capture_is_not_out_of_memory() {
     let without = vec![LateFences, WaitingFrees];
     run(&Program { seed: 239, devices: 2, without, pool, ..program(ops) });
 }
+
+#[test]
+fn the_smallest_block_on_a_slab_needs_room_for_its_alignment() {
+    let pool = PoolSpec { private_slabs: true, alignment: Some(2 << 20), ..PoolSpec::default() };
+    let ops = vec![alloc(0, 2 << 20), PrivateAlloc { pool: 0, which: 1, stream: 0, size: 0 }];
+    run(&Program { memory_mib: Some(5), pool, ..program(ops) });
+}
