@@ -47,6 +47,23 @@ fn shrink(mut program: Program) -> Program {
     program
 }
 
+/// Prints a short program that fails as that of `seed` did.
+fn explain(seed: u64) {
+    let attempt = |condition| {
+        let Some(program) = Some(program(seed)).filter(fails).map(shrink) else { return false };
+        println!("SEED={seed}{condition} shrinks to {program:?}");
+        fails(&program)
+    };
+    // A tag on any thread shuts the fast paths, so one program can change another's course.
+    let beside_a_tag = || {
+        let _tag = streampool_pool::tag("another program's");
+        std::thread::scope(|scope| scope.spawn(|| attempt(", beside a tag,")).join().unwrap())
+    };
+    if !attempt("") && !beside_a_tag() {
+        println!("SEED={seed} did not fail again, so its failure depends on timing");
+    }
+}
+
 #[test]
 #[ignore = "takes minutes; `.ci/long simulated` runs it"]
 fn long_run() {
@@ -79,11 +96,7 @@ fn long_run() {
         start.elapsed()
     );
     let failures = failures.into_inner().unwrap();
-    for &seed in &failures {
-        let program = shrink(program(seed));
-        println!("SEED={seed} shrinks to {program:?}");
-        fails(&program);
-    }
+    failures.iter().for_each(|&seed| explain(seed));
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");
     assert!(operations.into_inner() >= goal, "the time ran out");
 }

@@ -170,9 +170,9 @@ impl Machine<'_> {
         // These are held to the rules for frees, which may wait in a debugging mode.
         self.free_private_blocks(id);
         let waits = Sim::host_waits_of_this_thread();
-        self.end_framework(id);
         let member = &mut self.pools[id];
         self.unseen |= member.window.is_none();
+        self.faults.dispose(member.framework.take());
         self.faults.dispose(member.pool.take());
         assert_eq!(Sim::host_waits_of_this_thread(), waits, "dropping a pool waited");
         for &ptr in member.live.keys() {

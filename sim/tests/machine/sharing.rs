@@ -1,9 +1,8 @@
 //! Exports, opened in the same process so that a run stays repeatable.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
-use streampool_pool::{DevicePtr, Error, ShareError};
+use streampool_pool::{DevicePtr, Error, Ownership, ShareError};
 
 use crate::blocks::{Block, Home};
 use crate::lanes::Lane;
@@ -24,8 +23,6 @@ pub enum Exported {
     No,
     WithHandle,
     Withdrawn,
-    /// Withdrawn and closed at a sleep that left it awake, which may have ended its export.
-    Perhaps,
 }
 
 impl Machine<'_> {
@@ -87,32 +84,30 @@ impl Machine<'_> {
     }
 
     /// A block can sleep once nobody has it open or could open it, and is then no longer exported.
+    /// One that stays awake has kept its export if its importers' work had not finished.
     pub fn end_exports_after_sleep(&mut self, pool: usize) {
         let is_closed = |ptr| self.openings.iter().all(|it| it.ptr != ptr);
-        let has_ended = |it: &Block| {
-            it.pool == pool
-                && matches!(it.exported, Exported::Withdrawn | Exported::Perhaps)
-                && is_closed(it.ptr)
-        };
-        for block in self.blocks.iter_mut().filter(|it| has_ended(it)) {
-            block.exported = Exported::Perhaps;
+        let may_end =
+            |it: &Block| it.pool == pool && it.exported == Exported::Withdrawn && is_closed(it.ptr);
+        let device = &self.pools[pool].device;
+        for block in self.blocks.iter_mut().filter(|it| may_end(it)) {
+            // SAFETY: nothing touches the bytes through this buffer.
+            let view = unsafe { device.wrap_buffer(block.ptr, Ownership::Borrowed, None) };
+            if !view.unwrap().is_exported() {
+                block.exported = Exported::No;
+            }
         }
         for block in &mut self.asleep {
-            assert!(block.exported == Exported::No || has_ended(block), "an export is asleep");
+            assert!(block.exported == Exported::No || may_end(block), "an export is asleep");
             block.exported = Exported::No;
         }
     }
 
     /// The bytes of a pool's exported blocks that are live or open.
-    pub fn exported(&self, pool: usize) -> RangeInclusive<usize> {
-        let bytes_without = |left_out: &[Exported]| {
-            let live = self.blocks.iter().filter(|it| it.pool == pool);
-            let live = live.filter(|it| !left_out.contains(&it.exported));
-            let live = live.map(|block| (block.ptr, self.pools[pool].live[&block.ptr].1));
-            let open =
-                self.openings.iter().filter(|it| it.pool == pool).map(|it| (it.ptr, it.size));
-            live.chain(open).collect::<BTreeMap<_, _>>().values().sum()
-        };
-        bytes_without(&[Exported::No, Exported::Perhaps])..=bytes_without(&[Exported::No])
+    pub fn exported(&self, pool: usize) -> usize {
+        let live = self.blocks.iter().filter(|it| it.pool == pool && it.exported != Exported::No);
+        let live = live.map(|block| (block.ptr, self.pools[pool].live[&block.ptr].1));
+        let open = self.openings.iter().filter(|it| it.pool == pool).map(|it| (it.ptr, it.size));
+        live.chain(open).collect::<BTreeMap<_, _>>().values().sum()
     }
 }

@@ -116,7 +116,7 @@ impl Machine<'_> {
         let (pinned, footprint) = (stats.pinned, self.sim.footprint(pins));
         let may_be_less = member.spec.alignment.is_some() || stats.spilled > 0;
         assert!(pinned == footprint || may_be_less && pinned < footprint);
-        assert!(self.exported(id).contains(&stats.exported), "{stats:?}");
+        assert_eq!(stats.exported, self.exported(id), "{stats:?}");
     }
 
     fn has_blocks(&self) -> bool {
