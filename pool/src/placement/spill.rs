@@ -16,7 +16,7 @@ impl Heap {
         free: usize,
     ) -> Result<Option<(Taken, Served)>> {
         let store = &self.spaces.store;
-        let room = free.min(store.spilled.limit - store.spilled.bytes);
+        let room = free.min(store.spilled.room());
         if wanted.size > store.spilled.limit {
             return Ok(None);
         }

@@ -27,7 +27,9 @@ impl Core {
         size: usize,
         attempt: impl Fn(usize) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let attempt = || attempt(self.spare_on_host());
+        // Asking the host reads several files, and pages that the pool has need no answer.
+        let attempt =
+            || attempt(0)?.map_or_else(|| attempt(self.spare_on_host()), |it| Ok(Some(it)));
         let mut found = attempt()?;
         if found.is_none() && self.heap().spaces.store.spilled.bytes > 0 {
             let mut waited = false;
@@ -64,9 +66,7 @@ impl Core {
 
     /// Whether the host, and not the allowance, keeps `size` bytes from spilling.
     pub(super) fn is_host_short_of(&self, size: usize) -> bool {
-        let heap = self.heap();
-        let allowed = heap.spaces.store.spilled.limit - heap.spaces.store.spilled.bytes;
-        drop(heap);
+        let allowed = self.heap().spaces.store.spilled.room();
         size <= allowed && self.spare_on_host() < size
     }
 

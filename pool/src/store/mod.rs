@@ -84,6 +84,12 @@ pub(crate) struct Spilled {
     pub limit: usize,
 }
 
+impl Spilled {
+    pub fn room(&self) -> usize {
+        self.limit - self.bytes
+    }
+}
+
 impl Index<ExtentId> for Store {
     type Output = Stored;
 
