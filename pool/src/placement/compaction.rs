@@ -48,8 +48,7 @@ impl Compaction {
 
     /// Whether the run can still grow. A trim may have given up its addresses.
     fn has_addresses(&self, spaces: &Spaces) -> bool {
-        let region = spaces.ranges.region_of(self.run.end);
-        region.is_some_and(|it| spaces.ranges[it.first].area == Area::default())
+        spaces.ranges.area_at(self.run.end) == Some(Area::default())
     }
 
     /// Says whether any page moved.
@@ -136,7 +135,7 @@ impl Compaction {
 /// The page that is in use at `at`, and its size, if that is in the zone that is compacted.
 fn large_page_at(spaces: &Spaces, at: usize) -> Option<(ExtentId, usize)> {
     let mapping = spaces.mappings.starting_at(at)?;
-    let area = spaces.ranges[spaces.ranges.region_of(at)?.first].area;
+    let area = spaces.ranges.area_at(at)?;
     (spaces.mappings.active(mapping.page) == Some(at) && area == Area::default())
         .then_some((mapping.page, mapping.size))
 }

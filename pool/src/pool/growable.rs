@@ -117,8 +117,7 @@ impl Core {
         let (at, more) = (block.addr + block.size, shape.size - block.size);
         let mut heap = self.heap();
         heap.tuning.note_miss(site.home().slot);
-        let ranges = &heap.spaces.ranges;
-        let area = ranges[ranges.region_of(at).expect("it is within the capacity").first].area;
+        let area = heap.spaces.ranges.area_at(at).expect("it is within the capacity");
         drop(heap);
         let wanted = Wanted { at: Some(at), ..Wanted::new(more, self.unit(), area) };
         let end = Miss::new(self, site, wanted).serve(more).map_err(|error| match error {

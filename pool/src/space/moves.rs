@@ -77,12 +77,13 @@ impl Spaces {
 
     /// Whether the page in `range` is free to move. Its fences go with it, so they may be pending.
     pub fn can_move(&mut self, page: ExtentId, range: Range<usize>) -> bool {
-        let first = self.ranges.find(range.start).expect("a page is in a region");
+        let nodes = self.ranges.across(range);
         let Self { ranges, timelines, store, .. } = &*self;
         let is_of_graph = |fence: Fence| timelines.get(fence.slot).is_graph();
-        let mut nodes = ranges.onward(first).take_while(|&id| ranges[id].addr < range.end);
         store[page].is_loose()
-            && nodes.all(|id| ranges[id].is_free() && !ranges.fences(id).any(is_of_graph))
+            && nodes
+                .into_iter()
+                .all(|id| ranges[id].is_free() && !ranges.fences(id).any(is_of_graph))
     }
 
     /// Whether a page can be put in `range`: it lies in a gap, and no work uses an alias there.

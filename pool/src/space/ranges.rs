@@ -327,6 +327,11 @@ impl Ranges {
         (addr < region.end).then_some(region)
     }
 
+    /// The area of the region that holds `addr`.
+    pub fn area_at(&self, addr: usize) -> Option<Area> {
+        Some(self[self.region_of(addr)?.first].area)
+    }
+
     /// The node that holds `addr`.
     pub fn find(&mut self, addr: usize) -> Option<NodeId> {
         let Region { start: base, first: mut id, .. } = self.region_of(addr)?;
