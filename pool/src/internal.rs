@@ -3,7 +3,7 @@
 
 pub use crate::api::{DeviceInternals, PoolInternals, PrivateId, PrivatePools, Supplier};
 pub use crate::api::{GUEST_HANDLE_LEN, GuestExport, export_for_guest, open_for_guest};
-pub use crate::api::{attribute, free_attributed, sleep_into, try_alloc, try_free};
+pub use crate::api::{attribute, sleep_into, try_alloc, try_free};
 pub use crate::base::{HolderRow, Library, Line, find_lines_with, holder_rows, printable};
 pub use crate::base::{Size, check_environment};
 pub use crate::base::{

@@ -4,9 +4,7 @@
 use std::ffi::c_void;
 
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{
-    DeviceInternals, Guest, Library, PoolInternals, attribute, free_attributed,
-};
+use streampool::internal::{DeviceInternals, Guest, Library, PoolInternals, attribute};
 use streampool::{DevicePtr, On};
 
 use super::torch::pytorchs;
@@ -73,7 +71,7 @@ pub unsafe extern "C" fn streampool_framework_free(
     // SAFETY: the layer's stream is alive for this call, and PyTorch's rules are kept.
     boundary(|| unsafe {
         let on = queue.map_or_else(|| pytorchs(pool.device, stream), streampool_queue_t::on);
-        Ok(unless_too_late(free_attributed(&pool.pool, on, DevicePtr::from_ptr(ptr)))?)
+        Ok(unless_too_late(pool.pool.free_raw(on, DevicePtr::from_ptr(ptr)))?)
     })
 }
 

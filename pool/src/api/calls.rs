@@ -23,7 +23,7 @@ pub(super) fn alloc(core: &Core, on: On, request: Request) -> Result<DevicePtr> 
 #[inline(always)]
 pub(super) fn free(core: &Core, on: On, ptr: DevicePtr) -> Result<()> {
     match on.direct(&core.link) {
-        Some(queue) if core.free_at_home(queue.home(), ptr, false) => Ok(()),
+        Some(queue) if core.free_at_home(queue.home(), ptr) => Ok(()),
         _ => free_indirect(core, on, ptr),
     }
 }

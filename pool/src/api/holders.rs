@@ -1,10 +1,9 @@
 //! Asking who holds the memory, and the plug-ins' calls that say who does.
 
-use super::calls::free;
 use super::on::On;
 use super::pool::Pool;
 use super::queue::Queue;
-use crate::base::{DevicePtr, Holders, Library, Result};
+use crate::base::{DevicePtr, Holders, Library};
 
 impl Pool {
     /// Who holds its memory: by source line, library, tag and graph pool, and on the rest of the
@@ -26,19 +25,6 @@ pub fn attribute(
 ) {
     if !ptr.is_null() && !pool.core.link.is_forked() {
         pool.core.attribute_here(ptr, queue.map(Queue::home), size, library);
-    }
-}
-
-/// As [`Pool::free_raw`], but quicker for a block that is attributed.
-///
-/// # Safety
-///
-/// As for that.
-#[inline]
-pub unsafe fn free_attributed(pool: &Pool, on: On, ptr: DevicePtr) -> Result<()> {
-    match on.direct(&pool.core.link) {
-        Some(queue) if pool.core.free_at_home(queue.home(), ptr, true) => Ok(()),
-        _ => free(&pool.core, on, ptr),
     }
 }
 

@@ -33,7 +33,7 @@ pub use event::Event;
 pub use graph::{Capture, GraphMemory};
 pub use guest_sharing::{GUEST_HANDLE_LEN, GuestExport, export_for_guest, open_for_guest};
 pub use hints::Hinted;
-pub use holders::{attribute, free_attributed, try_alloc, try_free};
+pub use holders::{attribute, try_alloc, try_free};
 pub use import::Import;
 pub use internals::{DeviceInternals, PoolInternals};
 pub use native::Native;

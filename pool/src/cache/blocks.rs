@@ -35,8 +35,7 @@ pub(crate) struct Block {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     Live,
-    /// Live, and counted under an attribution. The fast path's free leaves it to the next step, so
-    /// that blocks with none pay nothing.
+    /// Live, and counted under an attribution.
     Attributed,
     /// Live, with an entry in `ties`.
     Tied,

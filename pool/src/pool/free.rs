@@ -13,13 +13,10 @@ impl Core {
     /// Frees a block with no declared use that came from `home`'s lane, when that is an in-order
     /// queue that is fenced late. Returns `false`, with nothing changed, for any other block.
     #[inline(always)]
-    pub fn free_at_home(&self, home: &Timeline, ptr: DevicePtr, or_attributed: bool) -> bool {
+    pub fn free_at_home(&self, home: &Timeline, ptr: DevicePtr) -> bool {
         let Some(lane) = self.lanes.get(home.slot) else { return false };
         let lane = lane.open();
-        let live = lane.find(ptr.addr()).filter(|(_, block)| match or_attributed {
-            true => block.is_untied(),
-            false => block.status == Status::Live,
-        });
+        let live = lane.find(ptr.addr()).filter(|(_, block)| block.is_untied());
         let Some((id, _)) = live else { return false };
         self.put_back(lane, id, home.open().epoch);
         true
