@@ -135,7 +135,7 @@ impl Pool {
     ///
     /// An earlier owner's work may still be running on it, so the host reaches host and shared
     /// memory through [`Buffer::bytes`] and [`Buffer::bytes_mut`], which wait.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, queue: &Queue, request: impl Into<Request>) -> Result<Buffer> {
         self.buffer(Some(queue), request.into())
     }
@@ -160,13 +160,13 @@ impl Pool {
         self.buffer(None, request.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn buffer(&self, queue: Option<&Queue>, request: Request) -> Result<Buffer> {
         let ptr = alloc(&self.core, queue.map_or(On::no_queue(), On::queue), request)?;
         Ok(self.own(queue, ptr, request.size))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn own(&self, queue: Option<&Queue>, ptr: DevicePtr, size: usize) -> Buffer {
         let slot = queue.map_or(0, |queue| queue.home().slot.index());
         let lease = || BiasedArc::new(Lease::new(self.core.clone(), self.device().clone()));
