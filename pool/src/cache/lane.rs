@@ -125,13 +125,6 @@ pub(crate) struct OpenLane<'a> {
 }
 
 impl OpenLane<'_> {
-    #[inline(always)]
-    pub fn has_cached(&self, shape: Shape) -> bool {
-        let Books { blocks, buckets, recent, .. } = &*self.books;
-        let first = if shape.class == LARGE { *recent } else { buckets[shape.class as usize] };
-        blocks.get(first).is_some_and(|block| block.size == shape.size)
-    }
-
     /// Takes a cached block of exactly this shape.
     #[inline(always)]
     pub fn reuse(&mut self, shape: Shape) -> Option<usize> {

@@ -18,7 +18,7 @@ impl Core {
         lane.reuse(shape).or_else(move || take_range(lane)).map(DevicePtr::new)
     }
 
-    /// Serves a bucket miss from the queue's own ranges or the clean ones.
+    /// Serves a bucket miss, and does the work that the buckets' hits leave out.
     #[inline(never)]
     fn take_range(
         &self,
@@ -27,20 +27,10 @@ impl Core {
         size: usize,
         class: u8,
     ) -> Option<usize> {
-        let (shape, timeline) = (Shape { requested, size, class }, &*lane.lane.timeline);
+        let shape = Shape { requested, size, class };
         let addr = self.with_heap(
             #[inline(always)]
-            |heap| {
-                let area = heap.area_for(SpaceId::MAIN, shape.requested);
-                if shape.class == LARGE {
-                    lane.flush_recent(heap);
-                    if heap.packs(area, shape.size) || heap.is_compaction_due() {
-                        return None;
-                    }
-                }
-                let node = heap.take_ready(area, shape.size, timeline)?;
-                Some(self.admit(&mut lane, heap, shape, area, node))
-            },
+            |heap| self.take_from(heap, &mut lane, shape),
         )?;
         drop(lane);
         self.park_idle_lanes();
@@ -49,6 +39,20 @@ impl Core {
             self.link.reports.deliver();
         }
         Some(addr)
+    }
+
+    /// A new block of `lane`, from its queue's own ranges or the clean ones.
+    #[inline(always)]
+    pub fn take_from(&self, heap: &mut Heap, lane: &mut OpenLane, shape: Shape) -> Option<usize> {
+        let area = heap.area_for(SpaceId::MAIN, shape.requested);
+        if shape.class == LARGE {
+            lane.flush_recent(heap);
+            if heap.packs(area, shape.size) || heap.is_compaction_due() {
+                return None;
+            }
+        }
+        let node = heap.take_ready(area, shape.size, &lane.lane.timeline)?;
+        Some(self.admit(lane, heap, shape, area, node))
     }
 
     /// Makes a taken range a block of `lane`, samples the peak, and passes on the limit for buckets.

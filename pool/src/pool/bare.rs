@@ -50,7 +50,7 @@ impl Core {
         Some(freed.map_err(Into::into))
     }
 
-    /// Takes a block from the legacy stream's buckets, with no wait for a lock and no driver call.
+    /// Takes a block for the legacy stream, with no wait for a lock and no driver call.
     #[inline]
     pub fn try_alloc_legacy(
         &self,
@@ -61,10 +61,13 @@ impl Core {
         let shape = Request::new(size).is_plain(self.unit()).then(|| self.shape(size))?;
         let lane = self.lanes.get(self.timelines.familiar_legacy(&self.link, raw, guest)?.slot)?;
         // Finding the line is the larger cost, and runs under no lock.
-        lane.try_open()?.has_cached(shape).then_some(())?;
+        drop(lane.try_open()?);
         let to = (self.stacks != Some(false)).then(|| Attribution::here(library, size));
         let mut lane = lane.try_open()?;
-        let addr = lane.reuse(shape)?;
+        let addr = lane.reuse(shape).or_else(|| {
+            self.is_quiet(&lane).then_some(())?;
+            self.try_with_heap(|heap| self.take_from(heap, &mut lane, shape))?
+        })?;
         to.inspect(|&to| _ = lane.attribute(addr, to));
         Some(DevicePtr::new(addr))
     }
@@ -79,9 +82,22 @@ impl Core {
         let home = self.timelines.familiar_legacy(&self.link, raw, guest)?;
         let mut lane = self.lanes.get(home.slot).filter(|_| home.is_in_order())?.try_open()?;
         let (id, _) = lane.find(ptr.addr()).filter(|(_, block)| block.is_untied())?;
-        lane.has_room_for(id).then(|| {
+        let epoch = home.open().epoch;
+        if lane.has_room_for(id) {
             lane.retire(id);
-            lane.keep(id, home.open().epoch);
+            lane.keep(id, epoch);
+            return Some(());
+        }
+        self.is_quiet(&lane).then_some(())?;
+        self.try_with_heap(|heap| {
+            lane.retire(id);
+            lane.overflow(heap, id, epoch);
         })
+    }
+
+    /// Whether blocks pass between `lane` and the heap with no event, and no work to do afterwards.
+    #[inline]
+    fn is_quiet(&self, lane: &OpenLane) -> bool {
+        lane.books.bypass == 0 && !lane.lane.timeline.is_contended() && !self.lanes.is_crowded()
     }
 }

@@ -111,7 +111,17 @@ impl Core {
     /// The same for the fast paths. It asks nothing about panics unless there is one.
     #[inline(always)]
     pub fn with_heap<T>(&self, change: impl FnOnce(&mut Heap) -> T) -> T {
-        let mut heap = self.heap.lock();
+        self.change_heap(self.heap.lock(), change)
+    }
+
+    /// Does nothing unless this thread has had the heap to itself, and so need not wait for it.
+    #[inline(always)]
+    pub fn try_with_heap<T>(&self, change: impl FnOnce(&mut Heap) -> T) -> Option<T> {
+        Some(self.change_heap(self.heap.lock_as_favourite()?, change))
+    }
+
+    #[inline(always)]
+    fn change_heap<T>(&self, mut heap: Guard<Heap>, change: impl FnOnce(&mut Heap) -> T) -> T {
         let unwinding = BreakOnPanic(Some(&self.broken));
         let result = change(&mut heap);
         std::mem::forget(unwinding);

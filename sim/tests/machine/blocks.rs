@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use streampool_pool::backend::{Driver, Identity};
-use streampool_pool::internal::DeviceInternals;
+use streampool_pool::internal::{DeviceInternals, Library, try_alloc, try_free};
 use streampool_pool::{Buffer, DevicePtr, Event, MemoryKind, On, Pool, Request, Result};
 
 use crate::lanes::Lane;
@@ -101,6 +101,11 @@ impl Lane {
 }
 
 impl Machine<'_> {
+    /// Some programs call as CuPy's hook does, which keeps the interpreter's lock if it can.
+    fn tries_quick_calls(&self) -> bool {
+        self.program.seed.is_multiple_of(3)
+    }
+
     pub fn alloc(&mut self, pool: usize, lane: usize, len: usize, extra: Extra, make: Make) {
         let (handle, pool) = (self.pool(pool), self.member(pool));
         let safe = matches!(make, Make::Safe | Make::SafeAfter(_) | Make::SafeSync);
@@ -139,7 +144,10 @@ impl Machine<'_> {
         let raw = |ptr, done| (ptr, (None, done));
         let owned = |buffer: Buffer, done| (buffer.ptr(), (Some(buffer), done));
         let queue = || lane.queue.as_ref().unwrap();
+        let quick = || try_alloc(&handle, lane.on(), len, Library::CuPy);
+        let is_quick = self.tries_quick_calls() && extra == Extra::Plain;
         let made = self.allocating(pool, asked, || match make {
+            Make::Raw if is_quick && let Some(ptr) = quick() => Ok(raw(ptr, None)),
             Make::Raw => handle.alloc_raw(lane.on(), request).map(|it| raw(it, None)),
             Make::Sync => handle.alloc_raw(On::no_queue(), request).map(|it| raw(it, None)),
             Make::After(_) => {
@@ -299,6 +307,9 @@ impl Machine<'_> {
             // SAFETY: the block's work is declared, or ordered before each of these frees as it asks.
             self.give_by(id, may_order, |pool| unsafe {
                 match end {
+                    End::Home if self.tries_quick_calls() && try_free(pool, lane.on(), ptr) => {
+                        Ok(())
+                    }
                     End::Home | End::On(_) => pool.free_raw(lane.on(), ptr),
                     End::After(_) => pool.free_raw_after(lane.on(), ptr, &waits).map(drop),
                     End::NoQueue => match &absent {

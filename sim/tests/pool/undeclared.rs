@@ -1,11 +1,13 @@
 //! Frees that may have undeclared uses, as PyTorch's and CuPy's do.
 
 use streampool_pool::backend::{DefaultQueue, Driver, Identity, RawQueue};
-use streampool_pool::internal::{DeviceInternals, Guest, PoolInternals};
+use streampool_pool::internal::{
+    DeviceInternals, Guest, Library, PoolInternals, try_alloc, try_free,
+};
 use streampool_pool::{Device, GraphMemory, On, Order, Ownership, Pool, Queue, QueueOptions};
 use streampool_sim::{Call, CaptureMode, Pace, Sim, Stream};
 
-use crate::{Block, MIB, Rig, Target, stalled};
+use crate::{Block, GIB, MIB, Rig, Target, stalled};
 
 /// A library on a bare stream.
 #[derive(Clone, Copy)]
@@ -382,4 +384,24 @@ fn a_buffer_that_moves_between_wrappers_of_the_default_stream_takes_the_new_ones
     rig.sim.kernel(&reader, block.ptr, block.len);
     drop(buffer);
     assert!(!rig.peek(&plain, block.len).overlaps(block));
+}
+
+#[test]
+fn a_thread_that_has_the_pool_to_itself_gets_blocks_of_any_size_by_the_quick_calls() {
+    let rig = Rig::new(stalled(), |pool| pool);
+    let cupy = AsGuest(rig.device.default_queue().unwrap().raw(), Guest::CuPy);
+    let (on, sizes) = (cupy.on(&rig.device), [256, 9 * MIB, 3 * MIB]);
+    let take = |size| try_alloc(&rig.pool, on, size, Library::CuPy);
+    for _ in 0..5000 {
+        sizes.map(|size| rig.alloc(cupy, size)).into_iter().for_each(|it| rig.free(cupy, it));
+    }
+    let calls = rig.sim.total_calls();
+    for ptr in sizes.map(|size| take(size).unwrap()) {
+        // SAFETY: no work touches it.
+        assert!(unsafe { try_free(&rig.pool, on, ptr) });
+    }
+    assert_eq!((take(GIB), rig.sim.total_calls()), (None, calls));
+
+    std::thread::scope(|scope| _ = scope.spawn(|| rig.pool.stats()));
+    assert_eq!(take(9 * MIB), None, "another thread might be in the driver");
 }
