@@ -137,6 +137,8 @@ impl Spaces {
             ranges.shelve(id, to, self.timelines.get(to.slot).completed(), false);
             let shelf = ranges.shelf_mut(space, to.slot).expect("it was just shelved");
             shelf.transferred = ((shelf.transferred.0 + size).min(shelf.bytes), to.epoch);
+            // Merged with later frees, they would count as those of `to`, which others wait for.
+            shelf.sealed = shelf.sealed.max(to.epoch);
         }
     }
 

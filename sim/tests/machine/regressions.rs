@@ -235,3 +235,20 @@ fn the_smallest_block_on_a_slab_needs_room_for_its_alignment() {
     let ops = vec![alloc(0, 2 << 20), PrivateAlloc { pool: 0, which: 1, stream: 0, size: 0 }];
     run(&Program { memory_mib: Some(5), pool, ..program(ops) });
 }
+
+#[test]
+fn frees_that_a_queue_took_over_do_not_merge_with_its_later_ones() {
+    use crate::program::Sort::Created;
+    let ops = vec![
+        alloc(0, 256),
+        alloc(0, 56 << 20),
+        Free(1, Home),
+        NewLane(Created, 0),
+        alloc(1, 2 << 20),
+        Record(1),
+        Run(1),
+        Free(1, Home),
+        alloc(0, 2 << 20),
+    ];
+    run(&Program { pool: PoolSpec { budget_mib: Some(4), ..PoolSpec::default() }, ..program(ops) });
+}
