@@ -80,7 +80,8 @@ pub enum Identity {
     Unique(u64),
     /// The legacy default queue, which is never destroyed.
     Legacy,
-    /// The driver cannot tell.
+    /// The driver cannot tell. PyTorch's and CuPy's frees then go by the handle, as on their own
+    /// allocators, so a handle must not be reused while its former queue has work.
     Unknown,
 }
 

@@ -190,6 +190,11 @@ impl Machine<'_> {
                 block.home = Home::After(lane.record());
             }
         }
+        // Guests go by the handle where streams have no ids, as on HIP 6, whose destroy waits.
+        if matches!(lane.owner, Some(Owner::Guest(..))) && self.lacks(Without::StreamIds) {
+            let last = lane.record();
+            self.faults.insist(|| last.synchronize());
+        }
         let wrapper_lives = |block: &crate::blocks::Block| block.wrappers.contains(&lane.id);
         if lane.sort == Sort::Borrowed && self.blocks.iter().any(wrapper_lives) {
             self.lingering.push(lane);
