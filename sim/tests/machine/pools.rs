@@ -125,7 +125,7 @@ impl Machine<'_> {
             tags: BTreeMap::new(),
             lost: BTreeSet::new(),
             has_isolated: false,
-            pending: Pending::default(),
+            pending: Pending::new(&self.sim),
             used: 0,
             peak_used: 0,
             counted: (0, 0),

@@ -11,7 +11,7 @@ use crate::pools::Member;
 use crate::program::{MIB, Without};
 
 /// The unit to which promise 4 rounds a request.
-const PAGE: usize = 2 * MIB;
+pub const PAGE: usize = 2 * MIB;
 
 /// What an allocation asks for, beyond memory.
 #[derive(Clone, Copy, Default)]
@@ -87,9 +87,9 @@ impl Machine<'_> {
         let (blocked, ordered) = (after.0 > before.0, after.1 > before.1);
         assert!(!blocked || scarce || asked.may_block, "promise 2: the host waited needlessly");
         if ordered && !scarce && !asked.may_order {
-            let frees = member.pending.elsewhere(asked.lane);
             // A failed free waits for the whole device.
-            let pending = if after.2 > 0 { usize::MAX } else { frees.map(|(_, len)| len).sum() };
+            let pending =
+                if after.2 > 0 { usize::MAX } else { member.pending.elsewhere(asked.lane) };
             let pending = if self.sleeps > 0 || spec.spill_mib > 0 {
                 pending
             } else {
