@@ -58,6 +58,8 @@ impl Machine<'_> {
             live.iter().copied().filter(|&ptr| machine.is_asleep(id, ptr)).collect()
         };
         let before = asleep(self);
+        // A destroyed graph counts until the driver has told the pool.
+        let has_graphs = !self.families.is_empty() || self.sim.usage().graphs > 0;
         self.declared(id).into_iter().for_each(|(ptr, _)| self.sim.set_aside(ptr));
         self.used_host |= backup;
         // SAFETY: the machine launches nothing on a block that is asleep.
@@ -75,7 +77,7 @@ impl Machine<'_> {
                 other => _ = other.unwrap(),
             };
         };
-        self.check_sleep(id, tags, &before, slept.awake);
+        self.check_sleep(id, tags, &before, slept.awake, has_graphs);
         let lost: Vec<_> =
             asleep(self).into_iter().filter(|it| !backup && !before.contains(it)).collect();
         self.pools[id].lost.extend(lost);
@@ -91,7 +93,14 @@ impl Machine<'_> {
     }
 
     /// Just the chosen tags are asleep, but for what cannot be.
-    fn check_sleep(&self, id: usize, tags: &[&str], before: &[DevicePtr], awake: usize) {
+    fn check_sleep(
+        &self,
+        id: usize,
+        tags: &[&str],
+        before: &[DevicePtr],
+        awake: usize,
+        has_graphs: bool,
+    ) {
         let (member, mut stayed) = (&self.pools[id], 0);
         for (&ptr, &(_, size)) in &member.live {
             let is_chosen = tags.is_empty() || tags.contains(&member.tags[&ptr]);
@@ -106,7 +115,7 @@ impl Machine<'_> {
         let has_reason = stats.pinned + stats.exported + stats.spilled > 0
             || member.has_isolated
             || member.spec.private_slabs && member.framework.is_some()
-            || !self.families.is_empty()
+            || has_graphs
             || self.sim.failed_calls() > 0;
         assert!(awake == 0 || has_reason, "{awake} bytes are awake for no reason: {stats:?}");
     }
