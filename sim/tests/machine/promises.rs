@@ -79,6 +79,8 @@ impl Machine<'_> {
             (host_waits, sim.calls(Call::Wait), sim.failed_calls())
         };
         let (before, on_host) = (figures(), sim.held(member.device.ordinal(), MemoryKind::Host));
+        // Asked first, as the driver may report a graph gone before the call is judged.
+        let may_be_capturing = self.may_be_capturing(&member.device);
         let result = self.faults.attempt(alloc);
         let after = figures();
 
@@ -113,18 +115,21 @@ impl Machine<'_> {
         if spec.spill_mib > 0
             && spec.kind == MemoryKind::Device
             && !excused
+            && !may_be_capturing
             && self.sim.held(ordinal, MemoryKind::Host) > on_host
         {
             self.check_exhausted(pool, needed, device, &"it spilled");
         }
         let made = result.unwrap_or_else(|error| {
             if asked.over_own_end && matches!(error, Error::Misuse(Misuse::Capturing(_))) {
-                assert!(self.may_be_capturing(&self.pools[pool].device), "{error}");
+                assert!(may_be_capturing, "{error}");
                 return None;
             }
             assert!(scarce && matches!(error, Error::OutOfMemory(_)), "{error}");
             assert!(!self.pools[pool].handler.has_spares(), "the handler could have freed more");
-            self.check_exhausted(pool, needed, device, &error);
+            if !may_be_capturing {
+                self.check_exhausted(pool, needed, device, &error);
+            }
             None
         })?;
         assert!(made.0.addr().is_multiple_of(asked.align.max(unit)), "{} is misaligned", made.0);
@@ -152,11 +157,7 @@ impl Machine<'_> {
         let rivals = || (0..self.pools.len()).filter(|&id| is_rival(&self.pools[id]));
         let in_graphs =
             |id: usize| self.pools[id].view().is_some_and(|it| it.stats().graph_owned > 0);
-        if self.may_be_capturing(&member.device)
-            || self.program.diverted
-            || self.faults.is_lost()
-            || rivals().any(in_graphs)
-        {
+        if self.program.diverted || self.faults.is_lost() || rivals().any(in_graphs) {
             return;
         }
         let exceeds =
