@@ -10,7 +10,7 @@ use streampool_capi::{block::*, event::*, inspect::*, queue::*, work::*};
 use crate::arguments::*;
 use crate::world::{Lane, Sort, World, device_of, wrap};
 
-type Event = Handle<streampool_event_t>;
+pub type Event = Handle<streampool_event_t>;
 
 pub struct Block {
     pub ptr: *mut c_void,
@@ -86,13 +86,13 @@ pub enum Mistake {
     NullInWaitList,
 }
 
-fn record(lane: &Lane) -> Event {
+pub fn record(lane: &Lane) -> Event {
     Handle::new(streampool_event_destroy, |event| streampool_event_record(lane.work.get(), event))
 }
 
 impl Block {
     fn ends(&self) -> [*mut c_void; 2] {
-        [self.ptr, self.ptr.wrapping_byte_add(self.size - 1)]
+        [self.ptr, self.ptr.wrapping_byte_add(self.size.saturating_sub(1))]
     }
 
     /// Orders the lane after the block's work, and checks that `ends` hold its tag.
@@ -111,7 +111,7 @@ impl Block {
     }
 
     /// Enqueues writing the tag again, which harms any block that gets the memory too early.
-    fn write(&self, lane: &Lane) {
+    pub fn write(&self, lane: &Lane) {
         ok(streampool_queue_wait(lane.work.get(), self.ready.get()));
         for end in self.ends().into_iter().take(self.size) {
             // SAFETY: the block is live, and callers order its free after this.

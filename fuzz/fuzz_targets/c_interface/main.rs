@@ -8,6 +8,8 @@
 mod arguments;
 mod blocks;
 mod extras;
+mod growable;
+mod tags;
 mod world;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
@@ -15,6 +17,8 @@ use libfuzzer_sys::fuzz_target;
 
 use crate::arguments::{Size, Version};
 use crate::blocks::{Alloc, Free, Mistake};
+use crate::growable::Grow;
+use crate::tags::Sleep;
 use crate::world::{NewPool, NewQueue, World};
 
 /// Indices wrap around whatever exists.
@@ -38,6 +42,12 @@ enum Step {
     Share { block: u8, lane: u8, damage: Option<u8>, withdraw: bool },
     Announce(u8),
     Synchronize(u8),
+    Grow(Grow),
+    ResizeWrongly { block: u8, lane: u8 },
+    PushTag(Option<u8>),
+    PopTag,
+    Sleep(Sleep),
+    Holders { pool: u8, version: Version },
 }
 
 fuzz_target!(|steps: Vec<Step>| {
@@ -66,6 +76,12 @@ fuzz_target!(|steps: Vec<Step>| {
             }
             Step::Announce(lane) => world.announce(lane),
             Step::Synchronize(lane) => world.synchronize(lane),
+            Step::Grow(grow) => world.grow(grow),
+            Step::ResizeWrongly { block, lane } => world.resize_wrongly(block, lane),
+            Step::PushTag(tag) => world.push_tag(tag),
+            Step::PopTag => world.pop_tag(),
+            Step::Sleep(sleep) => world.sleep(sleep),
+            Step::Holders { pool, version } => world.ask_for_holders(pool, version),
         }
         world.check();
     }

@@ -11,7 +11,7 @@ use streampool_capi::{device::*, hold::*, inspect::*, pool::*, queue::*};
 use crate::arguments::*;
 use crate::blocks::{Block, Free};
 
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 11] = [
     "backing=slabs",
     "backing=pages",
     "shareable=true",
@@ -21,6 +21,7 @@ const SETTINGS: [&str; 10] = [
     "release_threshold=0",
     "pending_budget=0",
     "slack=0",
+    "spill=8MiB",
     "slack=\u{fffd}",
 ];
 
@@ -36,6 +37,8 @@ pub struct World {
     pub pins: Vec<Handle<streampool_pin_t>>,
     pub capture: Option<(Handle<streampool_capture_t>, Handle<streampool_graph_memory_t>)>,
     pub last_tag: u8,
+    /// How many tags the thread is under.
+    pub tags: usize,
 }
 
 pub struct Pool {
@@ -138,8 +141,9 @@ impl World {
         ok(unsafe { streampool_on_error(device, Some(no_failure_lacks_a_caller), null_mut()) });
         let default = |pool: Option<&mut _>| streampool_default_pool(device, any_enum(0), pool);
         let pools = vec![Pool::new(Handle::new(streampool_pool_destroy, default), usize::MAX, 0)];
-        let (lanes, blocks, divided, pins, capture, last_tag) = Default::default();
-        let mut world = Self { device, pools, lanes, blocks, divided, pins, capture, last_tag };
+        let (lanes, blocks, divided, pins, capture, last_tag, tags) = Default::default();
+        let mut world =
+            Self { device, pools, lanes, blocks, divided, pins, capture, last_tag, tags };
         let (sort, version) = (Sort::Registered, Version::Ours);
         world.new_queue(NewQueue {
             sort,
@@ -263,7 +267,7 @@ impl World {
             let (count, bytes) = live.fold((0, 0), |(count, bytes), b| (count + 1, bytes + b.size));
             let stats = pool.stats();
             assert_eq!((stats.allocs - stats.frees, stats.requested), (count, bytes));
-            assert_eq!(stats.reserved, stats.used + stats.pending + stats.cached);
+            assert_eq!(stats.reserved + stats.spilled, stats.used + stats.pending + stats.cached);
             assert!(stats.requested <= stats.used && stats.reserved <= pool.limit);
         }
     }
@@ -271,6 +275,7 @@ impl World {
     /// Frees everything, after which the default pool must be able to give it all back.
     pub fn finish(mut self) {
         self.capture = None;
+        (0..self.tags).for_each(|_| self.pop_tag());
         self.pins.clear();
         while !self.blocks.is_empty() || !self.divided.is_empty() {
             while !self.blocks.is_empty() {
