@@ -264,13 +264,15 @@ impl OutOfMemory {
                 "raise `ulimit -v` or drop other pools, as it is the process's address space that is full",
             ];
         }
-        let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.size) > l);
+        let spare = self.pending + self.cached;
+        let at_limit = self.limit.is_some_and(|l| self.reserved.saturating_add(self.size) > l)
+            && self.device_free.is_none_or(|free| self.size <= free + spare);
         let stranded = self.cached >= self.size;
         let remedies = [
             (true, "free blocks or ask for less"),
             (at_limit, "raise the pool's limit"),
             (!at_limit, "stop other users of the device, or lower `headroom` if it is set"),
-            (self.capturing && self.pending + self.cached > 0, "trim the pool before a capture"),
+            (self.capturing && spare > 0, "trim the pool before a capture"),
             (self.host_is_full, "free host memory, as there is too little to spill to"),
             (self.spilled > 0 && !self.host_is_full, "raise `spill`"),
             (self.pinned > 0, "unpin blocks"),

@@ -127,3 +127,11 @@ fn a_busy_queue_cannot_starve_a_request_that_waits_for_its_frees() {
         rig.sim.allocated_sync(buffer.ptr(), buffer.size());
     });
 }
+
+#[test]
+fn a_higher_limit_is_advised_only_if_the_device_has_the_room() {
+    let rig = Rig::new(Sim::builder().memory(GIB), |pool| pool.limit(64 * MIB));
+    let [queue] = rig.queues();
+    let advises = |size| rig.refusal(&queue, size).to_string().contains("raise the pool's limit");
+    assert!(advises(128 * MIB) && !advises(2 * GIB));
+}
