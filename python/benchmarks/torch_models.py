@@ -111,6 +111,8 @@ def main() -> None:
         for name in ("torch", "cupy"):
             loops = [workers.in_turn("empty_loop", name, first=index) for index in range(21)]
             compare_times(f"**`{name}.empty` and its free**, ns", loops[1:], 1e-9)
+        loops = [workers.in_turn("threaded_cupy_loop", first=index) for index in range(7)]
+        compare_times("**The same on four threads and streams**, ns", loops, 1e-9)
         workers.together("unload")
         batches = workers.in_turn("largest_batch", int(options.cap * GIB))
         row(f"**Largest GPT-2 batch** in {options.cap:g} GiB", batches.values())

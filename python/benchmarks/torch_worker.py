@@ -8,6 +8,7 @@ import importlib
 import random
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -68,15 +69,33 @@ def peaks() -> tuple[int, int]:
     return torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated()
 
 
+EMPTY_SIZES = [1 << bits for bits in range(6, 26, 2)] * 1000
+
+
 def empty_loop(library: str) -> float:
     """Seconds for each `empty` and its free. CuPy is on its own pool in PyTorch's processes."""
     empty = importlib.import_module(library).empty
-    sizes = [1 << bits for bits in range(6, 26, 2)] * 1000
     options = {"device": torch.device("cuda")} if library == "torch" else {"dtype": "f4"}
     start = time.perf_counter()
-    for size in sizes:
+    for size in EMPTY_SIZES:
         empty(size, **options)
-    return (time.perf_counter() - start) / len(sizes)
+    return (time.perf_counter() - start) / len(EMPTY_SIZES)
+
+
+def threaded_cupy_loop(threads: int = 4) -> float:
+    """The same for CuPy on several threads at once, each with a stream."""
+    import cupy
+
+    def loop(stream: "cupy.cuda.Stream") -> None:
+        with stream:
+            empty_loop("cupy")
+
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(threads)]
+    with ThreadPoolExecutor(threads) as workers:
+        list(workers.map(loop, streams))
+        start = time.perf_counter()
+        list(workers.map(loop, streams))
+        return (time.perf_counter() - start) / (threads * len(EMPTY_SIZES))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,9 @@ use std::thread::{self, ThreadId};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use streampool::backend::{Identity, RawQueue};
-use streampool::internal::{DeviceInternals, Guest, Library, PoolInternals, attribute};
+use streampool::internal::{
+    DeviceInternals, Guest, Library, PoolInternals, attribute, try_alloc, try_free,
+};
 use streampool::{Capture, DevicePtr, Error, GraphMemory, On, Result};
 
 use crate::device::Device;
@@ -16,7 +18,7 @@ use crate::gil::{Detached, call};
 use crate::pool::{Pool, stats_object};
 
 /// CUDA's and HIP's handle for the per-thread default stream.
-const PER_THREAD: usize = 2;
+pub const PER_THREAD: usize = 2;
 
 /// Blocks whose free failed, as it does inside a host callback, where the driver takes no calls.
 /// The next allocation tries again.
@@ -100,6 +102,15 @@ impl Block {
         library: Library,
     ) -> PyResult<Self> {
         let pool = pool.get().clone();
+        if let After::Stream(stream) = &mut after
+            && !has_orphans()
+            // SAFETY: the caller's stream is alive.
+            && let on = unsafe { pool.device().guest_stream(RawQueue(stream.raw), stream.guest) }
+            && let Some((ptr, identity)) = try_alloc(&pool, on, size, library)
+        {
+            stream.identity = identity;
+            return Ok(Self { pool, ptr, after });
+        }
         let mut alloc = || {
             has_orphans().then(adopt_orphans);
             let After::Stream(stream) = &mut after else {
@@ -117,14 +128,15 @@ impl Block {
         Ok(Self { pool, ptr, after })
     }
 
-    /// Takes back a block of CuPy's on its null stream, from [`Self::into_ptr`] or the pool.
-    pub fn of_null_stream(
+    /// Takes back a block of CuPy's on a stream that any thread can name, from [`Self::into_ptr`]
+    /// or the pool.
+    pub fn of_stream(
         pool: &Pool,
         ptr: DevicePtr,
-        stream: Py<PyAny>,
+        (raw, stream): (usize, Py<PyAny>),
         current: Py<PyAny>,
     ) -> Self {
-        let stream = Stream::new(0, Guest::CuPy, Some(stream), Some(current));
+        let stream = Stream::new(raw, Guest::CuPy, Some(stream), Some(current));
         Self { pool: pool.get().clone(), ptr, after: After::Stream(stream) }
     }
 
@@ -137,6 +149,12 @@ impl Block {
     /// stream is out of reach. If the streams refuse, the free follows all work on the device.
     fn free(&mut self, py: Python<'_>, home: Option<usize>, also: Option<usize>) {
         let (pool, ptr) = (&self.pool, std::mem::take(&mut self.ptr));
+        if let (After::Stream(stream), Some(raw), None) = (&self.after, home, also)
+            // SAFETY: the block is ours, the stream is alive, and the library's rules are kept.
+            && unsafe { try_free(pool, pool.device().guest_stream(RawQueue(raw), stream.guest), ptr) }
+        {
+            return;
+        }
         // SAFETY: the block is ours, the streams are alive, and the library's rules are kept. With
         // `After::Nothing` those say that all work on the block has finished.
         let free = || unsafe {

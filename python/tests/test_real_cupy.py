@@ -39,9 +39,8 @@ def stream(kind=cupy.cuda.ExternalStream):
 def empty(size=4096):
     return cupy.empty(size, "u1")
 
-# After so many calls from one thread, the quickest ones keep the GIL.
-for _ in range(5000):
-    empty()
+# From its second call on a stream, a thread keeps the GIL where it can.
+empty()
 assert isinstance(empty().data.mem, cupy.cuda.UnownedMemory) != NATIVE
 """
 
@@ -152,6 +151,29 @@ def test_hooks_are_told_and_a_shortage_collects_garbage(check):
             assert isinstance(error, streampool.OutOfMemoryError)
         else:
             raise AssertionError
+    """)
+
+
+@pytest.mark.parametrize(
+    "current", ["cupy.cuda.Stream.null", "stream(cupy.cuda.stream._BaseStream)", "stream()"]
+)
+def test_warm_calls_keep_the_gil(check, current):
+    check(f"""
+        import sys
+        sys.setswitchinterval(1000)
+        gate, ran = threading.Lock(), []
+        gate.acquire()
+        threading.Thread(target=lambda: ran.append(gate.acquire())).start()
+
+        def churn():
+            for _ in range(2000):
+                [empty(size) for size in (256, 9 << 20, 3 << 20)]
+
+        with {current}:
+            churn()
+            gate.release()
+            churn()
+            assert not ran, "another thread got the GIL"
     """)
 
 

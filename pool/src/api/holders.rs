@@ -3,6 +3,7 @@
 use super::on::On;
 use super::pool::Pool;
 use super::queue::Queue;
+use crate::backend::Identity;
 use crate::base::{DevicePtr, Holders, Library};
 
 impl Pool {
@@ -28,11 +29,16 @@ pub fn attribute(
     }
 }
 
-/// Allocates and attributes a block on the legacy stream, if that needs no wait for another thread
-/// and no driver call. So an interpreter may keep its own lock.
+/// Allocates and attributes a block on a guest's stream or the legacy one, if that needs no wait
+/// and no work of the driver's. So an interpreter may keep its own lock.
 #[inline]
-pub fn try_alloc(pool: &Pool, on: On, size: usize, library: Library) -> Option<DevicePtr> {
-    pool.core.try_alloc_legacy(on.bare_on(&pool.core.link)?, size, library)
+pub fn try_alloc(
+    pool: &Pool,
+    on: On,
+    size: usize,
+    library: Library,
+) -> Option<(DevicePtr, Identity)> {
+    pool.core.try_alloc(on.bare_on(&pool.core.link)?, size, library)
 }
 
 /// Frees a block in the same way, and says whether it did.
@@ -42,5 +48,5 @@ pub fn try_alloc(pool: &Pool, on: On, size: usize, library: Library) -> Option<D
 /// As for [`Pool::free_raw`].
 #[inline]
 pub unsafe fn try_free(pool: &Pool, on: On, ptr: DevicePtr) -> bool {
-    on.bare_on(&pool.core.link).and_then(|bare| pool.core.try_free_legacy(bare, ptr)).is_some()
+    on.bare_on(&pool.core.link).and_then(|bare| pool.core.try_free(bare, ptr)).is_some()
 }

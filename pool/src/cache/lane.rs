@@ -101,10 +101,10 @@ impl Lane {
         OpenLane { lane: self, books: self.books.lock() }
     }
 
-    /// Opens it only if that needs no wait, because this thread has had it to itself.
+    /// Opens it only if that needs no wait.
     #[inline(always)]
     pub fn try_open(&self) -> Option<OpenLane<'_>> {
-        Some(OpenLane { lane: self, books: self.books.lock_as_favourite()? })
+        Some(OpenLane { lane: self, books: self.books.try_lock()? })
     }
 
     #[inline(always)]
@@ -333,6 +333,14 @@ impl OpenLane<'_> {
     #[inline(always)]
     pub fn has_recent(&self) -> bool {
         self.books.recent != NONE
+    }
+
+    /// At most how many bytes [`Self::overflow`] gives the heap beside its own block.
+    #[inline]
+    pub fn due_bytes(&self) -> usize {
+        let Books { blocks, recent, bucket_bytes, bucket_limit, .. } = &*self.books;
+        let recent = blocks.get(*recent).map_or(0, |block| block.size);
+        recent + if bucket_bytes > bucket_limit { *bucket_bytes } else { 0 }
     }
 
     /// Gives the cached large block to the heap.

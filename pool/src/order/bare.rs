@@ -57,8 +57,8 @@ pub(super) struct BareStreams {
 
 impl Timelines {
     /// The [home](super::Site::home) of `guest` on the live stream `raw`, if this thread has met
-    /// them and the stream is not capturing, and whether a free there must record an event. The
-    /// home stays that stream's until the thread next resolves a bare stream.
+    /// them and the stream is not capturing, and the stream's identity. The home stays that
+    /// stream's until the thread next resolves a bare stream.
     ///
     /// Success has made [`Timelines::FAMILIAR_CALLS`] driver calls, which the caller counts. After
     /// a failed call, the general path asks again and returns the error.
@@ -68,15 +68,14 @@ impl Timelines {
         link: &Link,
         raw: RawQueue,
         guest: Option<Guest>,
-    ) -> Option<(&Timeline, bool)> {
+    ) -> Option<(&Timeline, Identity)> {
         let (identity, home) = self.met(link, raw, guest)?;
         // SAFETY: the caller holds the stream alive.
         let capture = link.driver.captures().map(|driver| unsafe { driver.capture_id(raw) });
         let same = matches!(capture, None | Some(Ok(None)))
             // SAFETY: the stream is alive, and is not capturing.
             && matches!(unsafe { link.driver.identify_queue(raw) }, Ok(now) if now == identity);
-        let home = same.then(|| &**self.get(home))?;
-        Some((home, !home.is_owner() && identity != Identity::Legacy))
+        same.then(|| (&**self.get(home), identity))
     }
 
     /// The same for the legacy stream alone, with no driver call. It is never captured or destroyed.

@@ -68,6 +68,16 @@ impl Heap {
         }
     }
 
+    /// Whether giving back `bytes` of the main space could record an event on `timeline`.
+    #[inline]
+    pub fn would_record(&self, timeline: &Timeline, bytes: usize) -> bool {
+        timeline.is_contended() && bytes > 0 && {
+            let shelf = self.spaces.ranges.shelf(SpaceId::MAIN, timeline.slot);
+            let (unsealed, unasked) = shelf.map_or((0, 0), |it| (it.unsealed_bytes, it.unasked));
+            unsealed + bytes >= Tuning::backed_off(self.tuning.epoch_bytes(), unasked)
+        }
+    }
+
     /// Frees a block with any number of fences, which may be asleep or have a loan.
     pub fn give_back_block(&mut self, node: NodeId, fences: Fences) {
         let (Node { area, size, .. }, spaces) = (self.spaces.ranges[node], &mut self.spaces);

@@ -114,10 +114,10 @@ impl Core {
         self.change_heap(self.heap.lock(), change)
     }
 
-    /// Does nothing unless this thread has had the heap to itself, and so need not wait for it.
+    /// Does nothing if that could mean a wait for the lock.
     #[inline(always)]
     pub fn try_with_heap<T>(&self, change: impl FnOnce(&mut Heap) -> T) -> Option<T> {
-        Some(self.change_heap(self.heap.lock_as_favourite()?, change))
+        Some(self.change_heap(self.heap.try_lock()?, change))
     }
 
     #[inline(always)]

@@ -14,6 +14,7 @@ mod isolated;
 mod miss;
 mod pressure;
 mod private;
+mod quick;
 mod reclaim;
 mod registry;
 mod request;

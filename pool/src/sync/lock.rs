@@ -53,6 +53,12 @@ impl<T> Lock<T> {
         self.lock_as_favourite().unwrap_or_else(|| self.lock_as_anyone())
     }
 
+    /// Takes it, unless that could mean a wait: it is held, or another thread is its favourite.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.lock_as_favourite().or_else(|| self.try_lock_as_anyone())
+    }
+
     /// The value as the parent left it, in a forked child, where the lock may never open.
     ///
     /// # Safety
@@ -85,6 +91,22 @@ impl<T> Lock<T> {
         if self.favourite.load(Ordering::Relaxed) != 0 {
             self.end_favour();
         }
+        self.enter_held()
+    }
+
+    #[inline(never)]
+    fn try_lock_as_anyone(&self) -> Option<Guard<'_, T>> {
+        self.take_held().then_some(())?;
+        if self.favourite.load(Ordering::Relaxed) != 0 {
+            self.held.store(false, Ordering::Release);
+            return None;
+        }
+        Some(self.enter_held())
+    }
+
+    /// Counts the entry of the thread that has `held`, when there is no favourite.
+    #[inline(always)]
+    fn enter_held(&self) -> Guard<'_, T> {
         let thread = barrier::this_thread();
         let again = self.last.load(Ordering::Relaxed) == thread;
         let streak = if again { self.streak.load(Ordering::Relaxed).wrapping_add(1) } else { 1 };
@@ -172,6 +194,22 @@ mod tests {
             }
         });
         assert_eq!(*lock.lock(), (SEATS + 2) * 20_000);
+    }
+
+    #[test]
+    fn a_try_fails_only_if_the_lock_is_held_or_has_another_favourite() {
+        barrier::prepare();
+        let lock = Lock::new(());
+        let elsewhere = || {
+            std::thread::scope(|scope| scope.spawn(|| lock.try_lock().is_some()).join().unwrap())
+        };
+        let guard = lock.try_lock().unwrap();
+        assert!(!elsewhere());
+        drop(guard);
+        assert!(elsewhere());
+        (0..STREAK).for_each(|_| drop(lock.try_lock().unwrap()));
+        assert_eq!(elsewhere(), !barrier::is_available());
+        assert!(lock.try_lock().is_some());
     }
 
     #[test]

@@ -7,13 +7,13 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use streampool::DevicePtr;
 
-use super::Gpu;
 use super::cython::BaseMemory;
+use super::{Gpu, Stream};
 use crate::plugin::Block;
 
 pub enum Owner {
-    /// The block is the null stream's. Most are, and so need nothing that counts references.
-    NullStream(&'static Gpu, DevicePtr),
+    /// The block's stream is CuPy's own, and any thread can name it. Most are such.
+    Stream(&'static Gpu, DevicePtr, Stream),
     Block(Block),
 }
 
@@ -67,7 +67,7 @@ impl MemoryClass {
         device: c_int,
     ) -> PyResult<Bound<'py, PyAny>> {
         let ptr = match &owner {
-            Owner::NullStream(_, ptr) => ptr.addr(),
+            Owner::Stream(_, ptr, _) => ptr.addr(),
             Owner::Block(block) => block.ptr(),
         };
         // SAFETY: the class is ours, and nobody else has the object yet.
@@ -89,9 +89,13 @@ impl Owner {
     #[inline]
     fn free(self, py: Python<'_>) {
         match self {
-            Self::NullStream(gpu, ptr) if gpu.try_free(py, ptr) => {}
+            Self::Stream(gpu, ptr, stream) if gpu.try_free(py, ptr, &stream) => {
+                stream.1.drop_ref(py)
+            }
             // PyO3 must be told of the GIL before a block gives up its references.
-            Self::NullStream(gpu, ptr) => _ = Python::try_attach(|py| drop(gpu.block_at(py, ptr))),
+            Self::Stream(gpu, ptr, stream) => {
+                _ = Python::try_attach(|py| drop(gpu.block_at(py, ptr, stream)))
+            }
             Self::Block(block) => _ = Python::try_attach(|_| drop(block)),
         }
     }

@@ -16,7 +16,7 @@ use streampool::{DevicePtr, On};
 use self::cython::Cython;
 use self::memory::{MemoryClass, Owner};
 use crate::errors::class;
-use crate::plugin::{Block, has_orphans};
+use crate::plugin::{Block, PER_THREAD, has_orphans};
 use crate::pool::Pool;
 
 /// It is never dropped, since arrays outlive every module.
@@ -38,6 +38,9 @@ struct Gpu {
     current: Py<PyAny>,
 }
 
+/// A handle, and the object that keeps it alive.
+type Stream = (usize, Py<PyAny>);
+
 /// Further devices take the way through Python.
 const MOST_GPUS: usize = 64;
 
@@ -55,61 +58,66 @@ impl CuPy {
 }
 
 impl Gpu {
-    /// The pool, and the null stream as CuPy uses it.
+    /// The pool, and a stream as CuPy uses it.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive.
     #[inline]
-    fn on_null_stream(&self) -> (&streampool::Pool, On<'_>) {
+    unsafe fn on(&self, raw: usize) -> (&streampool::Pool, On<'_>) {
         let pool = self.pool.get().get();
-        // SAFETY: that stream is never destroyed.
-        (pool, unsafe { pool.device().guest_stream(RawQueue(0), Guest::CuPy) })
+        // SAFETY: the caller's promise.
+        (pool, unsafe { pool.device().guest_stream(RawQueue(raw), Guest::CuPy) })
     }
 
     #[inline]
     fn alloc(&'static self, py: Python<'_>, size: usize) -> PyResult<Owner> {
-        let mut stream = self.cupy.cython.current_stream(py, self.ordinal)?;
-        let (pool, on) = self.on_null_stream();
-        if self.cupy.null_stream.is_none(py) {
-            stream = self.current.bind(py).call0()?;
-        } else if stream.is(&self.cupy.null_stream)
-            && !has_orphans()
-            && let Some(ptr) = try_alloc(pool, on, size, Library::CuPy)
-        {
-            return Ok(Owner::NullStream(self, ptr));
+        let cupy = self.cupy;
+        let stream = match cupy.null_stream.is_none(py) {
+            true => self.current.bind(py).call0()?,
+            false => cupy.cython.current_stream(py, self.ordinal)?,
+        };
+        let (raw, is_external) = match stream.is(&cupy.null_stream) {
+            true => (0, false),
+            false => (
+                stream.getattr(intern!(py, "ptr"))?.extract()?,
+                stream.get_type().is_subclass(cupy.external_stream.bind(py))?,
+            ),
+        };
+        let block = || {
+            let keeper = (!is_external).then(|| stream.clone().unbind());
+            let current = Some(self.current.clone_ref(py));
+            Block::on_stream(py, self.pool.get(), size, raw, keeper, current, false)
+        };
+        if is_external || raw == PER_THREAD {
+            return block().map(Owner::Block);
         }
-        let raw = stream.getattr(intern!(py, "ptr"))?.extract()?;
-        let is_external = stream.get_type().is_subclass(self.cupy.external_stream.bind(py))?;
-        let is_null = stream.is(&self.cupy.null_stream);
-        let (keeper, current) =
-            ((!is_external).then(|| stream.unbind()), self.current.clone_ref(py));
-        let block = Block::on_stream(py, self.pool.get(), size, raw, keeper, Some(current), false)?;
-        Ok(if is_null { Owner::NullStream(self, block.into_ptr()) } else { Owner::Block(block) })
+        // SAFETY: the stream is current.
+        let (pool, on) = unsafe { self.on(raw) };
+        let ptr = match (!has_orphans()).then(|| try_alloc(pool, on, size, Library::CuPy)).flatten()
+        {
+            Some((ptr, _)) => ptr,
+            None => block()?.into_ptr(),
+        };
+        Ok(Owner::Stream(self, ptr, (raw, stream.unbind())))
     }
 
-    /// Frees a block of the null stream's, if that is still current and the free is a quick one.
+    /// Frees a block if its stream is still current, and the free is a quick one.
     #[inline]
-    fn try_free(&self, py: Python<'_>, ptr: DevicePtr) -> bool {
-        let (pool, on) = self.on_null_stream();
-        // SAFETY: the block is the caller's. CuPy is not called during an exit or an exception.
+    fn try_free(&self, py: Python<'_>, ptr: DevicePtr, (raw, stream): &Stream) -> bool {
+        // SAFETY: the block and the stream are the caller's. CuPy is not called during an exit or
+        // an exception.
         unsafe {
+            let (pool, on) = self.on(*raw);
             ffi::Py_IsInitialized() != 0
                 && !PyErr::occurred(py)
-                && (self.cupy.cython.current_stream(py, self.ordinal))
-                    .is_ok_and(|stream| stream.is(&self.cupy.null_stream))
-                && (try_free(pool, on, ptr) || py.detach(|| self.free_on_null_stream(ptr)))
+                && (self.cupy.cython.current_stream(py, self.ordinal)).is_ok_and(|it| it.is(stream))
+                && try_free(pool, on, ptr)
         }
     }
 
-    /// # Safety
-    ///
-    /// The block is the caller's, and the null stream is current.
-    unsafe fn free_on_null_stream(&self, ptr: DevicePtr) -> bool {
-        let (pool, on) = self.on_null_stream();
-        // SAFETY: the caller's promise.
-        unsafe { pool.free_raw(on, ptr) }.is_ok()
-    }
-
-    fn block_at(&self, py: Python<'_>, ptr: DevicePtr) -> Block {
-        let (keeper, current) = (self.cupy.null_stream.clone_ref(py), self.current.clone_ref(py));
-        Block::of_null_stream(self.pool.get(), ptr, keeper, current)
+    fn block_at(&self, py: Python<'_>, ptr: DevicePtr, stream: Stream) -> Block {
+        Block::of_stream(self.pool.get(), ptr, stream, self.current.clone_ref(py))
     }
 }
 

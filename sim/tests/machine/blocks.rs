@@ -147,7 +147,7 @@ impl Machine<'_> {
         let quick = || try_alloc(&handle, lane.on(), len, Library::CuPy);
         let is_quick = self.tries_quick_calls() && extra == Extra::Plain;
         let made = self.allocating(pool, asked, || match make {
-            Make::Raw if is_quick && let Some(ptr) = quick() => Ok(raw(ptr, None)),
+            Make::Raw if is_quick && let Some((ptr, _)) = quick() => Ok(raw(ptr, None)),
             Make::Raw => handle.alloc_raw(lane.on(), request).map(|it| raw(it, None)),
             Make::Sync => handle.alloc_raw(On::no_queue(), request).map(|it| raw(it, None)),
             Make::After(_) => {

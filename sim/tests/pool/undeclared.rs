@@ -387,21 +387,26 @@ fn a_buffer_that_moves_between_wrappers_of_the_default_stream_takes_the_new_ones
 }
 
 #[test]
-fn a_thread_that_has_the_pool_to_itself_gets_blocks_of_any_size_by_the_quick_calls() {
+fn the_quick_calls_serve_any_size_on_any_thread_and_only_ask_about_the_stream() {
     let rig = Rig::new(stalled(), |pool| pool);
-    let cupy = AsGuest(rig.device.default_queue().unwrap().raw(), Guest::CuPy);
-    let (on, sizes) = (cupy.on(&rig.device), [256, 9 * MIB, 3 * MIB]);
-    let take = |size| try_alloc(&rig.pool, on, size, Library::CuPy);
-    for _ in 0..5000 {
+    let work = |raw| {
+        let (cupy, sizes) = (AsGuest(raw, Guest::CuPy), [256, 9 * MIB, 3 * MIB]);
+        let take = |size| try_alloc(&rig.pool, cupy.on(&rig.device), size, Library::CuPy);
+        assert_eq!(take(256), None, "the thread has not met the stream");
         sizes.map(|size| rig.alloc(cupy, size)).into_iter().for_each(|it| rig.free(cupy, it));
+        let questions = || rig.sim.calls(Call::CaptureId) + rig.sim.calls(Call::IdentifyQueue);
+        let others = rig.sim.total_calls() - questions();
+        for (ptr, _) in sizes.map(|size| take(size).unwrap()) {
+            // SAFETY: no work touches it.
+            assert!(unsafe { try_free(&rig.pool, cupy.on(&rig.device), ptr) });
+        }
+        assert_eq!((take(GIB), rig.sim.total_calls() - questions()), (None, others));
+    };
+    for raw in [rig.device.default_queue().unwrap().raw(), rig.sim.create_stream(0)] {
+        for _ in 0..2 {
+            std::thread::scope(|scope| _ = scope.spawn(|| work(raw)));
+            rig.device.synchronize().unwrap();
+            rig.pool.trim(0).unwrap();
+        }
     }
-    let calls = rig.sim.total_calls();
-    for ptr in sizes.map(|size| take(size).unwrap()) {
-        // SAFETY: no work touches it.
-        assert!(unsafe { try_free(&rig.pool, on, ptr) });
-    }
-    assert_eq!((take(GIB), rig.sim.total_calls()), (None, calls));
-
-    std::thread::scope(|scope| _ = scope.spawn(|| rig.pool.stats()));
-    assert_eq!(take(9 * MIB), None, "another thread might be in the driver");
 }
