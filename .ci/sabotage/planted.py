@@ -11,9 +11,12 @@ import tomllib
 def plant(number: int, bug: dict[str, str]) -> None:
     path = sabotaged.TREE / "pool/src" / bug["file"]
     # However the lines are broken.
-    code = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", bug["code"])))
+    code, before = (
+        r"\s*".join(map(re.escape, re.findall(r"\w+|\S", bug.get(key, ""))))
+        for key in ("code", "before")
+    )
     source, found = re.subn(
-        code,
+        rf"{code}(?=\s*{before})",
         lambda it: f"(match crate::bug(&[{number}]) {{ 0 => {it[0]}, _ => {bug['wrong']} }})",
         path.read_text(),
     )
